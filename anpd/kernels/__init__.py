@@ -1,0 +1,1 @@
+"""Fast operations on a few rows. Each has a torch reference that it is tested against."""
