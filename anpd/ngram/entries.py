@@ -1,0 +1,120 @@
+"""A hash table from a context to the tokens that tend to follow it."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from anpd.jit import entry, inner
+
+FOLLOWERS = 8  # kept for each context, strongest first
+
+ENTRY = np.dtype(
+    [
+        ("key", np.int64),  # a hash of the context; 0 marks a free slot
+        ("total", np.int32),  # how often the context was seen
+        ("last", np.int32),  # where in the text its latest follower stands
+        ("ids", np.int32, (FOLLOWERS,)),
+        ("weights", np.float32, (FOLLOWERS,)),  # counts, or the model's mean probabilities; 0 if unused
+    ],
+    align=True,
+)
+
+Entries: TypeAlias = NDArray[Any]
+Record: TypeAlias = Any
+
+
+@inner
+def extend(key: int, token: int) -> int:
+    """The key of a context that reaches one token further back."""
+    mixed = (key + token * 2) * 0x2545F4914F6CDD1D
+    mixed = (mixed ^ (mixed >> 31 & 0x1FFFFFFFF)) * 0x5851F42D4C957F2D
+    return mixed | 1
+
+
+@inner
+def slot_of(entries: Entries, key: int) -> int:
+    slot = (key >> 32 & 0x7FFFFFFF) * len(entries) >> 31
+    while entries[slot].key != key and entries[slot].key != 0:
+        slot = slot + 1 if slot + 1 < len(entries) else 0
+    return slot
+
+
+@inner
+def find(entries: Entries, key: int) -> Record:
+    """The entry for `key`, or else the free one, with a total of 0, where it would go."""
+    return entries[slot_of(entries, key)]
+
+
+@inner
+def claim(found: Record, key: int) -> int:
+    """Make what `find` returned the entry for `key`. Returns how many free slots that used."""
+    used = found.key == 0
+    found.key = key
+    return int(used)
+
+
+@inner
+def rank_of(found: Record, token: int) -> int:
+    """Where `token` stands among the followers, or else the first unused place, or else FOLLOWERS."""
+    rank = 0
+    while rank < FOLLOWERS and found.weights[rank] > 0 and found.ids[rank] != token:
+        rank += 1
+    return rank
+
+
+@inner
+def promote(found: Record, rank: int, token: int, weight: float) -> None:
+    """Put `token` at `rank` and let it rise. Among equals the latest leads."""
+    while rank and found.weights[rank - 1] <= weight:
+        found.ids[rank], found.weights[rank] = found.ids[rank - 1], found.weights[rank - 1]
+        rank -= 1
+    found.ids[rank], found.weights[rank] = token, weight
+
+
+@inner
+def count(entries: Entries, found: Record, token: int) -> int:
+    """Count one follower, exactly. Returns how many free slots that used."""
+    found.total += 1
+    rank = rank_of(found, token)
+    if rank < FOLLOWERS:
+        promote(found, rank, token, found.weights[rank] + 1.0)
+        return 0
+    # Followers outside the strongest few wait in entries of their own, until they overtake the weakest.
+    key = extend(~found.key, token)
+    waiting = find(entries, key)
+    used = claim(waiting, key)
+    waiting.total += 1
+    if waiting.total >= found.weights[FOLLOWERS - 1]:
+        key = extend(~found.key, np.int64(found.ids[FOLLOWERS - 1]))
+        displaced = find(entries, key)
+        used += claim(displaced, key)
+        displaced.total = found.weights[FOLLOWERS - 1]
+        promote(found, np.int64(FOLLOWERS - 1), token, np.float64(waiting.total))
+    return used
+
+
+@inner
+def blend(found: Record, ids: NDArray[np.int64], chances: NDArray[np.float32], node: int) -> None:
+    """Mix the model's guesses at `node` into a running mean that favours the latest."""
+    found.total += 1
+    share = max(1 / found.total, 0.25)
+    for rank in range(FOLLOWERS):
+        found.weights[rank] *= 1 - share
+    for guess in range(ids.shape[1]):
+        token, weight = ids[node, guess], share * chances[node, guess]
+        rank = rank_of(found, token)
+        if rank < FOLLOWERS and weight > 0:
+            promote(found, rank, token, found.weights[rank] + weight)
+        elif weight > found.weights[FOLLOWERS - 1]:
+            promote(found, np.int64(FOLLOWERS - 1), token, weight)
+
+
+@entry
+def rehash(old: Entries, new: Entries) -> None:
+    for slot in range(len(old)):
+        if old[slot].key:
+            to, found = find(new, old[slot].key), old[slot]
+            to.key, to.total, to.last = found.key, found.total, found.last
+            for rank in range(FOLLOWERS):
+                to.ids[rank], to.weights[rank] = found.ids[rank], found.weights[rank]
