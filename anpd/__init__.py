@@ -1,0 +1,23 @@
+"""Faster `generate` for Hugging Face models: pass `assistant=NGramAssistant()`, and get the same output."""
+
+from anpd import assistants as _assistants
+from anpd.assistants import Assistant, NGramAssistant
+from anpd.draft import Context, Drafter, DraftTree, Verified
+from anpd.drafters.candidates import NGramCandidateGenerator
+from anpd.generation import hook as _hook
+from anpd.verify.stats import Stats
+
+__version__ = "0.1.0"
+__all__ = [
+    "Assistant",
+    "Context",
+    "DraftTree",
+    "Drafter",
+    "NGramAssistant",
+    "NGramCandidateGenerator",
+    "Stats",
+    "Verified",
+]
+
+# Python looks `model.generate` up before it builds the arguments, so a constructor would be too late.
+_hook.install(_assistants.request_for)

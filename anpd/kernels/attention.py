@@ -115,7 +115,9 @@ def _attend(
                     for t in range((lane + i) // groups + 1, seen):
                         v.poke(own + t * VECTOR + 4 * i, -math.inf)
             for t in range(0, seen if mask else 0, LANES):
-                if _gather(square, head_mask + t * unit, kind, seen - t, lane, end, groups, mask_token, mask_head):
+                if _gather(
+                    square, head_mask + t * unit, kind, seen - t, lane, end, groups, mask_token, mask_head
+                ):
                     v.transpose(square)
                     for i in range(min(LANES, seen - t)):
                         place = own + (t + i) * VECTOR

@@ -138,7 +138,9 @@ def _panel(
             source, source_step = spare, _CHUNK_STEP
         lanes, pairs = packed + k // 2 * VECTOR, (depth + 1) // 2
         ahead, size_ahead = w + PANEL * (step + k * size), PANEL * depth * size
-        multiply_pairs(source, source_step, 8, pairs, lanes, stride, vectors, sums, _SUMS, k, ahead, size_ahead)
+        multiply_pairs(
+            source, source_step, 8, pairs, lanes, stride, vectors, sums, _SUMS, k, ahead, size_ahead
+        )
 
 
 @inner

@@ -50,7 +50,9 @@ def _rms_norm(
         factor = v.splat(1 / math.sqrt(v.total(squares) / width + epsilon))
         for k in range(0, width, LANES):
             value = v.rounded(v.read(x + start + k * size, kind, width - k) * factor, kind)
-            v.write(out + start + k * size, kind, width - k, value * v.read(weight + k * size, kind, width - k))
+            v.write(
+                out + start + k * size, kind, width - k, value * v.read(weight + k * size, kind, width - k)
+            )
 
 
 def rotate_reference(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -61,10 +63,17 @@ def rotate_reference(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor | None:
     dtype = x.dtype
-    if not (dtype in KINDS and readable(x, dtype) and dense(cos, dtype) and dense(sin, dtype) and x.dim() == 4):
+    if not (
+        dtype in KINDS and readable(x, dtype) and dense(cos, dtype) and dense(sin, dtype) and x.dim() == 4
+    ):
         return None
     (batch, heads, tokens, size), steps, shape = x.shape, x.stride(), cos.shape
-    if steps[3] != 1 or size % 2 or shape != sin.shape or shape not in ((1, tokens, size), (batch, tokens, size)):
+    if (
+        steps[3] != 1
+        or size % 2
+        or shape != sin.shape
+        or shape not in ((1, tokens, size), (batch, tokens, size))
+    ):
         return None
     out, parts = x.new_empty((batch, heads, tokens, size)), _parts(batch * heads * tokens * size)
     _rotate(
@@ -124,7 +133,11 @@ def _top(
 ) -> None:  # fmt: skip
     unit = v.size_of(kind)
     for row in range(rows * part // parts, rows * (part + 1) // parts):
-        source, ids, kept = logits + row * width * unit, all_ids + 8 * row * count, all_chances + 4 * row * count
+        source, ids, kept = (
+            logits + row * width * unit,
+            all_ids + 8 * row * count,
+            all_chances + 4 * row * count,
+        )
         for i in range(count):
             v.poke(kept + 4 * i, -math.inf)
         for k in range(0, width, LANES):

@@ -64,7 +64,10 @@ def _multiply(b: Builder, unit: int, args: tuple[Value, ...]) -> None:
         now = b.select(b.icmp_signed("<=", left, I64(3)), left, I64(2))
         for count in (1, 2, 3):
             rows = _rows_for(count)
-            with b.if_then(b.icmp_signed("==", now, I64(count))), cgutils.for_range(b, I64(PANEL // rows)) as loop:
+            with (
+                b.if_then(b.icmp_signed("==", now, I64(count))),
+                cgutils.for_range(b, I64(PANEL // rows)) as loop,
+            ):
                 first = b.mul(loop.index, I64(rows))
                 weights, lanes = _at(b, w, (first, row_step)), _at(b, x, (done, x_stride))
                 to = _at(b, sums, (done, sums_stride), (first, I64(VECTOR)))

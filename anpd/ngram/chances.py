@@ -57,7 +57,11 @@ def _propose(found: Record, evidence: Record, token: int, feature: int, value: f
         found.count += 1
         evidence.index[slot] = found.count
     at = evidence.count
-    evidence.candidate[at], evidence.feature[at], evidence.value[at] = evidence.index[slot] - 1, feature, value
+    evidence.candidate[at], evidence.feature[at], evidence.value[at] = (
+        evidence.index[slot] - 1,
+        feature,
+        value,
+    )
     evidence.count += 1
 
 
@@ -110,7 +114,9 @@ def gather(
         found.chances[candidate] = weights[0, 0]
     for at in range(evidence.count):
         feature = evidence.feature[at]
-        found.chances[evidence.candidate[at]] += weights[feature, 0] + weights[feature, 1] * evidence.value[at]
+        found.chances[evidence.candidate[at]] += (
+            weights[feature, 0] + weights[feature, 1] * evidence.value[at]
+        )
     total = np.float32(1)
     for candidate in range(found.count):
         found.chances[candidate] = math.exp(min(found.chances[candidate], np.float32(60)))

@@ -58,7 +58,9 @@ class NgramTable:
         """Keep the model's guesses at each node of a tree whose root stands `behind` the text's last token."""
         root = self._length - 1 - behind
         if not (ids.shape == top.shape and ids.shape[:-1] == (len(tree),) and RECENT <= root < self._length):
-            raise ValueError(f"Guesses of shape {ids.shape} do not fit {len(tree)} nodes, {behind} tokens back.")
+            raise ValueError(
+                f"Guesses of shape {ids.shape} do not fit {len(tree)} nodes, {behind} tokens back."
+            )
         self._reserve(len(tree) * (GUESS_ORDER + 1))
         ids, top = np.ascontiguousarray(ids, np.int64), np.ascontiguousarray(top, np.float32)
         self._used += _recycle(self._entries, self._text, root, tree.tokens, tree.parents, ids, top)

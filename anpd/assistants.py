@@ -1,0 +1,106 @@
+"""The classes that users pass as `assistant=`."""
+
+import functools
+import threading
+from collections.abc import Callable
+from numbers import Integral
+from typing import Any, Literal
+
+from anpd.draft import Drafter
+from anpd.drafters.ngram import NGramDrafter, PaperDrafter
+from anpd.drafters.prediction import Prediction
+from anpd.generation.request import Request
+from anpd.verify.stats import Stats
+
+DraftTokens = int | Literal["auto"]
+_MOST_DRAFT_TOKENS = 1024
+
+
+class Assistant:
+    """Speeds up `generate` with any drafter. `make_drafter` is called once for each row of each call.
+
+    An assistant holds settings and stats and no text, so one can serve many calls, models and threads.
+    """
+
+    def __init__(self, make_drafter: Callable[[], Drafter], *, draft_tokens: DraftTokens = "auto") -> None:
+        if not callable(make_drafter):
+            raise TypeError(
+                f"Assistant needs a way to make drafters, not a {type(make_drafter).__name__}. "
+                "Pass the drafter's class, or a function that returns a new one."
+            )
+        self._make_drafter = make_drafter
+        self._chains_only = False
+        self.draft_tokens = draft_tokens
+        self._latest, self._own = Stats(), threading.local()
+
+    @property
+    def draft_tokens(self) -> DraftTokens:
+        """The most tokens that a pass checks for each row; "auto" weighs each draft against measured costs."""
+        return self._draft_tokens
+
+    @draft_tokens.setter
+    def draft_tokens(self, value: DraftTokens) -> None:
+        whole = isinstance(value, Integral) and not isinstance(value, bool)
+        if not (
+            0 <= int(value) <= _MOST_DRAFT_TOKENS if whole else isinstance(value, str) and value == "auto"
+        ):
+            error = ValueError if whole or isinstance(value, str) else TypeError
+            raise error(
+                f'draft_tokens is {value!r}. Give "auto", or a whole number from 0 to {_MOST_DRAFT_TOKENS}.'
+            )
+        self._draft_tokens: DraftTokens = int(value) if whole else "auto"
+
+    @property
+    def stats(self) -> Stats:
+        """The calling thread's last call; if it made none, the latest that any thread finished."""
+        return getattr(self._own, "stats", self._latest)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(draft_tokens={self.draft_tokens!r})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_own"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _own=threading.local())
+
+    def _report(self, stats: Stats) -> None:
+        self._latest = self._own.stats = stats
+
+
+class NGramAssistant(Assistant):
+    """Drafts from an n-gram table of the prompt and the answer so far. It needs no second model.
+
+    `prediction` is what the answer will probably look like: token ids, text, or a list with one for each row.
+    Text needs `tokenizer`, given here or to `generate`.
+    """
+
+    def __init__(
+        self, *, draft_tokens: DraftTokens = "auto", prediction: Any = None, tokenizer: Any = None
+    ) -> None:
+        super().__init__(
+            functools.partial(NGramDrafter, Prediction(prediction, tokenizer)), draft_tokens=draft_tokens
+        )
+
+    @classmethod
+    def paper(cls) -> "NGramAssistant":
+        """ANPD as published: counts only, orders 2 to 5, one chain of 7 tokens."""
+        assistant = cls(draft_tokens=7)
+        assistant._make_drafter, assistant._chains_only = PaperDrafter, True
+        return assistant
+
+
+def request_for(assistant: object) -> Request:
+    if not isinstance(assistant, Assistant):
+        cure = "Pass assistant=anpd.NGramAssistant()."
+        if isinstance(assistant, type) and issubclass(assistant, Assistant):
+            given, cure = f"the class {assistant.__name__}", f"Call it: assistant={assistant.__name__}()."
+        else:
+            given = f"a {type(assistant).__name__}"
+        if hasattr(assistant, "generate"):
+            cure += " A draft model goes in assistant_model=."
+        elif hasattr(assistant, "draft"):
+            cure = "Wrap a drafter's class: assistant=anpd.Assistant(YourDrafter)."
+        raise TypeError(f"assistant= takes an anpd assistant, not {given}. {cure}")
+    fixed = None if assistant.draft_tokens == "auto" else assistant.draft_tokens
+    return Request(assistant._make_drafter, fixed, assistant._chains_only, assistant._report)

@@ -1,0 +1,1 @@
+"""The hook into `generate`, and the decoding loop. Nothing here knows which drafter runs."""

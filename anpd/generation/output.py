@@ -1,0 +1,110 @@
+"""Emit tokens one column at a time, doing for each exactly what plain decoding does, and only once."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from anpd.runtime import versions
+
+# Processors whose result depends on nothing but one row's tokens, so that a row can ask them in advance.
+_PURE = {
+    "ExponentialDecayLengthPenalty", "ForcedBOSTokenLogitsProcessor", "ForcedEOSTokenLogitsProcessor",
+    "InfNanRemoveLogitsProcessor", "MinLengthLogitsProcessor", "MinNewTokensLengthLogitsProcessor",
+    "NoBadWordsLogitsProcessor", "NoRepeatNGramLogitsProcessor", "RepetitionPenaltyLogitsProcessor",
+    "SequenceBiasLogitsProcessor", "SuppressTokensAtBeginLogitsProcessor", "SuppressTokensLogitsProcessor",
+}  # fmt: skip
+
+
+class Output:
+    def __init__(self, ids: Tensor, processors: Any, criteria: Any, config: Any, streamer: Any) -> None:
+        self._ids, self._processors, self._criteria, self._streamer = ids, processors, criteria, streamer
+        self.sampling = bool(config.do_sample)
+        self._scores: Any = () if config.return_dict_in_generate and config.output_scores else None
+        self._logits: Any = () if config.return_dict_in_generate and config.output_logits else None
+        self.needs_logits = bool(
+            self.sampling or processors or self._scores is not None or self._logits is not None
+        )
+        self._pure = [
+            p
+            for p in processors
+            if type(p).__name__ in _PURE and type(p).__module__.startswith("transformers.")
+        ]
+        # Rows that have ended are padded only if there is an end-of-text token.
+        self.pad = versions.pad_id(config) if any(hasattr(c, "eos_token_id") for c in criteria) else None
+
+        self.prompt_length = ids.shape[1]
+        limits = [c.max_length for c in criteria if type(c) is transformers.MaxLengthCriteria]
+        self._most = max(1, min(limits, default=1 << 40) - self.prompt_length)
+        # The two usual criteria are answered on the host, which spares a GPU one wait for every token.
+        endings = [c for c in criteria if type(c) is transformers.EosTokenCriteria]
+        self._endings = {token for c in endings for token in c.eos_token_id.flatten().tolist()}
+        self._usual_criteria = len(limits) + len(endings) == len(criteria)
+
+        self.columns: list[list[int]] = []
+        self.live = [True] * len(ids)
+        self.tokens = 0
+
+    @property
+    def done(self) -> bool:
+        return not any(self.live)
+
+    @property
+    def left(self) -> int:
+        return self._most - len(self.columns)
+
+    @property
+    def ids(self) -> Tensor:
+        if new := self.columns[self._ids.shape[1] - self.prompt_length :]:
+            self._ids = torch.cat((self._ids, torch.tensor(new, device=self._ids.device).T), dim=1)
+        return self._ids
+
+    def is_padding(self, row: int) -> bool:
+        return self.pad is not None and not self.live[row]
+
+    def foresee(self, row: int, ahead: list[int], logits: Tensor, best: int) -> int:
+        """The likely greedy pick for a row that is `ahead` of the last column. Nobody can tell we asked."""
+        if not self._pure:
+            return best
+        ids = torch.cat((self.ids[row], self.ids.new_tensor(ahead)))[None]
+        scores = logits[None].to(ids.device, torch.float32, copy=True)
+        for processor in self._pure:
+            scores = processor(ids, scores)
+        return int(scores.argmax())
+
+    def pick(self, logits: Tensor) -> list[int]:
+        """The tokens for these logits, [rows, vocabulary]."""
+        ids = self.ids
+        logits = logits.to(ids.device, torch.float32, copy=True)
+        scores = self._processors(ids, logits)
+        if self._scores is not None:
+            self._scores += (scores,)
+        if self._logits is not None:
+            self._logits += (logits,)
+        if self.sampling:
+            return torch.multinomial(scores.softmax(-1), num_samples=1)[:, 0].tolist()
+        return scores.argmax(-1).tolist()
+
+    def emit(self, picks: Sequence[int]) -> list[int]:
+        """Append a column, and return it as appended."""
+        column = [pick if live or self.pad is None else self.pad for pick, live in zip(picks, self.live)]
+        self.columns.append(column)
+        self.tokens += len(column) if self.pad is None else sum(self.live)
+        if self._usual_criteria:
+            ended = [token in self._endings or self.left <= 0 for token in column]
+        else:
+            ended = self._criteria(self.ids, self._scores).expand(len(column)).tolist()
+        self.live = [live and not end for live, end in zip(self.live, ended)]
+        if self._streamer is not None:
+            self._streamer.put(torch.tensor(column, device="cpu"))
+        return column
+
+    def finish(self, config: Any, encoder_decoder: bool, cache: Any) -> Any:
+        if self._streamer is not None:
+            self._streamer.end()
+        if not config.return_dict_in_generate:
+            return self.ids
+        fields = {"sequences": self.ids, "scores": self._scores, "logits": self._logits}
+        return versions.generate_output(encoder_decoder, cache, **fields)

@@ -1,0 +1,21 @@
+"""One `generate` call that was given an assistant."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from anpd.draft import Drafter
+from anpd.verify.stats import Stats
+
+
+@dataclass
+class Request:
+    make_drafter: Callable[[], Drafter]
+    draft_tokens: int | None  # None measures
+    chains_only: bool
+    report: Callable[[Stats], None]
+    # The hook fills in the rest.
+    model: Any = None
+    tokenizer: Any = None
+    source: Any = None  # what the caller gave as the model's main input
+    stats: Stats | None = None

@@ -1,0 +1,89 @@
+"""One drafter for each row of the batch."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from anpd.draft import Context, DraftTree, Verified
+from anpd.generation.request import Request
+
+Ids = NDArray[np.int64]
+_NONE = np.zeros(0, np.int64)
+
+
+def contexts(request: Request, ids: Tensor, config: Any, kwargs: dict[str, Any]) -> list[Context]:
+    encoder_decoder = request.model.config.is_encoder_decoder
+    prompts = _unpadded(ids, kwargs.get("decoder_attention_mask" if encoder_decoder else "attention_mask"))
+    copies = config.num_return_sequences or 1
+    source, sources = request.source, [_NONE] * len(ids)
+    is_text = isinstance(source, Tensor) and source.dim() == 2 and not source.is_floating_point()
+    if encoder_decoder and is_text and len(source) * copies == len(ids):
+        sources = _unpadded(source.repeat_interleave(copies, dim=0), kwargs.get("attention_mask"))
+    temperature = float(config.temperature or 1) if config.do_sample else 0.0
+    shared = {"model": request.model, "tokenizer": request.tokenizer, "rows": len(ids) // copies}
+    return [
+        Context(prompt=prompt, source=source, temperature=temperature, row=row // copies, **shared)
+        for row, (prompt, source) in enumerate(zip(prompts, sources))
+    ]
+
+
+def _unpadded(ids: Tensor, mask: Tensor | None) -> list[Ids]:
+    rows = ids.cpu().numpy().astype(np.int64)
+    if mask is None or mask.dim() != 2 or len(mask) != len(ids) or not 0 < ids.shape[1] <= mask.shape[1]:
+        return list(rows)
+    return [row[real] for row, real in zip(rows, mask[:, -ids.shape[1] :].bool().cpu().numpy())]
+
+
+class Row:
+    """Holds a drafter to the protocol."""
+
+    def __init__(self, request: Request, context: Context) -> None:
+        self.context = context
+        self._drafter = drafter = request.make_drafter()
+        if missing := [name for name in ("start", "observe", "draft") if not hasattr(drafter, name)]:
+            raise TypeError(f"{type(drafter).__name__} is not a drafter: it needs a method `{missing[0]}`.")
+        self.top_guesses = int(getattr(drafter, "top_guesses", 0))
+        self.root = -1
+        drafter.start(context)
+
+    def observe_prompt(self, token: int, ids: Ids, chances: NDArray[np.float32]) -> None:
+        """`ids` and `chances` hold the model's guesses at the prompt's last positions."""
+        tail = self.context.prompt[-len(ids) :].tolist() or [-1]
+        tree, path = DraftTree.chain(tail[0], tail[1:], 1), list(range(len(tail)))
+        self.observe([token], tree, path, ids[-len(tail) :], chances[-len(tail) :], True)
+
+    def observe(
+        self,
+        tokens: list[int],
+        tree: DraftTree,
+        path: list[int],
+        ids: Ids,
+        chances: NDArray[np.float32],
+        branching: bool,
+    ) -> None:
+        self.root = tokens[-1]
+        ids, chances = ids[: len(tree), : self.top_guesses], chances[: len(tree), : self.top_guesses]
+        committed = np.array(tokens, np.int64)
+        self._drafter.observe(
+            Verified(
+                tokens=committed, tree=tree, path=path, top_ids=ids, top_chances=chances, branching=branching
+            )
+        )
+
+    def draft(self, budget: int) -> DraftTree:
+        if budget < 1:
+            return DraftTree.chain(self.root)
+        tree = self._drafter.draft(budget)
+        name = type(self._drafter).__name__
+        if not isinstance(tree, DraftTree):
+            raise TypeError(
+                f"{name}.draft returned {type(tree).__name__}. Return a DraftTree, such as DraftTree.chain."
+            )
+        if tree.tokens[0] != self.root:
+            raise ValueError(
+                f"{name} drafted from token {tree.tokens[0]}, but the text ends in {self.root}. "
+                "Root each draft at the last token that `observe` was given."
+            )
+        return tree

@@ -1,0 +1,217 @@
+"""The model's side of one call: the prefill, then stretches of trees, chains or plain steps."""
+
+import dataclasses
+import functools
+import weakref
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anpd.kernels.choice import Chooser
+from anpd.runtime import probe, store, twin, versions
+from anpd.runtime.limits import Limits
+from anpd.runtime.runners import ChainRunner, PlainRunner, State, TreeRunner
+from anpd.runtime.tuning import Tuning
+from anpd.runtime.versions import Kwargs
+
+_MARGIN = 2  # Some models count positions from 2, so theirs run out that much early.
+_FAR = 1 << 40
+
+# For each model and kind of call: why it may not take trees, and why not chains either.
+_verdicts: weakref.WeakKeyDictionary[Any, dict[Hashable, tuple[str | None, str | None]]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+@dataclass(frozen=True)
+class Stretch:
+    runner: PlainRunner
+    tokens: int  # how many each row may feed before the next stretch
+    slots: int  # how many a pass may occupy, counting from the stretch's start
+    reason: str | None  # why it is not a tree
+    compiled: bool = False
+
+
+class Session:
+    def __init__(self, model: Any, config: Any, kwargs: Kwargs, widest: int) -> None:
+        self._original, self._config, self._kwargs, self._widest = model, config, kwargs, widest
+        self._limits = Limits.of(model.config)
+        self.chooser = Chooser(model.device, model.dtype)
+        self._compiled = versions.compiled_call(model, config, kwargs)
+        if self._compiled is None and model.device.type != "cpu" and twin.is_compiled(model):
+            self._compiled = model  # On a CPU our kernels do better than the user's compiled pass.
+        self._twin = twin.Twin(model, Tuning(self.chooser))
+        self._vocabulary = 0
+
+    @property
+    def cache(self) -> Any:
+        return versions.cache_in(self._kwargs)
+
+    def may_draft(self, token: int) -> bool:
+        return 0 <= token < self._vocabulary and token not in self._limits.placeholders
+
+    def prefill(self, ids: Tensor, wanted: int) -> Tensor:
+        """The logits of up to `wanted` last positions."""
+        kwargs = dict(self._kwargs)
+        if kwargs.get("logits_to_keep") == 1 and self._config.prefill_chunk_size is None:
+            kwargs["logits_to_keep"] = wanted
+        before = _random_state(self._original.device)
+        outputs = versions.prefill(
+            self._original if self._compiled else self._twin.model, ids, self._config, kwargs
+        )
+        self._suspect_rng = not torch.equal(before, _random_state(self._original.device))
+        self._twin.sync()
+        if "logits_to_keep" in kwargs:
+            kwargs["logits_to_keep"] = self._kwargs["logits_to_keep"]
+        self._kwargs = versions.one_token_on(self._original, kwargs, outputs)
+        self._vocabulary = min(outputs.logits.shape[-1], _embedded_ids(self._original))
+        return outputs.logits[:, -wanted:]
+
+    def open(self, ids: Tensor, left: int) -> Stretch:
+        """Begin the best stretch that is safe after `ids`, for at most `left` more tokens."""
+        state = State(self._twin.model, ids, self._kwargs, self.chooser.native)
+
+        def plain(reason: str, tokens: int = left) -> Stretch:
+            return Stretch(PlainRunner(state), min(tokens, left), _FAR, reason)
+
+        if reason := store.why_no_rollback(self.cache):
+            return plain(reason)
+        length = int(self.cache.get_seq_length()) if store.attention_layers(self.cache) else ids.shape[1] - 1
+        room, reason = self._room(state, length)
+        if room < 2 or left < 2:
+            return plain(reason if left > 1 else "the answer was too short to draft for", 1)
+
+        windows, horizon, no_tree = self._tree_rules(state, length)
+        tree = functools.partial(TreeRunner, windows=windows)
+        key = self._kind_of_call(state, length, no_tree)
+        verdicts = _verdicts.setdefault(self._original, {})
+        if key not in verdicts:
+            if room < probe.ROOM:
+                return plain(reason, room)
+            verdicts[key] = self._probe(state, tree, no_tree)
+        no_tree, no_chain = verdicts[key]
+        if no_tree is None:
+            room = min(room, horizon - length)
+            compiled = self._compiled if room >= left + self._widest else None
+            runner = tree(state, room=min(room, left + self._widest), compiled=compiled)
+            return Stretch(runner, min(room, left), room, None, compiled is not None)
+        if no_chain is None:
+            return Stretch(ChainRunner(state, min(room, left)), min(room, left), room, no_tree)
+        return plain(no_chain)
+
+    def end(self, stretch: Stretch, tokens: int | None) -> None:
+        stretch.runner.close(tokens)
+        self._kwargs = stretch.runner.kwargs
+
+    def close(self) -> None:
+        self._twin.sync()
+        self._twin.close()
+
+    def _room(self, state: State, length: int) -> tuple[int, str]:
+        """How many tokens can be fed before something changes, and what does."""
+        positions = self._kwargs.get(state.key("position_ids"))
+        counts = {
+            length,
+            state.ids.shape[1] - 1,
+            length if positions is None else int(positions[..., -1].max()),
+        }
+        if self._limits.restless_from is not None and max(counts) >= self._limits.restless_from - _MARGIN:
+            return 0, f"past {self._limits.restless_from} tokens the model's rope changes with every token"
+        rooms = [
+            (limit - _MARGIN - count, f"the model's positions end or change at {limit} tokens")
+            for limit in self._limits.switches
+            for count in counts
+            if count <= limit
+        ]
+        layers = store.decoder_cache(self.cache).layers
+        ends = [
+            layer.max_cache_len
+            for layer in layers
+            if hasattr(layer, "max_cache_len") and not layer.is_sliding
+        ]
+        if ends and (
+            store.other_layers(self.cache)
+            or min(ends) < length + self._config.max_length - state.ids.shape[1]
+        ):
+            rooms.append((min(ends) - length, f"the static cache ends at {min(ends)} tokens"))
+        return min(rooms, default=(_FAR, ""))
+
+    def _tree_rules(self, state: State, length: int) -> tuple[dict[str, int], int, str | None]:
+        """The window of each layer type, the length up to which trees are safe, and why not now."""
+        if others := store.other_layers(self.cache):
+            return {}, 0, f"the cache's {type(others[0]).__name__} follows one sequence"
+        if not TreeRunner.takes_positions(state):
+            return {}, 0, "the model takes no position ids"
+        if (name := versions.attention_name(self._original)) not in ("sdpa", "eager"):
+            return {}, 0, f"{name} attention takes no tree mask"
+        windows, windowed = dict.fromkeys(self._limits.windows, 0), set()
+        for index, layer in store.attention_layers(self.cache).items():
+            kind, held = self._limits.type_of(index), store.window_of(layer)
+            declared = self._limits.windows[kind]
+            if declared is None or (held and windows[kind] not in (0, held)) or held > declared:
+                return {}, 0, f"there is no tree mask for the model's {kind} layers"
+            windows[kind] = held
+            # A static layer shorter than the window never fills, so it need not agree.
+            if held and (held == declared or layer.is_compileable):
+                windowed.add(kind)
+        horizon, setting = self._limits.tree_horizon(windowed) or (_FAR, "")
+        near = horizon - length < probe.ROOM
+        return (
+            windows,
+            horizon,
+            f"past {horizon} tokens the model's {setting} rules out a tree mask" if near else None,
+        )
+
+    def _kind_of_call(self, state: State, length: int, no_tree: str | None) -> Hashable:
+        """Everything that a verdict may depend on."""
+        model = self._original
+        bounds = (*self._limits.switches, *self._limits.localities.values())
+        return (
+            hash(tuple((type(module), module.training) for module in model.modules())),
+            (
+                model.dtype,
+                model.device,
+                versions.attention_name(model),
+                self.chooser.setting,
+                self.chooser.native,
+            ),
+            (type(self.cache), *(type(layer) for layer in store.decoder_cache(self.cache).layers)),
+            frozenset(name for name, value in self._kwargs.items() if value is not None),
+            frozenset(self._twin.altering_hooks),
+            tuple(length >= bound for bound in bounds),
+            (len(state.ids) > 1, self._suspect_rng, self._compiled is None, no_tree),
+        )
+
+    def _probe(
+        self, state: State, tree: Callable[..., TreeRunner], no_tree: str | None
+    ) -> tuple[str | None, str | None]:
+        # Hooks that only watch are spared the probe. Those that steer the model are part of what is proved.
+        quiet = twin.Twin(self._original, Tuning(self.chooser), muted=not self._twin.altering_hooks)
+        try:
+            check = probe.Probe(
+                dataclasses.replace(state, model=quiet.model),
+                self.may_draft,
+                self._vocabulary,
+                self._suspect_rng,
+            )
+            fixed = quiet.model if self._compiled else None
+            no_tree = no_tree or check.why_no_tree(functools.partial(tree, room=probe.ROOM, compiled=fixed))
+            return no_tree, no_tree and check.why_no_chain()
+        finally:
+            quiet.close()
+
+
+def _random_state(device: torch.device) -> Tensor:
+    if device.type in ("cpu", "meta"):
+        return torch.get_rng_state()
+    return torch.cat((torch.get_rng_state(), torch.get_device_module(device).get_rng_state(device)))
+
+
+def _embedded_ids(model: Any) -> int:
+    try:
+        return int(model.get_decoder().get_input_embeddings().num_embeddings)
+    except (AttributeError, NotImplementedError):
+        return _FAR

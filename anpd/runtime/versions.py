@@ -1,0 +1,86 @@
+"""The private names of transformers that we use, and how they differ between its versions."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from transformers import cache_utils
+from transformers.generation import utils as generation
+from transformers.utils import ModelOutput
+
+Kwargs = dict[str, Any]
+
+_OUTPUT_FIELDS = generation.GenerateDecoderOnlyOutput.__dataclass_fields__
+_CACHE_FIELD = "cache" if "cache" in _OUTPUT_FIELDS else "past_key_values"  # renamed in 5.24
+STATIC_LAYERS = (cache_utils.StaticLayer, cache_utils.StaticSlidingWindowLayer)
+ATTENTION_LAYERS = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer, *STATIC_LAYERS)
+
+
+def cache_in(kwargs: Kwargs) -> Any:
+    return next((kwargs[name] for name in generation.ALL_CACHE_NAMES if kwargs.get(name) is not None), None)
+
+
+def with_cache(kwargs: Kwargs, cache: Any) -> Kwargs:
+    old = cache_in(kwargs)
+    return {name: cache if value is old else value for name, value in kwargs.items()}
+
+
+def is_users(cache: Any) -> bool:
+    """Whether the caller of `generate` passed this cache in. A version that does not say counts as yes."""
+    return bool(getattr(cache, "_is_user_defined", not _MARKS_USER_CACHES))
+
+
+_MARKS_USER_CACHES = (
+    "_is_user_defined"
+    in inspect.unwrap(generation.GenerationMixin._prepare_cache_for_generation).__code__.co_names
+)
+
+
+def prefill(model: Any, ids: Tensor, config: Any, kwargs: Kwargs) -> Any:
+    return model._prefill(ids, config, kwargs, is_first_iteration=not config.is_assistant)
+
+
+def one_token_on(model: Any, kwargs: Kwargs, outputs: Any = None) -> Kwargs:
+    """`kwargs` with masks and positions one token longer, and the cache from `outputs`, if given."""
+    outputs = ModelOutput() if outputs is None else outputs
+    return dict(
+        model._update_model_kwargs_for_generation(
+            outputs, dict(kwargs), is_encoder_decoder=model.config.is_encoder_decoder
+        )
+    )
+
+
+def compiled_call(model: Any, config: Any, kwargs: Kwargs) -> Callable[..., Any] | None:
+    """The compiled forward pass, if plain decoding would use one."""
+    if model._valid_auto_compile_criteria(kwargs, config):
+        return model.get_compiled_call(config.compile_config)
+    return None
+
+
+def pad_id(config: Any) -> int | None:
+    return None if config._pad_token_tensor is None else int(config._pad_token_tensor)
+
+
+def attention_name(model: Any) -> str:
+    return str(model.config.get_text_config(decoder=True)._attn_implementation)
+
+
+def record_past(layer: Any, tokens: int) -> None:
+    """Have a cache layer keep what it needs to undo up to `tokens` tokens."""
+    if activate := getattr(layer, "activate_past_recording", None):
+        # Recurrent states can be kept from 5.25 on; before that the method takes nothing.
+        takes_count = activate.__code__.co_argcount > 1 or activate.__code__.co_flags & inspect.CO_VARKEYWORDS
+        activate(**({"recurrent_states_to_keep": tokens} if takes_count else {}))
+
+
+def stop_recording(layer: Any) -> None:
+    if getattr(layer, "record_past", False):
+        layer.record_past = False
+
+
+def generate_output(encoder_decoder: bool, cache: Any, **fields: Any) -> Any:
+    kind = (
+        generation.GenerateEncoderDecoderOutput if encoder_decoder else generation.GenerateDecoderOnlyOutput
+    )
+    return kind(**fields, **{_CACHE_FIELD: cache})

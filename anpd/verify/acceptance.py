@@ -1,0 +1,37 @@
+"""Which nodes of a draft are accepted: those that plain decoding would have walked through."""
+
+from collections.abc import Callable, Sequence
+
+from anpd.draft import DraftTree
+
+
+def admit(
+    tree: DraftTree, nodes: int, depth: int, allowed: Callable[[int], bool], branching: bool
+) -> DraftTree:
+    """The part of a draft that a pass may check."""
+    tokens = tree.tokens.tolist()
+    tree = tree.without(
+        {n for n in range(1, len(tokens)) if tree.depths[n] > depth or not allowed(tokens[n])}
+    )
+    return (tree if branching else tree.best_chain()).first(nodes)
+
+
+def walk(
+    trees: Sequence[DraftTree], pick: Callable[[list[int]], Sequence[int] | None], paths: list[list[int]]
+) -> None:
+    """Walk down all trees in step, for as long as every row's pick is a child of its node.
+
+    `pick(nodes)` decides the token after each row's node, once for each token and in order, or returns None
+    to stop there. The nodes visited go into `paths` as it goes, so that they are right even if `pick` raises.
+    """
+    nodes = [0] * len(trees)
+    while True:
+        for path, node in zip(paths, nodes):
+            path.append(node)
+        tokens = pick(nodes)
+        if tokens is None:
+            return
+        children = [tree.child(node, token) for tree, node, token in zip(trees, nodes, tokens)]
+        nodes = [child for child in children if child is not None]
+        if len(nodes) < len(trees):
+            return

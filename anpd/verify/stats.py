@@ -1,0 +1,24 @@
+"""What a call did."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Stats:
+    tokens: int = 0  # new tokens, summed over the rows; padding does not count
+    passes: int = 0  # of the whole model, the prefill included
+    drafted: int = 0  # tokens that a pass checked
+    accepted: int = 0  # drafted tokens that were right
+    mode: str = "plain"  # "tree", "chain" or "plain"
+    reason: str | None = "the assistant has not been used yet"  # why not more
+
+    @property
+    def tokens_per_pass(self) -> float:
+        return self.tokens / self.passes if self.passes else 0.0
+
+    def __str__(self) -> str:
+        return (
+            f"{self.tokens} tokens in {self.passes} passes ({self.tokens_per_pass:.2f} a pass), "
+            f"{self.accepted} of {self.drafted} drafted tokens accepted, {self.mode} mode"
+            + (f": {self.reason}" if self.reason else "")
+        )
