@@ -18,10 +18,9 @@ from anpd.kernels import linear, rowwise
 from anpd.runtime.session import Session, Stretch
 from anpd.verify import sizing
 from anpd.verify.acceptance import admit
+from anpd.verify.costs import Costs
 
-_costs: weakref.WeakKeyDictionary[Any, dict[Hashable, dict[Hashable, sizing.Costs]]] = (
-    weakref.WeakKeyDictionary()
-)
+_costs: weakref.WeakKeyDictionary[Any, dict[Hashable, dict[int, Costs]]] = weakref.WeakKeyDictionary()
 
 
 def top_guesses(
@@ -96,7 +95,7 @@ def _sizer(model: Any, session: Session, stretch: Stretch, rows: int) -> sizing.
         widths = [width for width in widths if width == 1 or width * rows % linear.TOKENS == 0]
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return sizing.Sizer(widths, None)  # Ranks that sized by their own clocks would disagree, and hang.
-    machine = model.device, model.dtype, torch.get_num_threads(), session.chooser.setting
+    machine = model.device, model.dtype, torch.get_num_threads(), tuple(widths), session.chooser.setting
     table = _costs.setdefault(model, {}).setdefault(
         (machine, rows, stretch.runner.mode, stretch.compiled), {}
     )

@@ -1,0 +1,54 @@
+"""What a pass of each width costs, learnt from real passes.
+
+Cost need not rise with width, and the clock is noisy: the machine's speed drifts, the context grows, and a
+pass can be held up. So a Kalman filter tracks the log cost of every width, with a drift that all share.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+_GROWTH = 0.3  # Before any pass, cost is taken to be width ** this,
+_TREND = 0.35**2  # with this variance in the power,
+_SHAPE = 0.25**2  # this more for each doubling of the width,
+_BUMPS = 0.06**2  # and this for each width on its own.
+_NOISE = 0.1**2  # of one timing
+_DRIFT = 0.04**2  # of all costs together, from pass to pass
+_AGEING = 5e-5  # the share of the first uncertainty that returns with each pass
+_OPTIMISM = 1.2  # standard deviations; a width is tried if it would pay at that much less than we think
+
+
+class Costs:
+    def __init__(self, widths: Sequence[int], like: "Costs | None" = None) -> None:
+        self._widths = list(widths)
+        logs, doublings = np.log(self._widths), np.log2(self._widths)
+        shape = _SHAPE * np.minimum.outer(doublings, doublings) + _BUMPS * np.eye(len(logs))
+        shape += _TREND * np.outer(logs, logs)
+        self._step = _DRIFT + _AGEING * shape
+        self._mean = like._mean if like else _GROWTH * logs
+        self._covariance = like._covariance + 0.03 * shape if like else shape
+        self._last = like._last if like else 0
+
+    def hoped(self) -> list[float]:
+        """For each width, the least that its log cost may plausibly be, beside the last pass's."""
+        covariance, last = self._covariance, self._last
+        doubt = np.sqrt(np.abs(covariance.diagonal() + covariance[last, last] - 2 * covariance[last]))
+        first, *others = (self._mean - _OPTIMISM * doubt).tolist()
+        floor = (
+            float(self._mean[0]) + 0.04
+        )  # No draft makes a pass cheaper, and a tiny gain is not worth a try.
+        return [first, *(max(cost, floor) for cost in others)]
+
+    def learn(self, width: int, seconds: float, afresh: bool) -> None:
+        """With `afresh`, anything may have happened to the machine's speed since the last pass."""
+        index = self._last = self._widths.index(width)
+        mean, covariance = self._mean, self._covariance + self._step
+        surprise = math.log(max(seconds, 1e-9)) - mean[index]
+        if afresh:
+            mean, covariance, surprise = mean + surprise, covariance + 100, 0.0
+        shared = covariance[index]
+        variance = shared[index] + _NOISE
+        surprise = max(-4 * variance**0.5, min(surprise, 2.5 * variance**0.5))  # a hiccup
+        self._mean = mean + shared * (surprise / variance)
+        self._covariance = covariance - shared[:, None] * (shared / variance)
