@@ -13,7 +13,7 @@ from anpd.generation.request import Request
 from anpd.verify.stats import Stats
 
 DraftTokens = int | Literal["auto"]
-_MOST_DRAFT_TOKENS = 1024
+MOST_DRAFT_TOKENS = 1024
 
 
 class Assistant:
@@ -42,11 +42,11 @@ class Assistant:
     def draft_tokens(self, value: DraftTokens) -> None:
         whole = isinstance(value, Integral) and not isinstance(value, bool)
         if not (
-            0 <= int(value) <= _MOST_DRAFT_TOKENS if whole else isinstance(value, str) and value == "auto"
+            0 <= int(value) <= MOST_DRAFT_TOKENS if whole else isinstance(value, str) and value == "auto"
         ):
             error = ValueError if whole or isinstance(value, str) else TypeError
             raise error(
-                f'draft_tokens is {value!r}. Give "auto", or a whole number from 0 to {_MOST_DRAFT_TOKENS}.'
+                f'draft_tokens is {value!r}. Give "auto", or a whole number from 0 to {MOST_DRAFT_TOKENS}.'
             )
         self._draft_tokens: DraftTokens = int(value) if whole else "auto"
 

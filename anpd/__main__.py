@@ -1,0 +1,5 @@
+import sys
+
+from anpd.cli.main import main
+
+sys.exit(main())

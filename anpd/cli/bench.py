@@ -1,0 +1,173 @@
+"""`anpd bench`: run every contender on every prompt, interleaved, so that all meet the same machine."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import platform
+import re
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from rich import progress
+
+from anpd import __version__
+from anpd.cli import contenders, llama_server, models, report
+from anpd.cli.contenders import PLAIN, Answer, Contender
+from anpd.cli.files import check_writable
+from anpd.cli.prompts import BUILT_IN, Prompt, read_prompts
+from anpd.cli.report import Run
+from anpd.cli.terminal import UserError, console, say
+from anpd.kernels import choice
+
+_WARM_UP = (
+    "Count from one to ten in words, then do it again: one, two, three, four, five, six, seven, eight. " * 3
+)
+
+
+def bench(args: Namespace) -> None:
+    prompts = read_prompts(args.prompts or BUILT_IN, args.per_category)
+    if args.json:
+        check_writable(args.json)
+        if args.prompts and args.json.exists() and args.json.samefile(args.prompts):
+            raise UserError(f"--json would overwrite the prompts in {args.prompts}. Name another file.")
+    server = llama_server.command(args.llama_server, args.gguf, args.llama_args)
+    if server and args.batch_size > 1:
+        raise UserError("llama.cpp is timed one prompt at a time. Leave out --batch-size.")
+    names = args.only or list(contenders.NAMES)
+    if args.batch_size > 1 and "lookup" in names:
+        say("Stock prompt lookup takes no batches, and is left out.", "dim", stderr=True)
+        names = [name for name in names if name != "lookup"]
+
+    loaded = models.load(args.model, args.dtype, args.device)
+    options = loaded.options(args.max_new_tokens, args.temperature)
+    batches = [prompts[at : at + args.batch_size] for at in range(0, len(prompts), args.batch_size)]
+    calls = [loaded.inputs([p.text for p in batch], args.max_new_tokens) | options for batch in batches]
+    field = contenders.in_process(loaded, names, args.draft_tokens)
+    setup = _setup(args, loaded)
+    runs: list[Run] = []
+    with contextlib.ExitStack() as stack:
+        if server:
+            context = max(call["input_ids"].shape[1] for call in calls) + args.max_new_tokens + 256
+            top_k = loaded.model.generation_config.top_k or 50
+            field["llama.cpp"] = stack.enter_context(llama_server.serve(server, context, top_k))
+        say("Warming up.", "dim", stderr=True)
+        _warm_up(field, loaded.inputs([_WARM_UP] * len(batches[0]), 1) | options)
+        try:
+            _race(field, batches, calls, args.seed, runs)
+        finally:  # What was measured before a Ctrl-C is still worth having.
+            if runs:
+                report.show(setup, runs)
+            if runs and args.json:
+                _save(args.json, setup, runs)
+
+
+def _warm_up(field: dict[str, Contender], call: dict[str, Any]) -> None:
+    for name in list(field):
+        try:
+            field[name](call | {"max_new_tokens": min(16, call["max_new_tokens"])}, 0)
+        except (ValueError, RuntimeError) as error:
+            if name != "lookup":
+                raise
+            say(f"Stock prompt lookup fails on this model, and is left out: {error}", "dim", stderr=True)
+            del field[name]
+
+
+def _race(
+    field: dict[str, Contender],
+    batches: list[list[Prompt]],
+    calls: list[dict[str, Any]],
+    seed: int,
+    runs: list[Run],
+) -> None:
+    screen, names = console(stderr=True), list(field)
+    columns = (
+        progress.TextColumn("{task.description}"),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeElapsedColumn(),
+    )
+    # It redraws only between timings, so that no thread competes for the cores.
+    with progress.Progress(
+        *columns, console=screen, auto_refresh=False, transient=True, disable=not screen.is_terminal
+    ) as bar:
+        task = bar.add_task("", total=len(batches) * len(names))
+        for index, (batch, call) in enumerate(zip(batches, calls)):
+            answers, turn = {}, index % len(names)
+            for name in names[turn:] + names[:turn]:
+                bar.update(task, description=name, refresh=True)
+                answers[name] = field[name](call, seed + index)
+                bar.advance(task)
+            runs += [_compare(batch, name, answers[name], answers[PLAIN]) for name in names]
+            if not screen.is_terminal:
+                times = ", ".join(f"{name} {answers[name].seconds:.1f} s" for name in names)
+                say(f"{index + 1}/{len(batches)} {runs[-1].category}: {times}", stderr=True)
+
+
+def _compare(batch: list[Prompt], name: str, answer: Answer, plain: Answer) -> Run:
+    difference = gap = None
+    for row, (ours, theirs) in enumerate(zip(answer.rows, plain.rows)):
+        if ours != theirs and difference is None:
+            difference = next(
+                (i for i, (a, b) in enumerate(zip(ours, theirs)) if a != b), min(len(ours), len(theirs))
+            )
+            if difference < min(len(ours), len(theirs)) and ours[difference] < plain.logits[0].shape[-1]:
+                logits = plain.logits[difference][row]
+                gap = abs(float(logits[theirs[difference]] - logits[ours[difference]]))
+    tokens, plain_tokens = (sum(map(len, side.rows)) for side in (answer, plain))
+    return Run(
+        prompt="+".join(prompt.id for prompt in batch),
+        category="+".join(dict.fromkeys(prompt.category for prompt in batch)),
+        contender=name,
+        tokens=tokens,
+        passes=answer.passes,
+        seconds=answer.seconds,
+        speed_up=(max(tokens, 1) / answer.seconds) / (plain_tokens / plain.seconds),
+        first_difference=difference,
+        logit_gap=gap,
+        reason=answer.reason,
+    )
+
+
+def _setup(args: Namespace, loaded: models.Loaded) -> dict[str, Any]:
+    device = loaded.model.device
+    hardware = platform.processor() or platform.machine()
+    with contextlib.suppress(OSError):
+        named = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+        hardware = named[1] if named else hardware
+    hardware = f"{hardware} ({torch.backends.cpu.get_cpu_capability()}), {torch.get_num_threads()} threads"
+    return {
+        "model": args.model,
+        "dtype": str(loaded.model.dtype).removeprefix("torch."),
+        "hardware": torch.cuda.get_device_name(device) if device.type == "cuda" else hardware,
+        "max_new_tokens": args.max_new_tokens,
+        "temperature": args.temperature,
+        "batch_size": args.batch_size,
+        "kernels": choice.setting(),
+        "versions": {
+            "anpd": __version__,
+            "torch": torch.__version__,
+            "transformers": transformers.__version__,
+        },
+    }
+
+
+def _save(path: Path, setup: dict[str, Any], runs: list[Run]) -> None:
+    document = {
+        "format": 1,
+        **setup,
+        "summary": report.summary(runs),
+        "runs": list(map(dataclasses.asdict, runs)),
+    }
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        partial.write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")
+        partial.replace(path)
+    except OSError as error:
+        partial.unlink(missing_ok=True)
+        raise UserError(
+            f"Cannot write {path}: {error.strerror}. Free some space, or name another file."
+        ) from error

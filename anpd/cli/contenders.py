@@ -1,0 +1,64 @@
+"""The ways to decode that `anpd bench` compares."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from anpd.assistants import Assistant, NGramAssistant
+from anpd.cli.models import Loaded
+
+PLAIN = "plain"
+NAMES = ("lookup", "paper", "no-draft", "anpd")
+
+
+@dataclass(frozen=True)
+class Answer:
+    rows: list[list[int]]  # new tokens, up to and with the end-of-text token
+    seconds: float
+    passes: int
+    logits: Any = None  # plain decoding's, one [rows, vocabulary] for each step
+    reason: str | None = None  # why anpd did not draft
+
+
+Contender = Callable[[dict[str, Any], int], Answer]  # from `generate`'s arguments and a seed
+
+
+def in_process(loaded: Loaded, names: list[str], draft_tokens: Any) -> dict[str, Contender]:
+    known = {
+        "lookup": _contender(loaded, prompt_lookup_num_tokens=10),
+        "paper": _contender(loaded, NGramAssistant.paper()),
+        "no-draft": _contender(loaded, NGramAssistant(draft_tokens=0)),
+        "anpd": _contender(loaded, NGramAssistant()),
+    }
+    chosen = {PLAIN: _contender(loaded, return_dict_in_generate=True, output_logits=True)}
+    chosen |= {name: known[name] for name in NAMES if name in names}
+    if draft_tokens not in (None, "auto"):
+        chosen[f"anpd-{draft_tokens}"] = _contender(loaded, NGramAssistant(draft_tokens=draft_tokens))
+    return chosen
+
+
+def _contender(loaded: Loaded, assistant: Assistant | None = None, **options: Any) -> Contender:
+    model = loaded.model
+    listed = model.generation_config.eos_token_id
+    endings = set(listed) if isinstance(listed, list) else {listed}
+
+    def run(call: dict[str, Any], seed: int) -> Answer:
+        calls: list[None] = []
+        torch.manual_seed(seed)
+        with model.register_forward_pre_hook(lambda *_: calls.append(None)):
+            start = time.perf_counter()
+            result = model.generate(**call, **options, assistant=assistant)
+            skipped = 1 if model.config.is_encoder_decoder else call["input_ids"].shape[1]
+            rows = getattr(result, "sequences", result)[:, skipped:].tolist()  # This also waits for a GPU.
+            seconds = time.perf_counter() - start
+        rows = [row[: next((i + 1 for i, token in enumerate(row) if token in endings), None)] for row in rows]
+        declined = (
+            assistant and assistant.draft_tokens != 0 and assistant.stats.mode == "plain" and len(calls) > 2
+        )
+        reason = assistant.stats.reason if assistant and declined else None
+        return Answer(rows, seconds, len(calls), getattr(result, "logits", None), reason)
+
+    return run

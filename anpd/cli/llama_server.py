@@ -1,0 +1,111 @@
+"""llama.cpp's server as a contender, run on the loopback address for the length of a benchmark."""
+
+import contextlib
+import json
+import shlex
+import shutil
+import socket
+import subprocess
+import tempfile
+import time
+import urllib.request
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from anpd.cli.contenders import Answer, Contender
+from anpd.cli.terminal import UserError
+
+NGRAM_DRAFTS = "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 10"
+_PATIENCE = 600  # seconds, for loading and for one answer
+_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def command(server: Path | None, gguf: Path | None, extra: str) -> list[str] | None:
+    """The start of the server's command line, checked; None if none was asked for."""
+    if server is None and gguf is None:
+        return None
+    if server is None or gguf is None:
+        raise UserError("--llama-server and --gguf go together. Give both.")
+    program = shutil.which(server.absolute()) or shutil.which(server)
+    if program is None:
+        raise UserError(f"{server} is not a program. Give the path of llama.cpp's llama-server.")
+    if not gguf.is_file():
+        raise UserError(f"There is no file {gguf}. Make one with llama.cpp's convert_hf_to_gguf.py.")
+    try:
+        return [program, "--model", str(gguf), *shlex.split(extra)]
+    except ValueError as error:
+        raise UserError(f"--llama-args cannot be split ({error}). Check its quotes.") from error
+
+
+@contextlib.contextmanager
+def serve(start: list[str], context: int, top_k: int) -> Iterator[Contender]:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    url = f"http://127.0.0.1:{port}"
+    settings = f"--host 127.0.0.1 --port {port} --threads {torch.get_num_threads()} --ctx-size {context} --parallel 1"
+
+    def run(call: dict[str, Any], seed: int) -> Answer:
+        request = {
+            "prompt": call["input_ids"][0].tolist(),
+            "n_predict": call["max_new_tokens"],
+            "temperature": call.get("temperature", 0),
+            "samplers": ["top_k", "temperature"],
+            "top_k": top_k if call["do_sample"] else 1,
+            "seed": seed,
+            "cache_prompt": False,
+            "return_tokens": True,
+        }
+        began = time.perf_counter()
+        try:
+            reply = _ask(f"{url}/completion", request)
+            seconds, tokens = time.perf_counter() - began, reply["tokens"]
+            return Answer(
+                [tokens], seconds, max(1, len(tokens) - reply["timings"].get("draft_n_accepted", 0))
+            )
+        except (OSError, ValueError, KeyError) as error:
+            raise UserError(
+                f"llama.cpp gave no answer ({error}). Check that the GGUF file is of the same model."
+            ) from error
+
+    with tempfile.TemporaryFile() as log:
+        try:
+            process = subprocess.Popen(
+                [*start, *settings.split()], stdin=subprocess.DEVNULL, stdout=log, stderr=log
+            )
+        except OSError as error:
+            raise UserError(
+                f"Cannot run {start[0]}: {error.strerror}. Give a llama-server built for this machine."
+            ) from error
+        try:
+            deadline = time.monotonic() + _PATIENCE
+            while not _is_up(url):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    log.seek(0)
+                    last = "\n".join(log.read().decode(errors="replace").splitlines()[-4:])
+                    raise UserError(
+                        f"llama-server did not start. Check --gguf and --llama-args. It said:\n{last}"
+                    )
+                time.sleep(0.1)
+            yield run
+        finally:
+            process.kill()
+            process.wait()
+
+
+def _ask(url: str, body: Any = None) -> Any:
+    data = None if body is None else json.dumps(body).encode()
+    with _direct.open(
+        urllib.request.Request(url, data, {"Content-Type": "application/json"}), timeout=_PATIENCE
+    ) as reply:
+        return json.load(reply)
+
+
+def _is_up(url: str) -> bool:
+    try:
+        return bool(_ask(f"{url}/health"))
+    except (OSError, ValueError):
+        return False

@@ -1,0 +1,95 @@
+"""Load the model that a command names, and turn a prompt into its inputs."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from anpd.cli.terminal import UserError
+from anpd.kernels import choice
+
+
+@dataclass(frozen=True)
+class Loaded:
+    model: Any
+    tokenizer: Any
+
+    def inputs(self, prompts: Sequence[str], new_tokens: int) -> dict[str, Any]:
+        """Each prompt as a user's turn if the model has a chat template, and as it is if not."""
+        texts = [re.sub("[\ud800-\udfff]", "\ufffd", text) for text in prompts]  # bytes that were not text
+        chat = bool(self.tokenizer.chat_template)
+        if chat:
+            turns = [[{"role": "user", "content": text}] for text in texts]
+            texts = self.tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
+        side = "right" if self.model.config.is_encoder_decoder else "left"
+        encoded = self.tokenizer(
+            texts, add_special_tokens=not chat, padding=len(texts) > 1, padding_side=side, return_tensors="pt"
+        )
+        length = encoded["input_ids"].shape[1]
+        limit = getattr(self.model.config.get_text_config(decoder=True), "max_position_embeddings", None)
+        needed = max(length, new_tokens) if self.model.config.is_encoder_decoder else length + new_tokens
+        if limit and needed > limit:
+            raise UserError(
+                f"A prompt of {length} tokens and {new_tokens} new ones do not fit the model's {limit} positions. "
+                "Shorten the prompt, or lower --max-new-tokens."
+            )
+        return {name: encoded[name].to(self.model.device) for name in ("input_ids", "attention_mask")}
+
+    def options(self, new_tokens: int, temperature: float) -> dict[str, Any]:
+        options = {
+            "max_new_tokens": new_tokens,
+            "do_sample": temperature > 0,
+            "num_beams": 1,
+            "use_cache": True,
+        }
+        return options | ({"temperature": temperature} if temperature else {})
+
+
+def load_tokenizer(name: str) -> Any:
+    transformers.logging.set_verbosity_error()
+    if not Path(name).is_dir() and (name.startswith((".", "/", "~")) or Path(name).exists()):
+        raise UserError(
+            f"There is no model folder at {name}. Give a folder, or a name on the Hugging Face Hub."
+        )
+    return _fetch(transformers.AutoTokenizer, name)
+
+
+def load(name: str, dtype: str, device: str | None) -> Loaded:
+    try:
+        choice.setting()
+    except ValueError as error:
+        raise UserError(str(error)) from error
+    device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        torch.zeros(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise UserError(
+            f"The device {device!r} is not available ({_gist(error)}). Try --device cpu."
+        ) from error
+    tokenizer = load_tokenizer(name)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    config = _fetch(transformers.AutoConfig, name)
+    kind = (
+        transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    )
+    if dtype == "auto" and device == "cpu":
+        dtype = "float32"  # Many processors have no fast half precision.
+    return Loaded(_fetch(kind, name, dtype=dtype).to(device), tokenizer)
+
+
+def _fetch(kind: Any, name: str, **options: Any) -> Any:
+    try:
+        return kind.from_pretrained(name, trust_remote_code=False, **options)
+    except Exception as error:  # The hub, JSON, safetensors and tokenizers each raise their own kinds.
+        raise UserError(
+            f"Cannot load {name!r}: {_gist(error)}. Give the folder of a text model, or its name on the "
+            "Hugging Face Hub, such as HuggingFaceTB/SmolLM2-135M-Instruct."
+        ) from error
+
+
+def _gist(error: BaseException) -> str:
+    return (str(error).strip().partition("\n")[0][:200] or type(error).__name__).rstrip(".")

@@ -1,0 +1,87 @@
+"""Sum up a benchmark's runs, and print them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import geometric_mean
+from typing import Any
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from anpd.cli.contenders import PLAIN
+from anpd.cli.terminal import console, harmless, say
+
+
+@dataclass(frozen=True)
+class Run:
+    prompt: str
+    category: str
+    contender: str
+    tokens: int
+    passes: int
+    seconds: float
+    speed_up: float  # in tokens a second, over plain decoding of the same prompt
+    first_difference: int | None  # the first new token that is not plain decoding's
+    logit_gap: float | None  # between the two tokens there, in plain decoding's logits
+    reason: str | None
+
+
+def _figures(runs: Sequence[Run]) -> dict[str, float]:
+    return {
+        "speed_up": geometric_mean(run.speed_up for run in runs),
+        "worst_speed_up": min(run.speed_up for run in runs),
+        "tokens_per_second": geometric_mean(max(run.tokens, 1) / run.seconds for run in runs),
+        "tokens_per_pass": geometric_mean(max(run.tokens, 1) / run.passes for run in runs),
+        "same": sum(run.first_difference is None for run in runs),
+        "runs": len(runs),
+    }
+
+
+def summary(runs: Sequence[Run]) -> dict[str, Any]:
+    """For each contender, its figures over all prompts and for each category."""
+    result = {}
+    for name in dict.fromkeys(run.contender for run in runs):
+        own = [run for run in runs if run.contender == name]
+        groups = {run.category: [other for other in own if other.category == run.category] for run in own}
+        result[name] = {
+            **_figures(own),
+            "categories": {key: _figures(group) for key, group in groups.items()},
+        }
+    return result
+
+
+def show(setup: dict[str, Any], runs: Sequence[Run]) -> None:
+    figures = summary(runs)
+    decoding = f"temperature {setup['temperature']}" if setup["temperature"] else "greedy"
+    say(f"{setup['model']}, {setup['dtype']}, {decoding}, up to {setup['max_new_tokens']} tokens", "bold")
+    say(f"{setup['hardware']}. Geometric means, prefill included.")
+    say(f"Plain generate: {figures[PLAIN]['tokens_per_second']:.1f} tokens a second.")
+    others = [name for name in figures if name != PLAIN]
+    for title, cell in (
+        ("Speed-up over plain", "{speed_up:.2f}x"),
+        ("Tokens a pass", "{tokens_per_pass:.2f}"),
+        ("Same output as plain", "{same} of {runs}"),
+    ):
+        table = Table(box=box.SIMPLE_HEAD, show_edge=False)
+        table.add_column(title, overflow="fold")
+        for name in others:
+            table.add_column(name, justify="right", no_wrap=True)
+        for category in figures[PLAIN]["categories"]:
+            cells = (cell.format(**figures[name]["categories"][category]) for name in others)
+            table.add_row(Text(harmless(category)), *cells)
+        table.add_row("all", *(cell.format(**figures[name]) for name in others), style="bold")
+        if "speed_up" in cell:
+            table.add_row("worst prompt", *(f"{figures[name]['worst_speed_up']:.2f}x" for name in others))
+        say("")
+        console().print(table)
+
+    for run in runs:
+        if run.logit_gap is not None and not setup["temperature"]:
+            where = f"{run.contender}, prompt {run.prompt}"
+            say(
+                f"{where}: first differs at token {run.first_difference}, by {run.logit_gap:.3f} in logits",
+                "dim",
+            )
+    for reason in dict.fromkeys(run.reason for run in runs if run.reason):
+        say(f"anpd decoded plainly: {reason}", "yellow")

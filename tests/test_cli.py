@@ -1,0 +1,206 @@
+import json
+import sys
+import textwrap
+
+import pytest
+import torch
+import zoo
+
+from anpd.cli import contenders
+from anpd.cli.generate import Printer
+from anpd.cli.main import main
+from anpd.cli.prompts import BUILT_IN, read_prompts
+from anpd.cli.terminal import UserError
+
+PROMPTS = [
+    {"category": "café", "prompt": "one two\u2028one two"},
+    {"category": "[red]\x1b[2J", "prompt": "three"},
+]
+LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in PROMPTS)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    path = tmp_path_factory.mktemp("model")
+    zoo.build(dtype=torch.float32, max_position_embeddings=2048).save_pretrained(path)
+    zoo.tokenizer().save_pretrained(path)
+    return str(path)
+
+
+@pytest.fixture
+def prompts(tmp_path):
+    path = tmp_path / "prompts.jsonl"
+    path.write_text(LINES, encoding="utf-8")
+    return str(path)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        *(
+            LINES.encode(code)
+            for code in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-16-le", "utf-32")
+        ),
+        LINES.replace("\n", "\r\n\r\n").encode(),
+        LINES.replace("\n", "\r").encode(),
+        LINES.replace("\n", "\n\ufeff").encode(),
+        LINES.replace("\u2028", "\\u2028").encode("cp1252"),
+        LINES.replace('"prompt"', '"Prompt"').rstrip().encode(),
+        json.dumps(PROMPTS, indent=2).encode(),
+    ],
+    ids=range(12),
+)
+def test_prompt_files_as_people_save_them(tmp_path, data):
+    (tmp_path / "p.jsonl").write_bytes(data)
+    assert [{"category": p.category, "prompt": p.text} for p in read_prompts(tmp_path / "p.jsonl")] == PROMPTS
+
+
+def test_plain_text_is_a_prompt_a_line(tmp_path):
+    (tmp_path / "p.txt").write_bytes(b"\xef\xbb\xbf[1] Why?\r\n\r\n{braces} too\r\n")
+    assert [prompt.text for prompt in read_prompts(tmp_path / "p.txt")] == ["[1] Why?", "{braces} too"]
+
+
+@pytest.mark.parametrize(
+    ("data", "words"),
+    [
+        (b"\n\n", "no prompts"),
+        (b"\x89PNG\0\0\0\x01\xff\x81", "not a text file"),
+        (b'{"prompt": "a"}\n\n{"prompt": \n', "line 3, is not valid JSON"),
+        (b'{"prompt": "a"}\n{"text": "b"}', 'line 2, has no text under "prompt"'),
+    ],
+)
+def test_a_bad_prompt_file_names_the_cause(tmp_path, data, words):
+    (tmp_path / "p.jsonl").write_bytes(data)
+    with pytest.raises(UserError, match=words):
+        read_prompts(tmp_path / "p.jsonl")
+
+
+def test_the_built_in_prompts_cover_eight_categories():
+    assert (len(read_prompts(BUILT_IN)), len(read_prompts(BUILT_IN, 1))) == (16, 8)
+
+
+@pytest.mark.parametrize("extra", [[], ["--temperature", "0.3", "--only", "anpd"], ["--batch-size", "2"]])
+def test_bench(folder, prompts, tmp_path, capsys, extra):
+    saved = tmp_path / "out.json"
+    assert (
+        main(["bench", folder, "--prompts", prompts, "--json", str(saved), "--draft-tokens", "9", *extra])
+        == 0
+    )
+    summary, printed = json.loads(saved.read_text())["summary"], capsys.readouterr().out
+    if not extra:
+        assert list(summary) == ["plain", *contenders.NAMES, "anpd-9"]
+        assert list(summary["anpd"]["categories"]) == [record["category"] for record in PROMPTS]
+        assert summary["no-draft"]["tokens_per_pass"] == summary["plain"]["tokens_per_pass"] == 1
+    assert all(figures["same"] == figures["runs"] for name, figures in summary.items() if name != "lookup")
+    assert summary["anpd-9"]["tokens_per_pass"] > summary["plain"]["tokens_per_pass"]
+    assert "Tokens a pass" in printed and "\x1b" not in printed and "[red]" in printed
+
+
+def test_bench_with_a_llama_server_reports_where_it_differs(folder, prompts, tmp_path, capsys):
+    server, saved = tmp_path / "llama-server", tmp_path / "out.json"
+    server.write_text(
+        f"#!{sys.executable}\n"
+        + textwrap.dedent("""
+        import json, sys
+        from http.server import BaseHTTPRequestHandler, HTTPServer
+
+        class Handler(BaseHTTPRequestHandler):
+            def reply(self, body):
+                self.send_response(200)
+                self.end_headers()
+                self.wfile.write(json.dumps(body).encode())
+
+            def do_GET(self):
+                self.reply({"status": "ok"})
+
+            def do_POST(self):
+                asked = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+                self.reply({"tokens": [1] * asked["n_predict"], "timings": {"draft_n_accepted": 6}})
+
+        HTTPServer(("127.0.0.1", int(sys.argv[sys.argv.index("--port") + 1])), Handler).serve_forever()
+        """)
+    )
+    server.chmod(0o755)
+    command = [
+        "bench",
+        folder,
+        "--prompts",
+        prompts,
+        "--only",
+        "anpd",
+        "--max-new-tokens",
+        "8",
+        "--json",
+        str(saved),
+    ]
+    assert main([*command, "--llama-server", str(server), "--gguf", prompts]) == 0
+    run = json.loads(saved.read_text())["runs"][2]
+    assert (run["contender"], run["tokens"], run["passes"], run["first_difference"]) == ("llama.cpp", 8, 2, 0)
+    assert run["logit_gap"] > 0
+    server.write_text("#!/bin/sh\necho unknown flag; exit 1\n")
+    assert main([*command, "--llama-server", str(server), "--gguf", prompts]) == 2
+    assert "unknown flag" in capsys.readouterr().err
+
+
+def test_generate_prints_the_plain_answer_as_harmless_text(folder, capsys):
+    tokenizer, model = zoo.tokenizer(), zoo.build(dtype=torch.float32)
+    ids = model.generate(tokenizer("one two", return_tensors="pt").input_ids, max_new_tokens=128)[0, 7:]
+    assert main(["generate", folder, "one two"]) == 0
+    printed = capsys.readouterr()
+    assert printed.out == tokenizer.decode(ids, skip_special_tokens=True).replace("\x1b", "\\x1b") + "\n"
+    assert "128 tokens in" in printed.err
+
+
+def test_drafted_tokens_are_in_colour(folder, capsys, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    assert main(["generate", folder, "one two", "--draft-tokens", "15"]) == 0
+    assert 0 < capsys.readouterr().out.count("\x1b[32m") < 128
+
+
+def test_a_character_is_held_back_until_it_is_whole(capsys):
+    class Bytes:
+        def decode(self, ids, **_):
+            return bytes(ids).decode(errors="replace")
+
+    printer = Printer(Bytes())
+    for byte in "é\x1b]0;€".encode():
+        printer.show(byte)
+    printer.end()
+    assert capsys.readouterr().out == "é\\x1b]0;€\n"
+
+
+def test_demo(folder, capsys):
+    assert main(["demo", folder]) == 0
+    assert "as fast, with the same tokens" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [
+        (["generate", "./nowhere", "hi"], "no model folder"),
+        (["generate", "{empty}", "hi"], "Cannot load"),
+        (["generate", "{model}", " "], "prompt is empty"),
+        (["generate", "{model}", "hi", "--prediction", "nowhere.txt"], "Cannot read nowhere.txt"),
+        (["generate", "{model}", "hi", "--device", "abacus"], "--device cpu"),
+        (["generate", "{model}", "hi", "--max-new-tokens", "9999"], "2048 positions"),
+        (["bench", "{model}", "--prompts", "nowhere.jsonl"], "Cannot read nowhere.jsonl"),
+        (["bench", "{model}", "--json", "nowhere/out.json"], "Cannot write"),
+        (["bench", "{model}", "--prompts", "{prompts}", "--json", "{prompts}"], "would overwrite"),
+        (["bench", "{model}", "--gguf", "x.gguf"], "go together"),
+    ],
+)
+def test_bad_input_gets_one_message(folder, prompts, tmp_path, capsys, command, words):
+    assert main([part.format(model=folder, empty=tmp_path, prompts=prompts) for part in command]) == 2
+    (message,) = [line for line in capsys.readouterr().err.splitlines() if line.startswith("anpd: ")]
+    assert words in message
+
+
+@pytest.mark.parametrize(
+    "flag", [["--draft-tokens", "-1"], ["--temperature", "nan"], ["--max-new-tokens", "0"]]
+)
+def test_a_wrong_flag(capsys, flag):
+    with pytest.raises(SystemExit):
+        main(["generate", "model", "hi", *flag])
+    assert f"not '{flag[1]}'" in capsys.readouterr().err
