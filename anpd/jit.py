@@ -6,6 +6,8 @@ import hashlib
 import inspect
 import logging
 import os
+import pickle
+import shutil
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -47,18 +49,28 @@ def callback(function: Callable[..., None], signature: Any) -> Any:
 
 def _compile(function: Callable[..., Any], decorator: Callable[..., Any]) -> Any:
     with _lock, event.install_listener("numba:run_pass", _notice):
-        # numba raises RuntimeError if no folder is writable, and OSError if the disk is full.
-        with contextlib.suppress(RuntimeError, OSError), _cache_for(Path(inspect.getfile(function)).parent):
-            return decorator(cache=True, **_OPTIONS)(function)
+        for _ in range(2):
+            cache = None
+            try:
+                cache = _cache_for(Path(inspect.getfile(function)).parent)
+                with _caching_in(cache):
+                    return decorator(cache=True, **_OPTIONS)(function)
+            except (RuntimeError, OSError):  # No folder is writable, or the disk is full.
+                break
+            except (pickle.UnpicklingError, EOFError):
+                shutil.rmtree(str(cache), ignore_errors=True)
         return decorator(**_OPTIONS)(function)
 
 
-@contextlib.contextmanager
-def _cache_for(folder: Path) -> Iterator[None]:
+def _cache_for(folder: Path) -> Path:
     """numba notices a change to a function's own file only, so name the cache after all its neighbours."""
-    chosen = numba.config.CACHE_DIR
-    root = Path(chosen or os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    numba.config.CACHE_DIR = str(root / "anpd" / _digest(folder))
+    root = Path(numba.config.CACHE_DIR or os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return root / "anpd" / _digest(folder)
+
+
+@contextlib.contextmanager
+def _caching_in(cache: Path) -> Iterator[None]:
+    chosen, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(cache)
     try:
         yield
     finally:

@@ -23,6 +23,7 @@ from anpd.verify.stats import Stats
 _MODES = ("plain", "chain", "tree")
 _PROMPT_GUESSES = 96  # positions at the prompt's end whose logits are worth computing for the drafter
 _SPARE_LOGITS = 5 << 20  # numbers that we will hold for that, or for rows that are ahead
+_BRIEF = 10  # So few tokens in a lesser mode, as at a limit, are not worth a reason once drafts have run.
 _LEAD = 128  # columns that a row may be ahead
 
 
@@ -95,13 +96,7 @@ class _Loop:
         stretch = self._session.open(output.ids, max(output.left, 1))
         try:
             mode = stretch.runner.mode
-            # A few plain steps, as at a limit, are not worth telling once drafts have run.
-            if (
-                _MODES.index(mode) >= _MODES.index(self._mode)
-                or stretch.tokens > 4
-                or output.left > 4 >= stretch.tokens == 1
-                and "every" in (stretch.reason or "")
-            ):
+            if _MODES.index(mode) >= _MODES.index(self._mode) or stretch.tokens > _BRIEF:
                 self._reason = stretch.reason
             self._mode = max(self._mode, mode, key=_MODES.index)
             if self._foreseeable and isinstance(stretch.runner, TreeRunner):
@@ -110,7 +105,7 @@ class _Loop:
                 self._together(stretch)
         finally:
             needed = self._cache_is_seen or not output.done
-            self._session.end(stretch, len(output.columns) - start if needed else None)
+            self._session.end(stretch, output.steps - start if needed else None)
 
     def _run(self, stepper: Stepper, depths: list[int], known: dict[int, DraftTree], used: int) -> Scored:
         self._passes += 1

@@ -1,5 +1,6 @@
 """Emit tokens one column at a time, doing for each exactly what plain decoding does, and only once."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +19,17 @@ _PURE = {
 }  # fmt: skip
 
 
+def _is_pure(processor: Any) -> bool:
+    return type(processor).__name__ in _PURE and type(processor).__module__.startswith("transformers.")
+
+
+def _for_row(processor: Any, row: int) -> Any:
+    own = copy.copy(processor)
+    if isinstance(getattr(own, "prompt_ignore_length", None), Tensor):  # each row's padding
+        own.prompt_ignore_length = own.prompt_ignore_length[row : row + 1]
+    return own
+
+
 class Output:
     def __init__(self, ids: Tensor, processors: Any, criteria: Any, config: Any, streamer: Any) -> None:
         self._ids, self._processors, self._criteria, self._streamer = ids, processors, criteria, streamer
@@ -27,11 +39,7 @@ class Output:
         self.needs_logits = bool(
             self.sampling or processors or self._scores is not None or self._logits is not None
         )
-        self._pure = [
-            p
-            for p in processors
-            if type(p).__name__ in _PURE and type(p).__module__.startswith("transformers.")
-        ]
+        self._pure = [[_for_row(p, row) for p in processors if _is_pure(p)] for row in range(len(ids))]
         # Rows that have ended are padded only if there is an end-of-text token.
         self.pad = versions.pad_id(config) if any(hasattr(c, "eos_token_id") for c in criteria) else None
 
@@ -46,6 +54,7 @@ class Output:
         self.columns: list[list[int]] = []
         self.live = [True] * len(ids)
         self.tokens = 0
+        self.steps = 0  # that plain decoding would have run the model for, even if a processor then raised
 
     @property
     def done(self) -> bool:
@@ -66,17 +75,17 @@ class Output:
 
     def foresee(self, row: int, ahead: list[int], logits: Tensor, best: int) -> int:
         """The likely greedy pick for a row that is `ahead` of the last column. Nobody can tell we asked."""
-        if not self._pure:
+        if not self._pure[row]:
             return best
         ids = torch.cat((self.ids[row], self.ids.new_tensor(ahead)))[None]
         scores = logits[None].to(ids.device, torch.float32, copy=True)
-        for processor in self._pure:
+        for processor in self._pure[row]:
             scores = processor(ids, scores)
         return int(scores.argmax())
 
     def pick(self, logits: Tensor) -> list[int]:
         """The tokens for these logits, [rows, vocabulary]."""
-        ids = self.ids
+        ids, self.steps = self.ids, len(self.columns) + 1
         logits = logits.to(ids.device, torch.float32, copy=True)
         scores = self._processors(ids, logits)
         if self._scores is not None:
@@ -91,6 +100,7 @@ class Output:
         """Append a column, and return it as appended."""
         column = [pick if live or self.pad is None else self.pad for pick, live in zip(picks, self.live)]
         self.columns.append(column)
+        self.steps = len(self.columns)
         self.tokens += len(column) if self.pad is None else sum(self.live)
         if self._usual_criteria:
             ended = [token in self._endings or self.left <= 0 for token in column]
