@@ -15,6 +15,8 @@ _LOCALITY = re.compile(
 _PLACEHOLDER = re.compile(
     r"(?!.*(start|end))\w*(image|img|video|audio|vision|speech|patch)\w*_token_(id|index)"
 )
+# A sparse indexer's score is exactly 0 where every head's ReLU is. With fewer heads, that is common.
+_TIE_FREE_HEADS = 16
 _WINDOW_SETTINGS = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}
 
 
@@ -22,6 +24,7 @@ _WINDOW_SETTINGS = {"sliding_attention": "sliding_window", "chunked_attention": 
 class Limits:
     switches: tuple[int, ...]  # lengths at which positions run out or the rope changes
     restless_from: int | None  # the length from which the rope changes with every token
+    ties_from: int | None  # the length from which an indexer must choose between equal scores
     localities: dict[str, int]  # by setting
     layer_types: tuple[str, ...] | None  # None if all layers are alike
     windows: dict[str, int | None]  # by layer type; 0 for full attention, None for a type without a tree mask
@@ -39,6 +42,9 @@ class Limits:
             elif "dynamic" in rope["rope_type"]:
                 restless_from = text.max_position_embeddings
 
+        heads = settings.get("index_n_heads") or settings.get("indexer_n_heads") or _TIE_FREE_HEADS
+        budget = settings.get("index_topk") or settings.get("indexer_budget")
+
         layer_types = getattr(text, "layer_types", None)
         implied = [kind for kind, setting in _WINDOW_SETTINGS.items() if settings.get(setting)]
         windows = {
@@ -48,6 +54,7 @@ class Limits:
         return cls(
             switches=tuple(sorted(limit for limit in switches if limit > 0)),
             restless_from=restless_from,
+            ties_from=budget if heads < _TIE_FREE_HEADS else None,
             localities={name: n for name, n in _numbers(text).items() if _LOCALITY.fullmatch(name) and n > 0},
             layer_types=tuple(layer_types) if layer_types else None,
             windows=windows,

@@ -99,7 +99,7 @@ class ChainRunner(PlainRunner):
 
 
 class TreeRunner(PlainRunner):
-    """A tree for each row, with our masks and positions. Rows keep what they like, and have their own lengths.
+    """A tree for each row, with our masks and positions. Rows keep what they like, and have their own length.
 
     With `compiled`, every pass of one width has the same shapes, so that CUDA graphs can replay it.
     """
@@ -153,7 +153,7 @@ class TreeRunner(PlainRunner):
             tokens = tokens.clone()  # A view's offset would be compiled in.
         inputs = {
             **self._inputs,
-            **{name: self._inputs[name].expand(len(trees), width) for name in self._per_token},
+            **{name: self._inputs[name][:, -1:].expand(len(trees), width) for name in self._per_token},
         }
         inputs[key("input_ids")], inputs[key("position_ids")] = tokens, places + self._shift
         inputs[key("attention_mask")] = self._masks.build(

@@ -77,21 +77,24 @@ class Session:
         def plain(reason: str, tokens: int = left) -> Stretch:
             return Stretch(PlainRunner(state), min(tokens, left), _FAR, reason)
 
-        if reason := store.why_no_rollback(self.cache):
+        mask = self._kwargs.get(state.key("attention_mask"))
+        padded = isinstance(mask, Tensor) and not mask.all()
+        if reason := store.why_no_rollback(self.cache, padded):
             return plain(reason)
         length = int(self.cache.get_seq_length()) if store.attention_layers(self.cache) else ids.shape[1] - 1
         room, reason = self._room(state, length)
         if room < 2 or left < 2:
-            return plain(reason if left > 1 else "the answer was too short to draft for", 1)
+            return plain(reason if room < 2 else "the answer was too short to draft for", 1)
 
         windows, horizon, no_tree = self._tree_rules(state, length)
         tree = functools.partial(TreeRunner, windows=windows)
-        key = self._kind_of_call(state, length, no_tree)
+        key = self._kind_of_call(state, length, no_tree), padded
         verdicts = _verdicts.setdefault(self._original, {})
         if key not in verdicts:
             if room < probe.ROOM:
                 return plain(reason, room)
-            verdicts[key] = self._probe(state, tree, no_tree)
+            with twin.attributes_restored(self._original):
+                verdicts[key] = self._probe(state, tree, no_tree)
         no_tree, no_chain = verdicts[key]
         if no_tree is None:
             room = min(room, horizon - length)
@@ -126,6 +129,10 @@ class Session:
             for count in counts
             if count <= limit
         ]
+        if ties := self._limits.ties_from:  # topk breaks a tie by how many scores the pass has.
+            rooms.append(
+                (ties - length, f"past {ties} tokens the model's indexer breaks ties anew in every pass")
+            )
         layers = store.decoder_cache(self.cache).layers
         ends = [
             layer.max_cache_len
@@ -148,7 +155,10 @@ class Session:
         if (name := versions.attention_name(self._original)) not in ("sdpa", "eager"):
             return {}, 0, f"{name} attention takes no tree mask"
         windows, windowed = dict.fromkeys(self._limits.windows, 0), set()
-        for index, layer in store.attention_layers(self.cache).items():
+        layers, types = store.attention_layers(self.cache), self._limits.layer_types
+        if types and max(layers, default=0) >= len(types):  # It runs some layers more than once.
+            return {}, 0, "the cache has more layers than the config has layer types"
+        for index, layer in layers.items():
             kind, held = self._limits.type_of(index), store.window_of(layer)
             declared = self._limits.windows[kind]
             if declared is None or (held and windows[kind] not in (0, held)) or held > declared:

@@ -40,7 +40,7 @@ def other_layers(cache: Any) -> list[Any]:
     ]
 
 
-def why_no_rollback(cache: Any) -> str | None:
+def why_no_rollback(cache: Any, padded: bool) -> str | None:
     inner = decoder_cache(cache)
     if not isinstance(inner, Cache) or not getattr(inner, "layers", None):
         return "the model keeps its state outside a cache that can be rolled back"
@@ -51,6 +51,11 @@ def why_no_rollback(cache: Any) -> str | None:
             return "the cache is quantised, and how it rounds depends on how many tokens a pass adds"
         if not getattr(layer, "is_croppable", False):
             return f"the cache's {type(layer).__name__} cannot be rolled back"
+        # Its mask may slide over the padding by the pass and not by the token, long after the probe.
+        if padded and getattr(layer, "is_sliding", False) and type(layer).__module__ != Cache.__module__:
+            return (
+                f"the cache's {type(layer).__name__} has a window of its own kind, and the prompt is padded"
+            )
     return None
 
 

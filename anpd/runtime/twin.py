@@ -4,6 +4,7 @@ It shares weights, buffers and hooks with the original, and takes a few millisec
 makes its own, and none is ever out of date.
 """
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator, MutableMapping
@@ -31,6 +32,18 @@ def _has_compiled_forward(module: nn.Module) -> bool:
     inside = getattr(vars(module).get("forward"), "_torchdynamo_orig_callable", None)
     bound = getattr(inside, "__self__", None) is module
     return bound and inspect.unwrap(inside.__func__) is inspect.unwrap(type(module).forward)  # type: ignore[union-attr]
+
+
+@contextlib.contextmanager
+def attributes_restored(model: nn.Module) -> Iterator[None]:
+    """Undo what passes assign to the modules: a recurrent model may keep its state there."""
+    scopes = [names for module in model.modules() for names in (vars(module), module._buffers)]
+    saved = [(names, dict(names)) for names in scopes if isinstance(names, dict)]  # A script's are not.
+    try:
+        yield
+    finally:
+        for names, before in saved:
+            names.update(before)
 
 
 class Twin:
