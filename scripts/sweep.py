@@ -1,0 +1,235 @@
+"""Check anpd against plain generate on every architecture that can be built tiny, and write docs/models.md.
+
+python scripts/sweep.py               # all of them, and the table
+python scripts/sweep.py llama t5      # only these
+"""
+
+import os
+
+os.environ["HF_HUB_OFFLINE"] = "1"  # read when transformers is imported
+
+import argparse
+import contextlib
+import itertools
+import json
+import random
+import re
+import signal
+import sys
+import traceback
+import warnings
+from collections import Counter, defaultdict
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import tiny_models
+import torch
+import transformers
+
+import anpd
+
+PAGE = Path(__file__).parent.parent / "docs" / "models.md"
+NEW_TOKENS = 40
+SECONDS = 60  # for one architecture
+FAULTS = ("differs", "raises")
+LEFT_OUT = {"unbuilt": "Could not be built tiny", "broken": "Plain `generate` fails on the tiny model"}
+
+Result = dict[str, str]  # result, reason, input, checks
+
+
+class Hang(BaseException):
+    """Not an Exception, so that neither the probe nor a model can swallow it."""
+
+
+class Oracle:
+    """Knows the answer, and hides a stretch of it behind wrong siblings and before a wrong tail."""
+
+    def __init__(self, answers: list[list[int]]) -> None:
+        self._answers = answers
+
+    def start(self, context: Any) -> None:
+        self._left, self._random = self._answers[context.row], random.Random(context.row)
+
+    def observe(self, result: Any) -> None:
+        self._left, self._root = self._left[len(result.tokens) :], int(result.tokens[-1])
+
+    def draft(self, budget: int) -> anpd.DraftTree:
+        nodes, tip, draw = [(self._root, -1, 1.0)], 0, self._random
+        for token in [*self._left[: draw.randint(1, 5)], draw.choice(tiny_models.WORDS)]:
+            if draw.random() < 0.5:
+                nodes.append((draw.choice(tiny_models.WORDS), tip, 0.01))
+            nodes.append((token, tip, 0.9))
+            tip = len(nodes) - 1
+        return anpd.DraftTree(*zip(*nodes))
+
+
+def generate(model: Any, inputs: tiny_models.Inputs, tokens: int = NEW_TOKENS, **options: Any) -> Any:
+    inputs = {name: x.to(model.dtype) if x.is_floating_point() else x.clone() for name, x in inputs.items()}
+    torch.manual_seed(0)
+    options |= {"do_sample": False, "num_beams": 1, "return_dict_in_generate": True, "output_logits": True}
+    output = model.generate(**inputs, max_new_tokens=tokens, **options)
+    return output.sequences, torch.stack(output.logits, dim=1)
+
+
+def compare(model: Any, inputs: tiny_models.Inputs, kernels: str) -> Result | None:
+    """None if plain generate fails."""
+    try:
+        wanted, logits = generate(model, inputs)
+    except Exception:
+        return None
+    answers = wanted[:, -logits.shape[1] :].tolist()
+    assistant = anpd.Assistant(lambda: Oracle(answers), draft_tokens=12)
+    try:
+        with mock.patch.dict(os.environ, ANPD_KERNELS=kernels):
+            found, ours = generate(model, inputs, assistant=assistant)
+    except Exception as error:
+        traceback.print_exc(limit=-4)
+        return {"result": "raises", "reason": describe(error)}
+    if not torch.equal(found, wanted):
+        return {"result": "differs", "reason": "other tokens"}
+    tolerance = 1e-4 if model.dtype is torch.float64 else 2e-3
+    if not torch.allclose(ours, logits, tolerance, tolerance, equal_nan=True):
+        return {
+            "result": "differs",
+            "reason": f"logits off by {(ours - logits).nan_to_num().abs().max():.1g}",
+        }
+    stats = assistant.stats
+    mode = stats.mode if stats.accepted else "plain"
+    reason = stats.reason or ("" if stats.accepted else "no draft was accepted")
+    return {"result": mode, "reason": reason, "variety": str(len(set(answers[0])))}
+
+
+def runnable(name: str) -> tuple[Any, int] | Result:
+    """A model that plain generate runs on, with the index of its input; or why there is none."""
+    failure = None
+    for model in tiny_models.candidates(name):
+        if isinstance(model, Exception):
+            failure = failure or {"result": "unbuilt", "reason": describe(model)}
+            continue
+        for index, (_, inputs) in enumerate(tiny_models.inputs(model, 1)):
+            try:
+                if generate(model.float(), inputs, 3)[1].isnan().any():
+                    raise ValueError("the logits are NaN")
+                return model, index
+            except Exception as error:
+                failure = {"result": "broken", "reason": describe(error)}
+    return failure
+
+
+def check(name: str) -> Result:
+    found = runnable(name)
+    if isinstance(found, dict):
+        return found
+    model, index = found
+    (kind, single), (_, batch) = (
+        next(itertools.islice(tiny_models.inputs(model, n), index, None)) for n in (1, 2)
+    )
+    for gain in tiny_models.GAINS:
+        tiny_models.enliven(model, gain)
+        with contextlib.suppress(Exception):  # `compare` will find that plain generate fails.
+            if len(generate(model, single, 12)[0][0, -12:].unique()) > 4:
+                break
+    else:
+        tiny_models.enliven(model, tiny_models.GAINS[0])
+    results = {"lanes": compare(model, single, "lanes")}
+    results["float64"] = compare(model.double(), single, "torch")
+    if results["float64"] is None:
+        results["float32"] = compare(model.float(), single, "torch")
+    results["batch"] = compare(model, batch, "torch")
+    for case, result in results.items():
+        if result and result["result"] in FAULTS:
+            return result | {"reason": f"{case}: {result['reason']}", "input": kind}
+    main = results["float64"] or results["float32"]
+    if main is None:
+        return {"result": "broken", "reason": "it fails after a few tokens"}
+    modes = " ".join(f"{case}={result['result']}" for case, result in results.items() if result)
+    return main | {"input": kind, "checks": modes}
+
+
+def guarded(name: str) -> Result:
+    signal.alarm(SECONDS)
+    try:
+        return check(name)
+    except Hang as hang:
+        ours = any(
+            frame.f_globals["__name__"].startswith("anpd.")
+            for frame, _ in traceback.walk_tb(hang.__traceback__)
+        )
+        return {"result": "raises" if ours else "broken", "reason": f"not done in {SECONDS} s"}
+    finally:
+        signal.alarm(0)
+
+
+def hang(*_: Any) -> None:
+    raise Hang
+
+
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:130]}"
+
+
+def table(results: dict[str, Result]) -> str:
+    counts = Counter(result["result"] for result in results.values())
+    order = ("tree", "chain", "plain", *FAULTS)
+    ran, groups = sum(counts[kind] for kind in order), defaultdict(list)
+    for name, result in sorted(results.items()):
+        notes = [result["input"]] if result.get("input", "text") != "text" else []
+        notes += ["float32"] if "float32" in result.get("checks", "") else []
+        notes += ["repetitive"] if int(result.get("variety", NEW_TOKENS)) < 4 else []
+        notes += ["no batch"] if "batch" not in result.get("checks", "batch") else []
+        reason = "" if result["result"] in LEFT_OUT else re.sub(r" \(\w+Error: .*", "", result["reason"])
+        groups[result["result"], reason].append(f"`{name}`" + (f" ({', '.join(notes)})" if notes else ""))
+    lines = [
+        f"With transformers {transformers.__version__}, {ran} of {len(results)} architectures run tiny, and "
+        f"{counts['tree'] + counts['chain']} of those speculate.",
+        "",
+        "| Tree | Chain | Plain | Differ | Raise |",
+        "| --- | --- | --- | --- | --- |",
+        f"| {' | '.join(str(counts[kind]) for kind in order)} |",
+        "",
+        "The input is text only, in float64, unless a note says otherwise. "
+        '"No batch" means that plain `generate` fails on the batch, and "repetitive" that the text has '
+        "fewer than four different tokens, so that the logits are most of the check.",
+        "",
+        "| Result | Why not more | Architectures |",
+        "| --- | --- | --- |",
+    ]
+    for kind in order:
+        for (result, reason), names in sorted(groups.items(), key=lambda group: -len(group[1])):
+            if result == kind:
+                lines.append(f"| {kind} | {reason} | {', '.join(names)} |")
+    for kind, title in LEFT_OUT.items():
+        if counts[kind]:
+            lines += ["", f"{title} ({counts[kind]}): {', '.join(groups[kind, ''])}."]
+    return "\n".join(lines)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("names", nargs="*", help="model types; all if none is given")
+    parser.add_argument("--results", type=Path, help="a JSON file that gathers results from run to run")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(tiny_models.ARCHITECTURES):
+        parser.error(f"not a generative architecture: {', '.join(sorted(unknown))}")
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    signal.signal(signal.SIGALRM, hang)
+
+    kept = arguments.results
+    results = json.loads(kept.read_text()) if kept and kept.exists() else {}
+    names = arguments.names or list(tiny_models.ARCHITECTURES)
+    for name in names:
+        results[name] = guarded(name)
+        print(name, *results[name].values(), sep=" | ", flush=True)
+        if kept:
+            kept.write_text(json.dumps(results))
+    if results.keys() >= tiny_models.ARCHITECTURES.keys():  # A partial table would mislead.
+        before, start, rest = PAGE.read_text().partition("<!-- sweep -->")
+        _, end, after = rest.partition("<!-- /sweep -->")
+        PAGE.write_text(f"{before}{start}\n{table(results)}\n{end}{after}")
+    return int(any(results[name]["result"] in FAULTS for name in names))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
