@@ -26,14 +26,12 @@ _waiting: ContextVar[Request | None] = ContextVar("anpd_request", default=None)
 
 
 def install(request_for: Callable[[object], Request]) -> None:
-    """Wrap the two methods. Installing again replaces our wrappers and does not stack them."""
-    for name, wrap in (
-        ("generate", functools.partial(_wrap_generate, request_for)),
-        ("_sample", _wrap_sample),
-    ):
+    """Wrap the methods. Installing again replaces our wrappers and does not stack them."""
+    wraps = {"generate": _wrap_generate, "_sample": _wrap_sample, "_validate_model_kwargs": _wrap_validation}
+    for name, wrap in wraps.items():
         if method := getattr(GenerationMixin, name, None):
             ours = getattr(method, "anpd_wrapper", None) is method  # `wraps` copies attributes outwards.
-            wrapper = wrap(method.__wrapped__ if ours else method)
+            wrapper = wrap(request_for, method.__wrapped__ if ours else method)
             wrapper.anpd_wrapper = wrapper
             setattr(GenerationMixin, name, wrapper)
 
@@ -65,7 +63,19 @@ def _wrap_generate(request_for: Callable[[object], Request], stock: Any) -> Any:
     return generate
 
 
-def _wrap_sample(stock: Any) -> Any:
+def _wrap_validation(request_for: Callable[[object], Request], stock: Any) -> Any:
+    """A few models replace `generate` altogether, and would take `assistant=` for a typing mistake."""
+
+    @functools.wraps(stock)
+    def _validate_model_kwargs(self: Any, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        if (assistant := model_kwargs.pop("assistant", None)) is not None:
+            request_for(assistant).report(Stats(reason=f"{type(self).__name__} has a generate of its own"))
+        return stock(self, model_kwargs, *args, **kwargs)
+
+    return _validate_model_kwargs
+
+
+def _wrap_sample(_: object, stock: Any) -> Any:
     @functools.wraps(stock)
     def _sample(self: Any, *args: Any, **kwargs: Any) -> Any:
         request = None if torch.compiler.is_compiling() else _waiting.get()

@@ -67,6 +67,8 @@ class Stepper:
                 trees.append(known[index].first(min(widest, depth + 1)))
             else:
                 tree = row.draft(widest - 1 if depth else 0)
+                if (last := self._stretch.last_token) is not None:
+                    tree = tree.without(np.flatnonzero(tree.tokens[tree.parents] == last).tolist())
                 trees.append(admit(tree, widest, depth, self._session.may_draft, self.branching))
                 drafts.append(trees[-1])
         if self._sizer:

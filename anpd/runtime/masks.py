@@ -49,8 +49,10 @@ class Masks:
         self._buffer[:, 0, :width, span.shortest : end].masked_fill_(visible, 0)
         self._settled, self._written = span.shortest, end
 
-        full = self._buffer[:, :, :width, :end] if span.slots is None else self._buffer[:, :, :width].clone()
+        full = self._buffer[:, :, :width, :end] if span.slots is None else self._buffer[:, :, :width]
         masks = {kind: self._narrowed(full, kind, span, places) for kind in self._windows}
+        if span.slots is not None:  # Strides are compiled in too.
+            masks = {kind: mask.clone(memory_format=torch.contiguous_format) for kind, mask in masks.items()}
         return masks if len(masks) > 1 else masks.popitem()[1]
 
     def _narrowed(self, full: Tensor, kind: str, span: Span, places: Tensor) -> Tensor:

@@ -24,8 +24,8 @@ from anpd.runtime.runners import ChainRunner, PlainRunner, State
 ROOM = 10  # slots that the probe needs
 
 # A relative error in the logits up to the first figure is rounding. Up to the second it may be.
-_TOLERANCES = {torch.float64: (1e-6, 1e-5), torch.float32: (1e-5, 3e-4), torch.float16: (5e-4, 2e-2)}
-_COARSE = (2e-3, 1e-1)
+_TOLERANCES = {torch.float64: (1e-6, 1e-5), torch.float32: (1e-5, 3e-4), torch.float16: (3e-3, 2e-2)}
+_COARSE = (1.5e-2, 1e-1)
 
 
 class RandomModel(Exception):

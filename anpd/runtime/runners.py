@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -69,36 +68,19 @@ class ChainRunner(PlainRunner):
         super().__init__(state)
         cache = versions.cache_in(state.kwargs)
         self._others = store.other_layers(cache)
-        self._pad = getattr(state.model.config.get_text_config(decoder=True), "pad_token_id", None)
         self._store = store.Store(cache, len(state.ids), room, state.native)
         self._store.open()
 
     def run(self, trees: Sequence[DraftTree], width: int) -> Tensor:
         state = self._state
-        rows = [_filled(tree.tokens.tolist(), width) for tree in trees]
-        self._fed = state.extended(self._past, rows)
+        self._fed = state.extended(self._past, [_filled(tree.tokens.tolist(), width) for tree in trees])
         self._steps = [self.kwargs]
         for _ in range(width):
             self._steps.append(versions.one_token_on(state.model, self._steps[-1]))
-        if self._others or not any(a == self._pad != b for row in rows for a, b in pairwise(row)):
-            return self._pass(width, width)
-        # Models that count positions from the ids skip a pad token within a pass, and not one in the cache.
-        stored, before, logits = self._store, list(self._store.lengths), []
-        try:
-            for fed in range(1, width + 1):
-                logits.append(self._pass(fed, 1))
-                stored.keep([[0]] * len(rows))
-        finally:
-            stored.lengths, stored.span.end = before, max(before)
-        return torch.cat(logits, dim=1)
-
-    def _pass(self, fed: int, width: int) -> Tensor:
-        """Run the last `width` of the first `fed` tokens."""
-        state = self._state
         self._store.prepare(width)
         for layer in self._others:
             versions.record_past(layer, width)
-        inputs = state.inputs(self._fed[:, : self._past.shape[1] + fed], self._steps[fed - 1], width)
+        inputs = state.inputs(self._fed, self._steps[-2], width)
         if "logits_to_keep" in inputs:
             inputs["logits_to_keep"] = width
         return state.model(**inputs, return_dict=True).logits[:, -width:]

@@ -33,6 +33,7 @@ class Stretch:
     slots: int  # how many a pass may occupy, counting from the stretch's start
     reason: str | None  # why it is not a tree
     compiled: bool = False
+    last_token: int | None = None  # A draft may hold it, but nothing after it.
 
 
 class Session:
@@ -102,7 +103,11 @@ class Session:
             runner = tree(state, room=min(room, left + self._widest), compiled=compiled)
             return Stretch(runner, min(room, left), room, None, compiled is not None)
         if no_chain is None:
-            return Stretch(ChainRunner(state, min(room, left)), min(room, left), room, no_tree)
+            # Models that count positions from the ids skip a pad token within a pass, and not one in the cache.
+            pad = getattr(self._original.config.get_text_config(decoder=True), "pad_token_id", None)
+            return Stretch(
+                ChainRunner(state, min(room, left)), min(room, left), room, no_tree, last_token=pad
+            )
         return plain(no_chain)
 
     def end(self, stretch: Stretch, tokens: int | None) -> None:

@@ -5,7 +5,6 @@ bytecode is that of Llama's, and whatever a kernel declines goes to the model's 
 """
 
 import functools
-import inspect
 import types
 from typing import Any
 
@@ -182,8 +181,16 @@ class Tuning:
         return out, None
 
 
+def _bare(function: Any) -> Any:
+    """If the `kernels` package is installed, transformers wraps some functions in a module."""
+    if isinstance(function, nn.Module) and hasattr(function, "kernel_layer_name"):
+        cells = [cell.cell_contents for cell in getattr(type(function).forward, "__closure__", None) or ()]
+        return next((value for value in cells if isinstance(value, types.FunctionType)), function)
+    return function
+
+
 def _is_llamas_rotation(function: Any) -> bool:
-    function, known = (inspect.unwrap(f) for f in (function, llama.apply_rotary_pos_emb))
+    function, known = _bare(function), _bare(llama.apply_rotary_pos_emb)
     if not (_same_code(function, known) and function.__defaults__ == (1,)):
         return False
     return _same_code(function.__globals__.get("rotate_half"), llama.rotate_half)

@@ -12,7 +12,7 @@ from transformers.utils import ModelOutput
 Kwargs = dict[str, Any]
 
 _OUTPUT_FIELDS = generation.GenerateDecoderOnlyOutput.__dataclass_fields__
-_CACHE_FIELD = "cache" if "cache" in _OUTPUT_FIELDS else "past_key_values"  # renamed in 5.24
+CACHE_NAME = "cache" if "cache" in _OUTPUT_FIELDS else "past_key_values"  # renamed in 5.24
 STATIC_LAYERS = (cache_utils.StaticLayer, cache_utils.StaticSlidingWindowLayer)
 ATTENTION_LAYERS = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer, *STATIC_LAYERS)
 
@@ -83,4 +83,4 @@ def generate_output(encoder_decoder: bool, cache: Any, **fields: Any) -> Any:
     kind = (
         generation.GenerateEncoderDecoderOutput if encoder_decoder else generation.GenerateDecoderOnlyOutput
     )
-    return kind(**fields, **{_CACHE_FIELD: cache})
+    return kind(**fields, **{CACHE_NAME: cache})
