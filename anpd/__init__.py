@@ -5,6 +5,7 @@ from anpd.assistants import Assistant, NGramAssistant
 from anpd.draft import Context, Drafter, DraftTree, Verified
 from anpd.drafters.candidates import NGramCandidateGenerator
 from anpd.generation import hook as _hook
+from anpd.ngram.memory import Memory
 from anpd.verify.stats import Stats
 
 __version__ = "0.1.0"
@@ -13,6 +14,7 @@ __all__ = [
     "Context",
     "DraftTree",
     "Drafter",
+    "Memory",
     "NGramAssistant",
     "NGramCandidateGenerator",
     "Stats",

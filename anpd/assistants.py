@@ -8,7 +8,8 @@ from typing import Any, Literal
 
 from anpd.draft import Drafter
 from anpd.drafters.ngram import NGramDrafter, PaperDrafter
-from anpd.drafters.prediction import Prediction
+from anpd.ngram.memory import Memory
+from anpd.ngram.text import Texts
 from anpd.generation.request import Request
 from anpd.verify.stats import Stats
 
@@ -19,7 +20,7 @@ MOST_DRAFT_TOKENS = 1024
 class Assistant:
     """Speeds up `generate` with any drafter. `make_drafter` is called once for each row of each call.
 
-    An assistant holds settings and stats and no text, so one can serve many calls, models and threads.
+    An assistant holds settings and stats, so one can serve many calls, models and threads.
     """
 
     def __init__(self, make_drafter: Callable[[], Drafter], *, draft_tokens: DraftTokens = "auto") -> None:
@@ -72,15 +73,26 @@ class NGramAssistant(Assistant):
     """Drafts from an n-gram table of the prompt and the answer so far. It needs no second model.
 
     `prediction` is what the answer will probably look like: token ids, text, or a list with one for each row.
-    Text needs `tokenizer`, given here or to `generate`.
+    Text needs `tokenizer`, given here, to `generate` or to the memory. Without `memory`, no text outlives a call.
     """
 
     def __init__(
-        self, *, draft_tokens: DraftTokens = "auto", prediction: Any = None, tokenizer: Any = None
+        self,
+        *,
+        draft_tokens: DraftTokens = "auto",
+        prediction: Any = None,
+        memory: Memory | None = None,
+        tokenizer: Any = None,
     ) -> None:
-        super().__init__(
-            functools.partial(NGramDrafter, Prediction(prediction, tokenizer)), draft_tokens=draft_tokens
-        )
+        Texts.check_tokenizer(tokenizer)
+        if memory is not None:
+            if not isinstance(memory, Memory):
+                raise TypeError(
+                    f"memory must be a Memory, not {type(memory).__name__}. Pass Memory() or Memory.load(path)."
+                )
+            memory._claim(tokenizer)
+        make = functools.partial(NGramDrafter, Texts("prediction", prediction), memory, tokenizer)
+        super().__init__(make, draft_tokens=draft_tokens)
 
     @classmethod
     def paper(cls) -> "NGramAssistant":

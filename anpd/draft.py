@@ -129,6 +129,7 @@ class Drafter(Protocol):
     """Guesses what comes next in one row of one call. A bad guess costs time and never changes the output.
 
     A drafter with an attribute `top_guesses` is shown that many of the model's guesses at every node.
+    If it has a method `finish()`, that is called when the call has ended well.
     """
 
     def start(self, context: Context) -> None:

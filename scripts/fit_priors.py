@@ -2,7 +2,7 @@
 
     python scripts/fit_priors.py record MODEL PROMPTS runs.pickle   # generate, and keep what drafters are shown
     python scripts/fit_priors.py fit runs.pickle...                 # replay, and fit by maximum likelihood
-    python scripts/fit_priors.py score runs.pickle...               # replay, and print tokens a pass
+    python scripts/fit_priors.py score runs.pickle...               # replay, print tokens a pass without and with memory
 
 A replay takes seconds, so it is also the quick way to compare changes to the drafter. It only knows the
 guesses of the trees that were recorded: confirm a gain with `anpd bench`.
@@ -12,6 +12,7 @@ import argparse
 import dataclasses
 import json
 import pickle
+import random
 from collections import defaultdict
 from pathlib import Path
 from statistics import geometric_mean
@@ -19,11 +20,10 @@ from statistics import geometric_mean
 import numpy as np
 import torch
 
-from anpd import Assistant
+from anpd import Assistant, Memory
 from anpd.cli import models
 from anpd.cli.prompts import read_prompts
 from anpd.drafters.ngram import NGramDrafter
-from anpd.drafters.prediction import Prediction
 from anpd.ngram import chances
 from anpd.ngram.table import NgramTable
 
@@ -40,7 +40,7 @@ def record(args):
             runs[-1][2].append(result)
             super().observe(result)
 
-    assistant = Assistant(lambda: Recorder(Prediction()), draft_tokens=15)
+    assistant = Assistant(Recorder, draft_tokens=15)
     skipped = read_prompts(args.prompts, args.skip) if args.skip else []
     for prompt in read_prompts(args.prompts, args.skip + args.per_category):
         if prompt not in skipped:
@@ -50,9 +50,9 @@ def record(args):
             args.output.write_bytes(pickle.dumps(runs))
 
 
-def replay(context, results):
+def replay(context, results, memory):
     """Yield the table as it stands before each token, with the tokens still to come."""
-    table = NgramTable(context.prompt, context.source)
+    table = NgramTable(context.prompt, context.source, memory=memory)
     coming = [token for result in results for token in result.tokens.tolist()]
     for result in results:
         for token in result.tokens.tolist():
@@ -60,13 +60,14 @@ def replay(context, results):
             table.extend([token])
             coming = coming[1:]
         table.recycle(result.tree, len(result.path), result.top_ids, result.top_chances)
+    table.remember()
 
 
-def score(runs, budget=15):
+def score(runs, memory=None, budget=15):
     rates = defaultdict(list)
     for category, context, results in runs:
         passes = tokens = skip = 0
-        for table, coming in replay(context, results):
+        for table, coming in replay(context, results, memory):
             tokens += 1
             if skip:
                 skip -= 1
@@ -80,11 +81,11 @@ def score(runs, budget=15):
     print(f"all {geometric_mean([rate for values in rates.values() for rate in values]):.3f}")
 
 
-def fit(runs):
+def fit(runs, memories):
     owners, features, values, groups, hits = [], [], [], [], []
     step = 0
-    for _, context, results in runs:
-        for table, coming in replay(context, results):
+    for (_, context, results), memory in zip(runs, memories):
+        for table, coming in replay(context, results, memory):
             table.grow(1)
             found, evidence = table._found[0], table._evidence[0]
             owners.append(evidence["candidate"][: evidence["count"]] + len(groups))
@@ -96,7 +97,7 @@ def fit(runs):
     owners, features, values, hits = (
         torch.from_numpy(np.concatenate(a)) for a in (owners, features, values, hits)
     )
-    groups, weights = torch.tensor(groups), torch.zeros(chances.PRIORS.shape, requires_grad=True)
+    groups, weights = torch.tensor(groups), torch.zeros(chances.PRIORS["alone"].shape, requires_grad=True)
     optimiser = torch.optim.LBFGS([weights], max_iter=300, line_search_fn="strong_wolfe")
 
     def loss():
@@ -113,10 +114,27 @@ def fit(runs):
 
     optimiser.step(loss)
     print(f"{step} tokens, log loss {loss().item():.4f}")
-    parts = weights.detach().double().round(decimals=2).split(list(chances.SOURCES.values()))
-    lines = [f' "{name}": {json.dumps(part.tolist())}' for name, part in zip(chances.SOURCES, parts)]
-    chances.PRIORS_FILE.write_text("{\n" + ",\n".join(lines) + "\n}\n")
-    chances.PRIORS[:] = weights.detach().numpy()
+    return weights.detach()
+
+
+def fit_all(runs):
+    """Memories of all ages, and now and then a prompt that was asked before."""
+    mixed = [
+        run
+        for index, first in enumerate(runs)
+        for run in (first, *runs[index - 3 : index - 2] * (index % 10 == 9))
+    ]
+    memories = [memory for _ in range(0, len(mixed), 60) for memory in [Memory()] * 60]
+    blocks = []
+    for name, weights in {
+        "alone": fit(runs, [None] * len(runs)),
+        "with memory": fit(mixed, memories),
+    }.items():
+        chances.PRIORS[name][:] = weights.numpy()
+        parts = weights.double().round(decimals=2).split(list(chances.SOURCES.values()))
+        lines = [f'  "{source}": {json.dumps(part.tolist())}' for source, part in zip(chances.SOURCES, parts)]
+        blocks.append(f' "{name}": {{\n' + ",\n".join(lines) + "\n }")
+    chances.PRIORS_FILE.write_text("{\n" + ",\n".join(blocks) + "\n}\n")
 
 
 def main():
@@ -139,9 +157,11 @@ def main():
     if args.command == "record":
         return record(args)
     runs = [run for path in args.recordings for run in pickle.loads(path.read_bytes())]
+    random.Random(0).shuffle(runs)
     if args.command == "fit":
-        fit(runs)
-    return score(runs)
+        fit_all(runs)
+    score(runs)
+    return score(runs, Memory())
 
 
 if __name__ == "__main__":

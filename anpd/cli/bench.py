@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import json
-import os
 import platform
 import re
 from argparse import Namespace
@@ -12,15 +11,15 @@ from typing import Any
 
 import torch
 import transformers
-from rich import progress
 
 from anpd import __version__
-from anpd.cli import contenders, llama_server, models, report
+from anpd.atomic import write_atomically
+from anpd.cli import contenders, llama_server, memories, models, report
 from anpd.cli.contenders import PLAIN, Answer, Contender
 from anpd.cli.files import check_writable
 from anpd.cli.prompts import BUILT_IN, Prompt, read_prompts
 from anpd.cli.report import Run
-from anpd.cli.terminal import UserError, console, say
+from anpd.cli.terminal import Progress, UserError, say
 from anpd.kernels import choice
 
 _WARM_UP = (
@@ -32,8 +31,9 @@ def bench(args: Namespace) -> None:
     prompts = read_prompts(args.prompts or BUILT_IN, args.per_category)
     if args.json:
         check_writable(args.json)
-        if args.prompts and args.json.exists() and args.json.samefile(args.prompts):
-            raise UserError(f"--json would overwrite the prompts in {args.prompts}. Name another file.")
+        for given in (args.prompts, args.memory, args.gguf):
+            if isinstance(given, Path) and given.resolve() == args.json.resolve():
+                raise UserError(f"--json would overwrite {given}. Name another file.")
     server = llama_server.command(args.llama_server, args.gguf, args.llama_args)
     if server and args.batch_size > 1:
         raise UserError("llama.cpp is timed one prompt at a time. Leave out --batch-size.")
@@ -47,6 +47,7 @@ def bench(args: Namespace) -> None:
     batches = [prompts[at : at + args.batch_size] for at in range(0, len(prompts), args.batch_size)]
     calls = [loaded.inputs([p.text for p in batch], args.max_new_tokens) | options for batch in batches]
     field = contenders.in_process(loaded, names, args.draft_tokens)
+    saved = memories.load(args.memory, loaded.tokenizer) if isinstance(args.memory, Path) else None
     setup = _setup(args, loaded)
     runs: list[Run] = []
     with contextlib.ExitStack() as stack:
@@ -56,6 +57,8 @@ def bench(args: Namespace) -> None:
             field["llama.cpp"] = stack.enter_context(llama_server.serve(server, context, top_k))
         say("Warming up.", "dim", stderr=True)
         _warm_up(field, loaded.inputs([_WARM_UP] * len(batches[0]), 1) | options)
+        if args.memory:  # It joins now, so that the warm-up's text stays out of it.
+            field["memory"] = contenders.remembering(loaded, saved, args.draft_tokens)
         try:
             _race(field, batches, calls, args.seed, runs)
         finally:  # What was measured before a Ctrl-C is still worth having.
@@ -83,28 +86,14 @@ def _race(
     seed: int,
     runs: list[Run],
 ) -> None:
-    screen, names = console(stderr=True), list(field)
-    columns = (
-        progress.TextColumn("{task.description}"),
-        progress.BarColumn(),
-        progress.MofNCompleteColumn(),
-        progress.TimeElapsedColumn(),
-    )
-    # It redraws only between timings, so that no thread competes for the cores.
-    with progress.Progress(
-        *columns, console=screen, auto_refresh=False, transient=True, disable=not screen.is_terminal
-    ) as bar:
-        task = bar.add_task("", total=len(batches) * len(names))
+    names = list(field)
+    with Progress("runs", len(batches) * len(names)) as progress:
         for index, (batch, call) in enumerate(zip(batches, calls)):
             answers, turn = {}, index % len(names)
             for name in names[turn:] + names[:turn]:
-                bar.update(task, description=name, refresh=True)
                 answers[name] = field[name](call, seed + index)
-                bar.advance(task)
+                progress.advance(1)
             runs += [_compare(batch, name, answers[name], answers[PLAIN]) for name in names]
-            if not screen.is_terminal:
-                times = ", ".join(f"{name} {answers[name].seconds:.1f} s" for name in names)
-                say(f"{index + 1}/{len(batches)} {runs[-1].category}: {times}", stderr=True)
 
 
 def _compare(batch: list[Prompt], name: str, answer: Answer, plain: Answer) -> Run:
@@ -162,12 +151,9 @@ def _save(path: Path, setup: dict[str, Any], runs: list[Run]) -> None:
         "summary": report.summary(runs),
         "runs": list(map(dataclasses.asdict, runs)),
     }
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        partial.write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")
-        partial.replace(path)
+        write_atomically(path, json.dumps(document, indent=1).encode() + b"\n")
     except OSError as error:
-        partial.unlink(missing_ok=True)
         raise UserError(
             f"Cannot write {path}: {error.strerror}. Free some space, or name another file."
         ) from error

@@ -1,5 +1,6 @@
 """The ways to decode that `anpd bench` compares."""
 
+import copy
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ import torch
 
 from anpd.assistants import Assistant, NGramAssistant
 from anpd.cli.models import Loaded
+from anpd.ngram.memory import Memory
 
 PLAIN = "plain"
 NAMES = ("lookup", "paper", "no-draft", "anpd")
@@ -38,6 +40,19 @@ def in_process(loaded: Loaded, names: list[str], draft_tokens: Any) -> dict[str,
     if draft_tokens not in (None, "auto"):
         chosen[f"anpd-{draft_tokens}"] = _contender(loaded, NGramAssistant(draft_tokens=draft_tokens))
     return chosen
+
+
+def remembering(loaded: Loaded, saved: Memory | None, draft_tokens: Any) -> Contender:
+    """Each prompt starts from a copy of `saved`. With none, one memory is carried from prompt to prompt."""
+    carried, size = Memory(), "auto" if draft_tokens is None else draft_tokens
+    warm_up = NGramAssistant(memory=Memory())
+    loaded.model.generate(**loaded.inputs(["Hello"], 4), **loaded.options(4, 0), assistant=warm_up)
+
+    def run(call: dict[str, Any], seed: int) -> Answer:
+        memory = carried if saved is None else copy.deepcopy(saved)
+        return _contender(loaded, NGramAssistant(memory=memory, draft_tokens=size))(call, seed)
+
+    return run
 
 
 def _contender(loaded: Loaded, assistant: Assistant | None = None, **options: Any) -> Contender:

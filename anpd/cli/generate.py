@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 from anpd.assistants import Assistant, NGramAssistant
-from anpd.cli import models
+from anpd.cli import memories, models
 from anpd.cli.files import read_text
 from anpd.cli.terminal import UserError, say
 from anpd.draft import Verified
 from anpd.drafters.ngram import NGramDrafter
-from anpd.drafters.prediction import Prediction
+from anpd.ngram.text import Texts
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _DEMO_PROMPT = """Add a docstring to this function, and show the whole function.
@@ -59,8 +59,8 @@ class Printer:
 class _ShowingDrafter(NGramDrafter):
     """A drafter is told what each pass accepted, which a streamer is not."""
 
-    def __init__(self, prediction: Prediction, printer: Printer) -> None:
-        super().__init__(prediction)
+    def __init__(self, printer: Printer, **settings: Any) -> None:
+        super().__init__(**settings)
         self._printer = printer
 
     def observe(self, result: Verified) -> None:
@@ -69,6 +69,11 @@ class _ShowingDrafter(NGramDrafter):
             self._printer.show(token, _DRAFTED)
         self._printer.show(own)
         super().observe(result)
+
+
+def showing(printer: Printer, draft_tokens: Any, **settings: Any) -> Assistant:
+    """An `NGramAssistant` that prints what it accepts."""
+    return Assistant(lambda: _ShowingDrafter(printer, **settings), draft_tokens=draft_tokens)
 
 
 def _timed(
@@ -84,10 +89,10 @@ def _assisted(
     call: dict[str, Any],
     seed: int,
     draft_tokens: Any = "auto",
-    expected: str | None = None,
+    **settings: Any,
 ) -> tuple[torch.Tensor, float]:
-    printer, prediction = Printer(loaded.tokenizer), Prediction(expected, loaded.tokenizer)
-    assistant = Assistant(lambda: _ShowingDrafter(prediction, printer), draft_tokens=draft_tokens)
+    printer = Printer(loaded.tokenizer)
+    assistant = showing(printer, draft_tokens, **settings)
     ids, seconds = _timed(loaded, call, seed, assistant=assistant)
     printer.end()
     say(f"{seconds:.1f} s; {assistant.stats}", "dim", stderr=True)
@@ -102,7 +107,11 @@ def generate(args: Namespace) -> None:
     call = loaded.inputs([args.prompt], args.max_new_tokens) | loaded.options(
         args.max_new_tokens, args.temperature
     )
-    _assisted(loaded, call, args.seed, args.draft_tokens, expected)
+    memory = memories.load_or_begin(args.memory, loaded.tokenizer) if args.memory else None
+    settings = {"prediction": Texts("prediction", expected), "memory": memory, "tokenizer": loaded.tokenizer}
+    _assisted(loaded, call, args.seed, args.draft_tokens, **settings)
+    if memory is not None:
+        memories.save(memory, args.memory)
 
 
 def demo(args: Namespace) -> None:

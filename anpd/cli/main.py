@@ -6,10 +6,11 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from anpd import __version__
 from anpd.assistants import MOST_DRAFT_TOKENS
-from anpd.cli import bench, contenders, generate, llama_server
+from anpd.cli import bench, chat, contenders, generate, learn, llama_server
 from anpd.cli.terminal import UserError, harmless, say
 
 
@@ -29,80 +30,83 @@ def _number(kind: type, least: int, most: float = math.inf, word: str = "") -> C
     return parse
 
 
+_COUNT, _DRAFT_TOKENS = _number(int, 1), _number(int, 0, MOST_DRAFT_TOKENS, "auto")
+_DTYPES = ("auto", "float32", "bfloat16", "float16")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "anpd", description="Faster generation for Hugging Face models, with the same output."
     )
     parser.add_argument("--version", action="version", version=f"anpd {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    shared = argparse.ArgumentParser(add_help=False)
-    add = shared.add_argument
-    add("--max-new-tokens", type=_number(int, 1), default=128, metavar="N", help="default: 128")
+
+    def command(run: Callable[[argparse.Namespace], None], summary: str, tokens: int = 128) -> Any:
+        own = commands.add_parser(run.__name__, help=summary, description=summary)
+        own.set_defaults(run=run)
+        add = own.add_argument
+        if run is generate.demo:
+            add("model", nargs="?", default=generate.DEMO_MODEL, metavar="MODEL", help="default: %(default)s")
+        else:
+            add("model", metavar="MODEL", help="a model's folder, or its name on the Hugging Face Hub")
+        add("--dtype", choices=_DTYPES, default="auto", help="default: float32 on a CPU, else the model's")
+        add("--device", help="default: cuda if there is one, else cpu")
+        add(
+            "--seed", type=_number(int, 0, 2**31 - 1), default=0, metavar="N", help="for sampling; default: 0"
+        )
+        if tokens:
+            add("--max-new-tokens", type=_COUNT, default=tokens, metavar="N", help="default: %(default)s")
+            add("--temperature", type=_number(float, 0), default=0.0, metavar="T", help="default: 0, greedy")
+        if run in (generate.generate, chat.chat):
+            add("--draft-tokens", type=_DRAFT_TOKENS, default="auto", metavar="N", help="default: auto")
+            add(
+                "--memory",
+                type=Path,
+                metavar="FILE",
+                help="a memory to start from, if it exists, and to update",
+            )
+        return add
+
+    command(generate.demo, "answer one prompt plainly, then with anpd")
+
+    add = command(generate.generate, "stream an answer, with drafted tokens in colour")
+    add("prompt", metavar="PROMPT")
+    add("--prediction", type=Path, metavar="FILE", help="what the answer will probably look like")
+
+    command(chat.chat, "chat with a model", tokens=512)
+
+    add = command(learn.learn, "fill a memory from files, or else from what the model says", tokens=0)
+    add("files", nargs="*", type=Path, metavar="FILE", help="text, code, chat logs, or folders of them")
     add(
-        "--temperature",
-        type=_number(float, 0),
-        default=0.0,
-        metavar="T",
-        help="sample at this temperature; default: greedy",
+        "-o",
+        "--output",
+        type=Path,
+        required=True,
+        metavar="FILE",
+        help="the memory; it is added to if it exists",
     )
-    add("--seed", type=_number(int, 0, 2**31 - 1), default=0, metavar="N", help="for sampling; default: 0")
-    add(
-        "--dtype",
-        choices=("auto", "float32", "bfloat16", "float16"),
-        default="auto",
-        help="default: float32 on a CPU, else the model's own",
-    )
-    add("--device", help="default: cuda if there is one, else cpu")
-    model_help = "a model's folder, or its name on the Hugging Face Hub"
-    draft_tokens = _number(int, 0, MOST_DRAFT_TOKENS, "auto")
+    add("--tokens", type=_COUNT, default=learn.TOKENS, metavar="N", help="to generate; default: %(default)s")
+    add("--max-megabytes", type=_number(int, 1, 2**20), metavar="N", help="the memory's limit; default: 256")
 
-    demo = commands.add_parser("demo", parents=[shared], help="answer one prompt plainly, then with anpd")
-    demo.add_argument(
-        "model",
-        nargs="?",
-        default=generate.DEMO_MODEL,
-        metavar="MODEL",
-        help=f"default: {generate.DEMO_MODEL}",
-    )
-    demo.set_defaults(run=generate.demo)
-
-    one = commands.add_parser(
-        "generate", parents=[shared], help="stream an answer, with drafted tokens in colour"
-    )
-    one.add_argument("model", metavar="MODEL", help=model_help)
-    one.add_argument("prompt", metavar="PROMPT")
-    one.add_argument("--draft-tokens", type=draft_tokens, default="auto", metavar="N", help="default: auto")
-    one.add_argument(
-        "--prediction", type=Path, metavar="FILE", help="a file with what the answer will probably look like"
-    )
-    one.set_defaults(run=generate.generate)
-
-    timing = commands.add_parser(
-        "bench", parents=[shared], help="time anpd against plain decoding and others"
-    )
-    add = timing.add_argument
-    add("model", metavar="MODEL", help=model_help)
+    add = command(bench.bench, "time anpd against plain decoding and others")
     add(
         "--prompts",
         type=Path,
         metavar="FILE",
         help='JSON Lines with "prompt" and "category", or a prompt a line',
     )
-    add("--per-category", type=_number(int, 1), metavar="N", help="use the first N prompts of each category")
+    add("--per-category", type=_COUNT, metavar="N", help="use the first N prompts of each category")
+    add("--only", nargs="+", choices=contenders.NAMES, help="the contenders to run beside plain")
+    add("--draft-tokens", type=_DRAFT_TOKENS, metavar="N", help="also time anpd with drafts of this size")
     add(
-        "--only",
-        nargs="+",
-        choices=contenders.NAMES,
-        metavar="NAME",
-        help=f"of {', '.join(contenders.NAMES)}; plain always runs",
-    )
-    add("--draft-tokens", type=draft_tokens, metavar="N", help="also time anpd with drafts of this size")
-    add("--batch-size", type=_number(int, 1), default=1, metavar="N", help="prompts in one call; default: 1")
+        "--memory", type=Path, nargs="?", const=True, metavar="FILE",
+        help="also time anpd with this memory, which is left as it is; with no FILE, one carried across the prompts",
+    )  # fmt: skip
+    add("--batch-size", type=_COUNT, default=1, metavar="N", help="prompts in one call; default: 1")
     add("--json", type=Path, metavar="FILE", help="save every measurement")
     add("--llama-server", type=Path, metavar="PATH", help="also time this llama.cpp server; needs --gguf")
     add("--gguf", type=Path, metavar="FILE", help="the same weights for llama.cpp")
     add("--llama-args", default=llama_server.NGRAM_DRAFTS, metavar="'ARGS'", help="default: %(default)s")
-    timing.set_defaults(run=bench.bench)
     return parser
 
 

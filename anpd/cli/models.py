@@ -20,15 +20,25 @@ class Loaded:
 
     def inputs(self, prompts: Sequence[str], new_tokens: int) -> dict[str, Any]:
         """Each prompt as a user's turn if the model has a chat template, and as it is if not."""
-        texts = [re.sub("[\ud800-\udfff]", "\ufffd", text) for text in prompts]  # bytes that were not text
-        chat = bool(self.tokenizer.chat_template)
+        texts, chat = list(prompts), bool(self.tokenizer.chat_template)
         if chat:
             turns = [[{"role": "user", "content": text}] for text in texts]
             texts = self.tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
+        return self.fitting(self.encode(texts, templated=chat), new_tokens)
+
+    def encode(self, texts: Sequence[str], templated: bool) -> dict[str, Any]:
+        texts = [re.sub("[\ud800-\udfff]", "\ufffd", text) for text in texts]  # bytes that were not text
         side = "right" if self.model.config.is_encoder_decoder else "left"
         encoded = self.tokenizer(
-            texts, add_special_tokens=not chat, padding=len(texts) > 1, padding_side=side, return_tensors="pt"
+            texts,
+            add_special_tokens=not templated,
+            padding=len(texts) > 1,
+            padding_side=side,
+            return_tensors="pt",
         )
+        return {name: encoded[name].to(self.model.device) for name in ("input_ids", "attention_mask")}
+
+    def fitting(self, encoded: dict[str, Any], new_tokens: int) -> dict[str, Any]:
         length = encoded["input_ids"].shape[1]
         limit = getattr(self.model.config.get_text_config(decoder=True), "max_position_embeddings", None)
         needed = max(length, new_tokens) if self.model.config.is_encoder_decoder else length + new_tokens
@@ -37,7 +47,7 @@ class Loaded:
                 f"A prompt of {length} tokens and {new_tokens} new ones do not fit the model's {limit} positions. "
                 "Shorten the prompt, or lower --max-new-tokens."
             )
-        return {name: encoded[name].to(self.model.device) for name in ("input_ids", "attention_mask")}
+        return encoded
 
     def options(self, new_tokens: int, temperature: float) -> dict[str, Any]:
         options = {

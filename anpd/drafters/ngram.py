@@ -1,12 +1,16 @@
 """Drafts from the adaptive n-gram table."""
 
+from typing import Any
+
 import numpy as np
+from numpy.typing import ArrayLike
 
 from anpd.draft import Context, DraftTree, Verified
-from anpd.drafters.prediction import Prediction
 from anpd.ngram.entries import FOLLOWERS
 from anpd.ngram.places import ORDER
 from anpd.ngram.table import NgramTable
+from anpd.ngram.memory import Memory
+from anpd.ngram.text import Texts
 
 
 class NGramDrafter:
@@ -14,12 +18,20 @@ class NGramDrafter:
 
     top_guesses = FOLLOWERS
 
-    def __init__(self, prediction: Prediction) -> None:
-        self._prediction = prediction
+    def __init__(
+        self, prediction: Texts | None = None, memory: Memory | None = None, tokenizer: Any = None
+    ) -> None:
+        self._prediction, self._memory, self._tokenizer = prediction, memory, tokenizer
         self._branching = True
 
     def start(self, context: Context) -> None:
-        self._table = NgramTable(context.prompt, context.source, self._prediction.ids_for(context))
+        tokenizer = context.tokenizer if self._tokenizer is None else self._tokenizer
+        if self._memory is not None:
+            self._memory._claim(tokenizer)
+            tokenizer = self._memory._tokenizer if tokenizer is None else tokenizer
+        self._table = NgramTable(
+            context.prompt, context.source, self._expected(context, tokenizer), self._memory
+        )
         self._has_text = len(context.prompt) > 0
 
     def observe(self, result: Verified) -> None:
@@ -30,6 +42,21 @@ class NGramDrafter:
 
     def draft(self, budget: int) -> DraftTree:
         return self._table.grow(budget, self._branching)
+
+    def finish(self) -> None:
+        self._table.remember()
+
+    def _expected(self, context: Context, tokenizer: Any) -> ArrayLike:
+        if self._prediction is None:
+            return ()
+        if len(self._prediction) not in (1, context.rows):
+            raise ValueError(
+                f"prediction holds {len(self._prediction)} answers, but the batch has {context.rows} row(s). "
+                "Give one for each row, or a single one for all."
+            )
+        return self._prediction.ids(
+            context.row % len(self._prediction), tokenizer, "NGramAssistant or to generate"
+        )
 
 
 class PaperDrafter:

@@ -50,6 +50,8 @@ def decode(
     finally:
         session.close()
         request.stats = loop.stats()
+    for row in rows:
+        row.finish()
     return output.finish(generation_config, request.model.config.is_encoder_decoder, session.cache)
 
 

@@ -72,6 +72,10 @@ class Row:
             )
         )
 
+    def finish(self) -> None:
+        if finish := getattr(self._drafter, "finish", None):
+            finish()
+
     def draft(self, budget: int) -> DraftTree:
         if budget < 1:
             return DraftTree.chain(self.root)

@@ -14,14 +14,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anpd.jit import inner
+from anpd.ngram.archive import ORDERS, recall
 from anpd.ngram.entries import FOLLOWERS, Entries, Record, find
-from anpd.ngram.places import COUNTED, GUESSED, ORDER, SKIPPED, Text, is_near, key_of
+from anpd.ngram.places import BREAK, COUNTED, GUESSED, ORDER, SKIPPED, Text, is_near, key_of
 
 GUESS_ORDER = 3
 # How many features each source has. The first is added to every candidate.
-SOURCES = {"bias": 1, "counts": (ORDER + 1) * 6, "guesses": (GUESS_ORDER + 2) * 8, "match": 24, "resume": 12}
-_COUNTS, _GUESSES, _MATCH, _RESUME, _END = np.cumsum(list(SOURCES.values())).tolist()
-MOST = (ORDER + GUESS_ORDER + 3) * FOLLOWERS + 8  # pieces of evidence, and so candidates
+SOURCES = {
+    "bias": 1,
+    "counts": (ORDER + 1) * 6,
+    "guesses": (GUESS_ORDER + 2) * 8,
+    "match": 27,
+    "resume": 12,
+    "remembered counts": len(ORDERS) * 6,
+    "remembered guesses": GUESS_ORDER * 8,
+}
+_COUNTS, _GUESSES, _MATCH, _RESUME, _OLD_COUNTS, _OLD_GUESSES, _END = np.cumsum(
+    list(SOURCES.values())
+).tolist()
+MOST = (ORDER + 2 * GUESS_ORDER + len(ORDERS) + 4) * FOLLOWERS  # pieces of evidence, and so candidates
 _RATE, _BIAS_RATE = 0.02, 0.08
 
 CANDIDATES = np.dtype(
@@ -41,8 +52,11 @@ EVIDENCE = np.dtype(
 Weights: TypeAlias = NDArray[np.float32]  # [features, 2]
 
 PRIORS_FILE = Path(__file__).with_name("priors.json")
-_priors = json.loads(PRIORS_FILE.read_text(encoding="utf-8"))
-PRIORS = np.array([pair for source in SOURCES for pair in _priors[source]], np.float32).reshape(_END, 2)
+# A memory repeats much of what the text says, so the same evidence weighs otherwise beside it.
+PRIORS = {
+    name: np.array([pair for source in SOURCES for pair in weights[source]], np.float32).reshape(_END, 2)
+    for name, weights in json.loads(PRIORS_FILE.read_text(encoding="utf-8")).items()
+}
 
 
 @inner
@@ -66,43 +80,67 @@ def _propose(found: Record, evidence: Record, token: int, feature: int, value: f
 
 
 @inner
+def _propose_counts(found: Record, evidence: Record, seen: Record, features: int, longest: bool) -> bool:
+    """Returns whether a shorter context would still be the longest that is known."""
+    for rank in range(FOLLOWERS):
+        times = seen.weights[rank]
+        if times > 0:
+            feature = features + longest * 3 + (times > 1) + (times > 3)
+            _propose(found, evidence, np.int64(seen.ids[rank]), feature, math.sqrt(times / seen.total))
+    return longest and not seen.total
+
+
+@inner
+def _propose_guesses(
+    found: Record, evidence: Record, seen: Record, features: int, longest: bool, but: int
+) -> bool:
+    for rank in range(FOLLOWERS):
+        if seen.weights[rank] > 0 and seen.ids[rank] != but:
+            feature = features + longest * 4 + (seen.total > 1) * 2 + (rank == 0)
+            _propose(
+                found, evidence, np.int64(seen.ids[rank]), feature, math.sqrt(np.float64(seen.weights[rank]))
+            )
+    return longest and not seen.total
+
+
+@inner
 def gather(
-    entries: Entries, text: Text, weights: Weights, place: Record, found: Record, evidence: Record
-) -> None:
+    entries: Entries, text: Text, buckets: Entries, archived: Entries, weights: Weights,
+    place: Record, found: Record, evidence: Record,
+) -> None:  # fmt: skip
     """Fill `found` with the candidates at `place`, and `evidence` with the reasons."""
     found.count = evidence.count = found.chances[0] = 0
     for slot in range(256):
         evidence.index[slot] = 0
+    counted, guessed, zero, nothing = np.int64(COUNTED), np.int64(GUESSED), np.int64(0), np.int64(BREAK)
 
-    longest = True
+    longest = bool(zero == 0)  # typed as what the calls return, so that numba compiles each of them once
     for order in range(ORDER, -1, -1):
-        seen = find(entries, key_of(place, np.int64(COUNTED), np.int64(0), order))
-        for rank in range(FOLLOWERS):
-            times = seen.weights[rank]
-            if times > 0:
-                feature = _COUNTS + order * 6 + longest * 3 + (times > 1) + (times > 3)
-                _propose(found, evidence, np.int64(seen.ids[rank]), feature, math.sqrt(times / seen.total))
-        longest = longest and not seen.total
+        seen = find(entries, key_of(place, counted, zero, order))
+        longest = _propose_counts(found, evidence, seen, _COUNTS + order * 6, longest)
 
-    longest = True
+    longest = bool(zero == 0)
     for source in range(GUESS_ORDER + 2):
-        if source < GUESS_ORDER:
-            key = key_of(place, np.int64(GUESSED), np.int64(0), GUESS_ORDER - source)
-        elif source == GUESS_ORDER:  # what followed some other last token here, such as a rejected sibling
-            key = key_of(place, np.int64(SKIPPED), np.int64(1), np.int64(2))
-        else:  # what nearly came instead of the last token, and often comes next
-            key = key_of(place, np.int64(GUESSED), np.int64(1), np.int64(GUESS_ORDER))
-        seen = find(entries, key)
-        for rank in range(FOLLOWERS):
-            token = np.int64(seen.ids[rank])
-            if seen.weights[rank] > 0 and (source <= GUESS_ORDER or token != place.recent[0]):
-                feature = _GUESSES + source * 8 + longest * 4 + (seen.total > 1) * 2 + (rank == 0)
-                _propose(found, evidence, token, feature, math.sqrt(np.float64(seen.weights[rank])))
-        longest = longest and not seen.total
+        key, but = key_of(place, guessed, zero, GUESS_ORDER - source), nothing
+        if source == GUESS_ORDER:  # what followed some other last token here, such as a rejected sibling
+            key = key_of(place, np.int64(SKIPPED), zero + 1, zero + 2)
+        elif source > GUESS_ORDER:  # what nearly came instead of the last token, and often comes next
+            key, but = key_of(place, guessed, zero + 1, zero + GUESS_ORDER), np.int64(place.recent[0])
+        longest = _propose_guesses(found, evidence, find(entries, key), _GUESSES + source * 8, longest, but)
+
+    if len(buckets):
+        longest = bool(zero == 0)
+        for index in range(len(ORDERS) - 1, -1, -1):
+            seen = recall(buckets, archived, key_of(place, counted, zero, ORDERS[index]))
+            longest = _propose_counts(found, evidence, seen, _OLD_COUNTS + index * 6, longest)
+        longest = bool(zero == 0)
+        for source in range(GUESS_ORDER):
+            seen = recall(buckets, archived, key_of(place, guessed, zero, GUESS_ORDER - source))
+            longest = _propose_guesses(found, evidence, seen, _OLD_GUESSES + source * 8, longest, nothing)
 
     if place.cursor:
         n = place.length
-        bucket = min(n, 4) - 1 + (n > 5) + (n > 8) + (n > 15) + (n > 31)
+        bucket = min(n, 4) - 1 + (n > 5) + (n > 8) + (n > 15) + (n > 31) + (n > 63)
         kind = 0 if not is_near(place, place.cursor) else 1 if place.gap else 2
         _propose(found, evidence, np.int64(text[place.cursor, 0]), _MATCH + bucket * 3 + kind, place.trust)
     if place.anchor and 0 < place.gap <= 8:  # The copying may resume after an insertion or a replacement.

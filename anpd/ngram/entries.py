@@ -13,7 +13,7 @@ ENTRY = np.dtype(
     [
         ("key", np.int64),  # a hash of the context; 0 marks a free slot
         ("total", np.int32),  # how often the context was seen
-        ("last", np.int32),  # where in the text its latest follower stands
+        ("last", np.int32),  # where in the text its latest follower stands; -1 for guesses worth remembering
         ("ids", np.int32, (FOLLOWERS,)),
         ("weights", np.float32, (FOLLOWERS,)),  # counts, or the model's mean probabilities; 0 if unused
     ],
@@ -102,19 +102,27 @@ def blend(found: Record, ids: NDArray[np.int64], chances: NDArray[np.float32], n
     for rank in range(FOLLOWERS):
         found.weights[rank] *= 1 - share
     for guess in range(ids.shape[1]):
-        token, weight = ids[node, guess], share * chances[node, guess]
-        rank = rank_of(found, token)
-        if rank < FOLLOWERS and weight > 0:
-            promote(found, rank, token, found.weights[rank] + weight)
-        elif weight > found.weights[FOLLOWERS - 1]:
-            promote(found, np.int64(FOLLOWERS - 1), token, weight)
+        mix(found, ids[node, guess], share * chances[node, guess])
+
+
+@inner
+def mix(found: Record, token: int, weight: float) -> None:
+    rank = rank_of(found, token)
+    if rank < FOLLOWERS and weight > 0:
+        promote(found, rank, token, found.weights[rank] + weight)
+    elif weight > found.weights[FOLLOWERS - 1]:
+        promote(found, np.int64(FOLLOWERS - 1), token, weight)
+
+
+@inner
+def copy_entry(found: Record, to: Record) -> None:
+    to.key, to.total, to.last = found.key, found.total, found.last
+    for rank in range(FOLLOWERS):
+        to.ids[rank], to.weights[rank] = found.ids[rank], found.weights[rank]
 
 
 @entry
 def rehash(old: Entries, new: Entries) -> None:
     for slot in range(len(old)):
         if old[slot].key:
-            to, found = find(new, old[slot].key), old[slot]
-            to.key, to.total, to.last = found.key, found.total, found.last
-            for rank in range(FOLLOWERS):
-                to.ids[rank], to.weights[rank] = found.ids[rank], found.weights[rank]
+            copy_entry(old[slot], find(new, old[slot].key))

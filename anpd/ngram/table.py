@@ -5,8 +5,10 @@ from numpy.typing import ArrayLike, NDArray
 
 from anpd.draft import DraftTree
 from anpd.jit import entry
+from anpd.ngram.archive import Archive
 from anpd.ngram.chances import CANDIDATES, EVIDENCE, GUESS_ORDER, PRIORS, Weights, correct, gather, likeliest
 from anpd.ngram.entries import ENTRY, Entries, blend, claim, count, extend, find, rehash, slot_of
+from anpd.ngram.memory import Memory
 from anpd.ngram.places import (
     BREAK,
     COUNTED,
@@ -22,6 +24,7 @@ from anpd.ngram.places import (
 )
 
 Ids = NDArray[np.int64]
+_NO_MEMORY = Archive.empty(0)
 _STRETCH = 512  # tokens taken in between two checks that the table has room
 
 
@@ -31,8 +34,15 @@ class NgramTable:
     Drafts can copy from `source` and `prediction`, and begin at the start of `prediction`.
     """
 
-    def __init__(self, prompt: ArrayLike = (), source: ArrayLike = (), prediction: ArrayLike = ()) -> None:
-        self.weights = PRIORS.copy()
+    def __init__(
+        self,
+        prompt: ArrayLike = (),
+        source: ArrayLike = (),
+        prediction: ArrayLike = (),
+        memory: Memory | None = None,
+    ) -> None:
+        self._memory = memory
+        self.weights = PRIORS["alone" if memory is None else "with memory"].copy()
         self._entries = np.zeros(4096, ENTRY)
         self._used = 0
         self._text = np.full((256, 1 + ORDER), BREAK, np.int32)
@@ -44,6 +54,7 @@ class NgramTable:
 
         source, prediction, prompt = (np.asarray(ids, np.int64) for ids in (source, prediction, prompt))
         self._add(np.concatenate((source, [BREAK], prediction, [BREAK], prompt)), generated=False)
+        self._prompt_start = self._length - len(prompt)
         if len(prediction):
             start = RECENT + len(source) + 1
             self._places[["cursor", "length", "anchor", "trust"]] = start, RECENT, start, 1
@@ -71,8 +82,7 @@ class NgramTable:
             self._places, self._found = np.resize(self._places, budget + 1), np.zeros(budget + 1, CANDIDATES)
         tokens, parents = np.empty((2, budget + 1), np.int64)
         path, best = np.empty((2, budget + 1), np.float32)
-        state = self._entries, self._text, self.weights, self._places, self._found, self._evidence
-        size = _grow(*state, tokens, parents, path, best, branching)
+        size = _grow(*self._state(), tokens, parents, path, best, branching)
         return DraftTree(tokens[:size], parents[:size], path[:size])
 
     def followers(self, context: ArrayLike) -> tuple[dict[int, int], int]:
@@ -81,6 +91,16 @@ class NgramTable:
         kept = zip(found["ids"].tolist(), found["weights"].tolist())
         return {token: int(times) for token, times in kept if times}, int(found["total"])
 
+    def remember(self) -> None:
+        """Hand the prompt, the answer and the model's guesses to the memory. Until now they were ours alone."""
+        if self._memory is not None:
+            guesses = self._entries[self._entries["last"] < 0]
+            self._memory._take(self._text[self._prompt_start : self._length, 0].astype(np.int64), guesses)
+
+    def _state(self) -> tuple[Entries, ...]:
+        remembered = _NO_MEMORY if self._memory is None else self._memory._archive
+        return self._entries, self._text, *remembered, self.weights, self._places, self._found, self._evidence
+
     def _add(self, tokens: Ids, generated: bool) -> None:
         if self._length + len(tokens) >= len(self._text):
             more = np.full((self._length + len(tokens), 1 + ORDER), BREAK, np.int32)
@@ -88,8 +108,7 @@ class NgramTable:
         for start in range(0, len(tokens), _STRETCH):
             stretch = tokens[start : start + _STRETCH]
             self._reserve(2 * (ORDER + 1) * len(stretch))
-            state = self._entries, self._text, self.weights, self._places, self._found, self._evidence
-            self._used += _add(*state, stretch, self._length, generated)
+            self._used += _add(*self._state(), stretch, self._length, generated)
             self._length += len(stretch)
 
     def _reserve(self, slots: int) -> None:
@@ -101,14 +120,15 @@ class NgramTable:
 
 @entry
 def _add(
-    entries: Entries, text: Text, weights: Weights, places: Entries, found: Entries, evidence: Entries,
+    entries: Entries, text: Text, buckets: Entries, archived: Entries, weights: Weights,
+    places: Entries, found: Entries, evidence: Entries,
     tokens: Ids, position: int, generated: bool,
 ) -> int:  # fmt: skip
     used, place = 0, places[0]
     for at in range(len(tokens)):
         token = tokens[at]
         if generated:
-            gather(entries, text, weights, place, found[0], evidence[0])
+            gather(entries, text, buckets, archived, weights, place, found[0], evidence[0])
             correct(weights, found[0], evidence[0], token)
         text[position + at, 0] = token
         for order in range(ORDER + 1 if token != BREAK else 0):
@@ -141,13 +161,15 @@ def _recycle(
             key = guessed if back < GUESS_ORDER else skipped
             seen = find(entries, key)
             used += claim(seen, key)
+            seen.last = -(back < GUESS_ORDER)
             blend(seen, ids, top, node)
     return used
 
 
 @entry
 def _grow(
-    entries: Entries, text: Text, weights: Weights, places: Entries, found: Entries, evidence: Entries,
+    entries: Entries, text: Text, buckets: Entries, archived: Entries, weights: Weights,
+    places: Entries, found: Entries, evidence: Entries,
     tokens: Ids, parents: Ids, path: NDArray[np.float32], best: NDArray[np.float32], branching: bool,
 ) -> int:  # fmt: skip
     """Best first. best[n] is the chance of the path to the likeliest child that node n still lacks."""
@@ -156,7 +178,7 @@ def _grow(
         parent = node - 1
         if parent:
             advance(entries, text, places[parents[parent]], tokens[parent], places[parent])
-        gather(entries, text, weights, places[parent], found[parent], evidence[0])
+        gather(entries, text, buckets, archived, weights, places[parent], found[parent], evidence[0])
         best[parent] = path[parent] * found[parent].chances[likeliest(found[parent])]
         for other in range(node - 1 if branching else 0):
             if best[other] > best[parent]:

@@ -1,0 +1,92 @@
+"""`anpd chat`: a streaming chat that feeds the model only what is new in each turn."""
+
+import contextlib
+import sys
+from argparse import Namespace
+from typing import Any
+
+import torch
+
+from anpd.cli import memories, models
+from anpd.cli.generate import Printer, showing
+from anpd.cli.terminal import UserError, say
+from anpd.ngram.memory import Memory
+from anpd.runtime.versions import CACHE_NAME
+
+
+class Chat:
+    def __init__(self, loaded: models.Loaded, memory: Memory, args: Namespace) -> None:
+        self._loaded, self._memory, self._args = loaded, memory, args
+        self._turns: list[dict[str, str]] = []
+        self._cache: Any = None
+        self._cached: list[int] = []
+
+    def answer(self, message: str) -> None:
+        loaded, args = self._loaded, self._args
+        turns = [*self._turns, {"role": "user", "content": message}]
+        text = loaded.tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
+        inputs = loaded.fitting(loaded.encode([text], templated=True), args.max_new_tokens)
+        ids, printer = inputs["input_ids"][0].tolist(), Printer(loaded.tokenizer)
+        cache, reused = self._take_cache(ids)
+        assistant = showing(printer, args.draft_tokens, memory=self._memory)
+        options = loaded.options(args.max_new_tokens, args.temperature) | {"return_dict_in_generate": True}
+        options |= {CACHE_NAME: cache, "cache_implementation": None}
+        try:
+            result = loaded.model.generate(**inputs, **options, assistant=assistant)
+        finally:
+            printer.end()
+        say(f"{assistant.stats}; {reused} prompt tokens were cached", "dim", stderr=True)
+        self._cache, self._cached = result.get(CACHE_NAME), result.sequences[0, :-1].tolist()
+        reply = loaded.tokenizer.decode(result.sequences[0, len(ids) :], skip_special_tokens=True)
+        self._turns = [*turns, {"role": "assistant", "content": reply}]
+
+    def _take_cache(self, ids: list[int]) -> tuple[Any, int]:
+        """The cache, cut back to where the template still agrees with it. An interrupted turn leaves none."""
+        cache, cached, self._cache = self._cache, self._cached, None
+        same = next(
+            (i for i, (a, b) in enumerate(zip(cached, ids[:-1])) if a != b), min(len(cached), len(ids) - 1)
+        )
+        if cache is None or not same:
+            return None, 0
+        if same < len(cached):
+            try:
+                cache.crop(same - len(cached))
+            except (RuntimeError, AttributeError):  # Sliding and recurrent layers cannot go back.
+                return None, 0
+        return cache, same
+
+
+def chat(args: Namespace) -> None:
+    tokenizer = models.load_tokenizer(args.model)
+    if not tokenizer.chat_template:
+        raise UserError(
+            f"{args.model} has no chat template. Choose an instruct model, or use `anpd generate`."
+        )
+    memory = memories.load_or_begin(args.memory, tokenizer) if args.memory else Memory()
+    loaded = models.load(args.model, args.dtype, args.device)
+    conversation, interactive, before = Chat(loaded, memory, args), sys.stdin.isatty(), memory._clock
+    torch.manual_seed(args.seed)
+    if interactive:
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401  (gives `input` line editing)
+        say("Ctrl-C stops an answer, /new forgets the conversation, and Ctrl-D ends.", "dim", stderr=True)
+    try:
+        while True:
+            try:
+                message = input("\n> " if interactive else "").strip()
+            except EOFError:
+                return
+            try:
+                if message == "/new":
+                    conversation = Chat(loaded, memory, args)
+                elif message:
+                    conversation.answer(message)
+            except KeyboardInterrupt:
+                if not interactive:
+                    raise
+                say("Stopped; that turn is forgotten.", "dim", stderr=True)
+            except UserError as error:
+                say(f"{error} /new starts afresh.", "red", stderr=True)
+    finally:
+        if args.memory and memory._clock > before:
+            memories.save(memory, args.memory)

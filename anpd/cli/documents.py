@@ -1,0 +1,80 @@
+"""Find the texts in users' files and folders: prose, code, JSON Lines and chat logs."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from anpd.cli.files import json_records, read_text
+from anpd.cli.terminal import UserError
+
+_SPEAKERS = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
+_LABELS = {"id", "category", "role", "from", "type", "model"}  # fields that describe a record's text
+
+
+def files_in(paths: Sequence[Path]) -> list[Path]:
+    """Each file once. Within folders, hidden files and folders are left out: .git, .venv, .env."""
+    found: dict[Path, Path] = {}
+    for path in paths:
+        if not path.exists():
+            raise UserError(f"There is no file or folder {path}. Check the path.")
+        if not path.is_dir():
+            found.setdefault(path.resolve(), path)
+        for folder, folders, names in os.walk(path):
+            folders[:] = sorted(name for name in folders if not name.startswith("."))
+            for file in (Path(folder, name) for name in sorted(names) if not name.startswith(".")):
+                if file.is_file():
+                    found.setdefault(file.resolve(), file)
+    return list(found.values())
+
+
+def texts_in(path: Path, tokenizer: Any) -> list[str]:
+    text = read_text(path)
+    if path.suffix.lower() in (".jsonl", ".ndjson"):
+        return [found for _, record in json_records(path, text) for found in _texts_of(record, tokenizer)]
+    if path.suffix.lower() == ".json":  # a chat log, or else a file like any other
+        try:
+            records = [record for _, record in json_records(path, text)]
+        except UserError:
+            records = []
+        records = [item for r in records for item in (r if isinstance(r, list) and not _turns(r) else [r])]
+        if records and all(_turns(record) for record in records):
+            return [found for record in records for found in _texts_of(record, tokenizer)]
+    return [text]
+
+
+def _turns(record: Any) -> list[dict[str, str]]:
+    """The record as a conversation, in OpenAI's or ShareGPT's layout; empty if it is not one."""
+    if isinstance(record, dict):
+        record = record.get("messages") or record.get("conversations")
+    if not isinstance(record, list) or not all(
+        isinstance(t, dict) and {"role", "from"} & t.keys() for t in record
+    ):
+        return []
+    roles = [str(turn.get("role", turn.get("from"))) for turn in record]
+    contents = ["\n".join(_strings(turn.get("content", turn.get("value")))) for turn in record]
+    return [
+        {"role": _SPEAKERS.get(role, role), "content": text} for role, text in zip(roles, contents) if text
+    ]
+
+
+def _texts_of(record: Any, tokenizer: Any) -> list[str]:
+    turns = _turns(record)
+    if turns and tokenizer.chat_template:
+        try:
+            return [tokenizer.apply_chat_template(turns, tokenize=False)]
+        except Exception:  # A template raises what it likes at roles that it does not know.
+            pass
+    return [turn["content"] for turn in turns] or list(_strings(record))
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict):
+        for name, part in value.items():
+            if name.strip().lower() not in _LABELS:
+                yield from _strings(part)
+    elif isinstance(value, list):
+        for part in value:
+            yield from _strings(part)

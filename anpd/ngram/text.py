@@ -1,0 +1,111 @@
+"""Text and token ids in any of the forms that users give them, and which vocabulary they belong to."""
+
+import hashlib
+import json
+import weakref
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+_LARGEST_ID = 2**31 - 1
+_PIECE = 1 << 18  # characters tokenised at a time; a tokenizer takes over 100 bytes for each
+_fingerprints: weakref.WeakKeyDictionary[Any, tuple[int, str]] = weakref.WeakKeyDictionary()
+
+
+class Texts:
+    """One text, or a list of them. Each is a string, token ids, or None for none. `name` is for errors."""
+
+    def __init__(self, name: str, value: Any) -> None:
+        self._name = name
+        value = _plain(value)
+        several = isinstance(value, np.ndarray) and value.ndim == 2
+        if isinstance(value, list) and value:
+            several = (
+                value[0] is None or isinstance(_plain(value[0]), str | list) or np.ndim(_plain(value[0])) > 0
+            )
+        self._rows = [self._checked(row) for row in (value if several else [value])]
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    @staticmethod
+    def check_tokenizer(tokenizer: Any) -> None:
+        if tokenizer is not None and not callable(tokenizer):
+            raise TypeError(
+                f"tokenizer must be a loaded tokenizer, not {type(tokenizer).__name__}. "
+                "Pass AutoTokenizer.from_pretrained(name)."
+            )
+
+    def ids(self, index: int, tokenizer: Any, takers: str) -> NDArray[np.int64]:
+        """`takers` names where the user can pass a tokenizer."""
+        row = self._rows[index]
+        if not isinstance(row, str):
+            return row
+        if tokenizer is None:
+            raise ValueError(
+                f"{self._name} is text, and there is no tokenizer to turn it into ids. "
+                f"Pass tokenizer= to {takers}, or give token ids."
+            )
+        row, pieces, start = row.encode(errors="replace").decode(), [], 0
+        while start < len(row):
+            end = start + _PIECE
+            if end < len(row):  # Cut before a space, where tokens begin anyway.
+                end = max(row.rfind(" ", start, end), start + _PIECE // 2)
+            encoded = _of_text(tokenizer)(row[start:end], add_special_tokens=False, verbose=False)
+            pieces.append(np.array(encoded["input_ids"], np.int64))
+            start = end
+        return np.concatenate(pieces)
+
+    def _checked(self, row: Any) -> str | NDArray[np.int64]:
+        row = [] if row is None else _plain(row)
+        if isinstance(row, str):
+            return row or np.zeros(0, np.int64)
+        try:
+            ids = np.asarray(row) if isinstance(row, list | np.ndarray) else None
+        except (ValueError, TypeError):
+            ids = None
+        if ids is None or ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+            odd = next((v for v in row if type(v) is not int), row[0]) if isinstance(row, list) else row
+            kind = (
+                f"an array of {odd.dtype}, shaped {odd.shape},"
+                if isinstance(odd, np.ndarray)
+                else type(odd).__name__
+            )
+            raise TypeError(
+                f"{self._name} must be text or a list of token ids, and {kind} is neither. "
+                "Pass a str, the ids, or a list of those."
+            )
+        outside = ids[(ids < 0) | (ids > _LARGEST_ID)]
+        if outside.size:
+            raise ValueError(
+                f"{self._name} holds {outside[0]}, which is not a token id. Remove it, or pass text."
+            )
+        return ids.astype(np.int64)
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "detach"):  # a torch tensor, on any device
+        return value.detach().cpu().float().numpy() if value.is_floating_point() else value.cpu().numpy()
+    return list(value) if isinstance(value, tuple | range) else value
+
+
+def _of_text(tokenizer: Any) -> Any:
+    """A processor holds its tokenizer."""
+    return tokenizer if hasattr(tokenizer, "get_vocab") else getattr(tokenizer, "tokenizer", tokenizer)
+
+
+def fingerprint(tokenizer: Any) -> str:
+    """The same for tokenizers whose ordinary tokens have the same ids; empty if that cannot be known."""
+    tokenizer = _of_text(tokenizer)
+    if not hasattr(tokenizer, "get_vocab"):
+        return ""
+    size, known = _fingerprints.get(tokenizer, (None, ""))
+    if size != tokenizer.vocab_size:
+        # Tokens added on top, such as a padding token, change the meaning of no other id.
+        tokens = sorted((index, token) for token, index in tokenizer.get_vocab().items())[
+            : tokenizer.vocab_size
+        ]
+        known = hashlib.sha256(json.dumps(tokens).encode()).hexdigest()
+        _fingerprints[tokenizer] = tokenizer.vocab_size, known
+    return known

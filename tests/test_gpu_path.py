@@ -1,0 +1,119 @@
+"""What makes a pass cheap on a GPU. A CPU can count transfers and compilations; the rest needs CUDA."""
+
+from collections import Counter
+
+import pytest
+import torch
+import transformers
+import zoo
+from torch.overrides import TorchFunctionMode
+from zoo import assert_same, build, compare, prompt
+
+from anpd import NGramAssistant
+from anpd.runtime import runners
+
+DEVICES = [
+    "cpu",
+    pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")),
+]
+cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+WAITS = {"cpu", "item", "tolist", "nonzero", "equal", "__bool__", "__int__", "__index__", "__float__"}
+
+
+class Traffic(TorchFunctionMode):
+    """Counts what would wait for a GPU or copy to it, from one pass's start to the next."""
+
+    def __init__(self):
+        super().__init__()
+        self.passes = [Counter()]
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        name = getattr(func, "__name__", "")
+        if name in WAITS:
+            self.passes[-1]["down"] += 1
+        elif name in ("tensor", "new_tensor", "as_tensor"):
+            self.passes[-1]["up"] += 1
+        return func(*args, **(kwargs or {}))
+
+
+def on(device, inputs):
+    return {name: value.to(device) for name, value in inputs.items()}
+
+
+@pytest.mark.parametrize("lengths", [(24,), (24, 9)])
+@pytest.mark.parametrize("name", ["llama", "gemma3_text"])
+def test_a_greedy_pass_is_one_transfer_each_way(name, lengths, monkeypatch):
+    monkeypatch.setenv("ANPD_KERNELS", "torch")
+    model, traffic, upload = build(name, torch.float32), Traffic(), runners.upload
+    _, plain, _ = compare(model, prompt(lengths), eos_token_id=1)
+
+    def counted(*args):
+        traffic.passes.append(Counter(up=1))
+        return upload(*args)
+
+    monkeypatch.setattr(runners, "upload", counted)
+    assistant = zoo.oracle(plain[:, 24:])
+    with traffic:
+        model.generate(**prompt(lengths), max_new_tokens=48, eos_token_id=1, assistant=assistant)
+    zoo.assert_speculated(assistant.stats)
+    assert traffic.passes[1:-1] == [{"up": 1, "down": 1}] * (assistant.stats.passes - 2)
+
+
+def test_everything_for_a_pass_travels_in_one_tensor():
+    parts = runners.upload(torch.device("meta"), [[1, 2]], [[True], [False]], [])
+    assert [tuple(part.shape) for part in parts] == [(1, 2), (2, 1), (0,)]
+    assert len({id(part._base) for part in parts}) == 1
+
+
+def compiling(**options):
+    config = transformers.CompileConfig(fullgraph=True, **options)
+    config._compile_all_devices = True
+    return {"cache_implementation": "static", "compile_config": config}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", ["llama", "gemma3_text"])
+def test_the_compiled_pass_is_one_graph_a_width_and_is_not_compiled_again(name, device):
+    torch.compiler.reset()
+    model, graphs = build(name, torch.float32, max_position_embeddings=1024).to(device), []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    options = compiling(backend=backend, mode=None, dynamic=False)
+    for seed, length, size in [(0, 24, 11), (1, 17, 11), (2, 30, 11), (3, 24, 3)]:
+        inputs = on(device, prompt((length,), seed))
+        plain = model.generate(**inputs, max_new_tokens=60)
+        assistant = zoo.oracle(plain[:, length:], size)
+        assert_same(model.generate(**inputs, max_new_tokens=60, **options, assistant=assistant), plain)
+        zoo.assert_speculated(assistant.stats)
+        assert len(graphs) == (1 if size == 11 else 2)
+    for _ in range(3):
+        assert_same(model.generate(**inputs, max_new_tokens=60, **options, assistant=NGramAssistant()), plain)
+    assert len(graphs) <= 6  # the two sizes above, and "auto"'s five, one of which is among them
+
+
+@cuda
+@pytest.mark.parametrize("name", zoo.ZOO)
+@pytest.mark.parametrize("lengths", [(24,), (24, 9)])
+def test_on_cuda(name, lengths):
+    model = build(name, torch.float32).cuda()
+    compare(model, on("cuda", zoo.inputs_for(model, lengths)), speculates=zoo.ZOO[name][0] != "plain")
+
+
+@cuda
+def test_on_cuda_sampling_leaves_the_same_random_state():
+    model, inputs, states = build(dtype=torch.float32).cuda(), on("cuda", prompt()), []
+    _, plain, _ = compare(model, inputs, do_sample=True)
+    for assistant in (None, zoo.oracle(plain[:, 24:])):
+        torch.manual_seed(1)
+        model.generate(**inputs, max_new_tokens=48, do_sample=True, assistant=assistant)
+        states.append(torch.cuda.get_rng_state())
+    assert torch.equal(*states)
+
+
+@cuda
+def test_on_cuda_graphs():
+    model = build(dtype=torch.float32, max_position_embeddings=1024).cuda()
+    compare(model, on("cuda", prompt()), **compiling())
