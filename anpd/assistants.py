@@ -8,9 +8,9 @@ from typing import Any, Literal
 
 from anpd.draft import Drafter
 from anpd.drafters.ngram import NGramDrafter, PaperDrafter
+from anpd.generation.request import Request
 from anpd.ngram.memory import Memory
 from anpd.ngram.text import Texts
-from anpd.generation.request import Request
 from anpd.verify.stats import Stats
 
 DraftTokens = int | Literal["auto"]
@@ -42,13 +42,9 @@ class Assistant:
     @draft_tokens.setter
     def draft_tokens(self, value: DraftTokens) -> None:
         whole = isinstance(value, Integral) and not isinstance(value, bool)
-        if not (
-            0 <= int(value) <= MOST_DRAFT_TOKENS if whole else isinstance(value, str) and value == "auto"
-        ):
+        if not (0 <= int(value) <= MOST_DRAFT_TOKENS if whole else isinstance(value, str) and value == "auto"):
             error = ValueError if whole or isinstance(value, str) else TypeError
-            raise error(
-                f'draft_tokens is {value!r}. Give "auto", or a whole number from 0 to {MOST_DRAFT_TOKENS}.'
-            )
+            raise error(f'draft_tokens is {value!r}. Give "auto", or a whole number from 0 to {MOST_DRAFT_TOKENS}.')
         self._draft_tokens: DraftTokens = int(value) if whole else "auto"
 
     @property

@@ -14,12 +14,17 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+import numpy as np
 from numba.core import event
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _lock = threading.RLock()
 _OPTIONS = {"error_model": "numpy", "_nrt": False}  # Callers own all memory, so nothing is reference-counted.
+
+# numba compiles a function anew for each constant or narrower type that it is passed. These casts prevent that.
+as_int = cast(Callable[[Any], int], np.int64)
+as_bool = cast(Callable[[Any], bool], np.bool_)
 
 
 def inner(function: Function) -> Function:

@@ -2,7 +2,7 @@
 
     python scripts/fit_priors.py record MODEL PROMPTS runs.pickle   # generate, and keep what drafters are shown
     python scripts/fit_priors.py fit runs.pickle...                 # replay, and fit by maximum likelihood
-    python scripts/fit_priors.py score runs.pickle...               # replay, print tokens a pass without and with memory
+    python scripts/fit_priors.py score runs.pickle...               # replay: tokens a pass, then with a memory
 
 A replay takes seconds, so it is also the quick way to compare changes to the drafter. It only knows the
 guesses of the trees that were recorded: confirm a gain with `anpd bench`.
@@ -94,19 +94,14 @@ def fit(runs, memories):
             hits.append(found["ids"][: found["count"]] == coming[0])
             groups += [step] * found["count"]
             step += 1
-    owners, features, values, hits = (
-        torch.from_numpy(np.concatenate(a)) for a in (owners, features, values, hits)
-    )
+    owners, features, values, hits = (torch.from_numpy(np.concatenate(a)) for a in (owners, features, values, hits))
     groups, weights = torch.tensor(groups), torch.zeros(chances.PRIORS["alone"].shape, requires_grad=True)
     optimiser = torch.optim.LBFGS([weights], max_iter=300, line_search_fn="strong_wolfe")
 
     def loss():
         optimiser.zero_grad()
         chosen = weights.index_select(0, features)
-        scores = (
-            torch.zeros(len(groups)).index_add(0, owners, chosen[:, 0] + chosen[:, 1] * values)
-            + weights[0, 0]
-        )
+        scores = torch.zeros(len(groups)).index_add(0, owners, chosen[:, 0] + chosen[:, 1] * values) + weights[0, 0]
         totals = torch.ones(step).index_add(0, groups, scores.clamp(max=60).exp())
         value = (totals.log().sum() - scores[hits].sum() + 0.5 * weights[1:].square().sum()) / step
         value.backward()
@@ -120,9 +115,7 @@ def fit(runs, memories):
 def fit_all(runs):
     """Memories of all ages, and now and then a prompt that was asked before."""
     mixed = [
-        run
-        for index, first in enumerate(runs)
-        for run in (first, *runs[index - 3 : index - 2] * (index % 10 == 9))
+        run for index, first in enumerate(runs) for run in (first, *runs[index - 3 : index - 2] * (index % 10 == 9))
     ]
     memories = [memory for _ in range(0, len(mixed), 60) for memory in [Memory()] * 60]
     blocks = []
@@ -138,18 +131,14 @@ def fit_all(runs):
 
 
 def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     commands = parser.add_subparsers(dest="command", required=True)
     recording = commands.add_parser("record")
     recording.add_argument("model")
     recording.add_argument("prompts", type=Path)
     recording.add_argument("output", type=Path)
     recording.add_argument("--per-category", type=int, default=10)
-    recording.add_argument(
-        "--skip", type=int, default=3, help="prompts of each category to keep for benchmarks"
-    )
+    recording.add_argument("--skip", type=int, default=3, help="prompts of each category to keep for benchmarks")
     recording.add_argument("--temperature", type=float, default=0.0)
     for name in ("fit", "score"):
         commands.add_parser(name).add_argument("recordings", type=Path, nargs="+")

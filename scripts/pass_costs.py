@@ -48,9 +48,7 @@ class Stopwatch:
 
 
 def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("size", choices=SIZES)
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--device", default="cpu")
@@ -58,12 +56,8 @@ def main():
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--widths", type=int, nargs="+", default=[1, 4, 8, 12, 16, 32, 64])
     args = parser.parse_args()
-    names = (
-        "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads vocab_size"
-    )
-    config = LlamaConfig(
-        **dict(zip(names.split(), SIZES[args.size])), tie_word_embeddings=True, eos_token_id=None
-    )
+    names = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads vocab_size"
+    config = LlamaConfig(**dict(zip(names.split(), SIZES[args.size])), tie_word_embeddings=True, eos_token_id=None)
     config.max_position_embeddings = args.context + 4096
     with torch.device(args.device):
         model = AutoModelForCausalLM.from_config(config, dtype=args.dtype).eval()
@@ -76,14 +70,10 @@ def main():
         float(sum(matrix.sum() for matrix in matrices))
         reads.append(time.perf_counter() - began)
 
-    assistant = Assistant(
-        lambda: Stopwatch(args.widths, seconds, read_weights), draft_tokens=max(args.widths)
-    )
+    assistant = Assistant(lambda: Stopwatch(args.widths, seconds, read_weights), draft_tokens=max(args.widths))
     model.generate(ids, max_new_tokens=args.rounds * len(args.widths) + 2, assistant=assistant)
     read = median(reads)
-    print(
-        f"{args.size}, {args.dtype}, {args.context} tokens of context; reading the weights: {read * 1e3:.1f} ms"
-    )
+    print(f"{args.size}, {args.dtype}, {args.context} tokens of context; reading the weights: {read * 1e3:.1f} ms")
     for width, times in seconds.items():
         print(f"{width:4} tokens: {median(times) * 1e3:6.1f} ms, {median(times) / read:.2f}x")
 

@@ -122,9 +122,7 @@ def check(name: str) -> Result:
     if isinstance(found, dict):
         return found
     model, index = found
-    (kind, single), (_, batch) = (
-        next(itertools.islice(tiny_models.inputs(model, n), index, None)) for n in (1, 2)
-    )
+    (kind, single), (_, batch) = (next(itertools.islice(tiny_models.inputs(model, n), index, None)) for n in (1, 2))
     for gain in tiny_models.GAINS:
         tiny_models.enliven(model, gain)
         with contextlib.suppress(Exception):  # `compare` will find that plain generate fails.
@@ -153,8 +151,7 @@ def guarded(name: str) -> Result:
         return check(name)
     except Hang as hang:
         ours = any(
-            frame.f_globals["__name__"].startswith("anpd.")
-            for frame, _ in traceback.walk_tb(hang.__traceback__)
+            frame.f_globals["__name__"].startswith("anpd.") for frame, _ in traceback.walk_tb(hang.__traceback__)
         )
         return {"result": "raises" if ours else "broken", "reason": f"not done in {SECONDS} s"}
     finally:

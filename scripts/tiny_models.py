@@ -170,9 +170,7 @@ def enliven(model: Any, gain: float) -> None:
             for name, weight in module.named_parameters(recurse=False):
                 if weight.dim() >= 2 and weight.is_floating_point() and "A_log" not in name:
                     inputs = 4 if isinstance(module, torch.nn.Embedding) else weight[0].numel()
-                    weight.normal_(
-                        std=gain / max(1, inputs if weight.dim() != 3 else weight.shape[-1]) ** 0.5
-                    )
+                    weight.normal_(std=gain / max(1, inputs if weight.dim() != 3 else weight.shape[-1]) ** 0.5)
         head = model.get_output_embeddings()
         if isinstance(head, torch.nn.Linear):
             head.weight = torch.nn.Parameter(torch.randn_like(head.weight) / head.weight.shape[1] ** 0.5)

@@ -22,9 +22,7 @@ from anpd.cli.report import Run
 from anpd.cli.terminal import Progress, UserError, say
 from anpd.kernels import choice
 
-_WARM_UP = (
-    "Count from one to ten in words, then do it again: one, two, three, four, five, six, seven, eight. " * 3
-)
+_WARM_UP = "Count from one to ten in words, then do it again: one, two, three, four, five, six, seven, eight. " * 3
 
 
 def bench(args: Namespace) -> None:
@@ -100,9 +98,7 @@ def _compare(batch: list[Prompt], name: str, answer: Answer, plain: Answer) -> R
     difference = gap = None
     for row, (ours, theirs) in enumerate(zip(answer.rows, plain.rows)):
         if ours != theirs and difference is None:
-            difference = next(
-                (i for i, (a, b) in enumerate(zip(ours, theirs)) if a != b), min(len(ours), len(theirs))
-            )
+            difference = next((i for i, (a, b) in enumerate(zip(ours, theirs)) if a != b), min(len(ours), len(theirs)))
             if difference < min(len(ours), len(theirs)) and ours[difference] < plain.logits[0].shape[-1]:
                 logits = plain.logits[difference][row]
                 gap = abs(float(logits[theirs[difference]] - logits[ours[difference]]))
@@ -154,6 +150,4 @@ def _save(path: Path, setup: dict[str, Any], runs: list[Run]) -> None:
     try:
         write_atomically(path, json.dumps(document, indent=1).encode() + b"\n")
     except OSError as error:
-        raise UserError(
-            f"Cannot write {path}: {error.strerror}. Free some space, or name another file."
-        ) from error
+        raise UserError(f"Cannot write {path}: {error.strerror}. Free some space, or name another file.") from error

@@ -43,9 +43,7 @@ class Chat:
     def _take_cache(self, ids: list[int]) -> tuple[Any, int]:
         """The cache, cut back to where the template still agrees with it. An interrupted turn leaves none."""
         cache, cached, self._cache = self._cache, self._cached, None
-        same = next(
-            (i for i, (a, b) in enumerate(zip(cached, ids[:-1])) if a != b), min(len(cached), len(ids) - 1)
-        )
+        same = next((i for i, (a, b) in enumerate(zip(cached, ids[:-1])) if a != b), min(len(cached), len(ids) - 1))
         if cache is None or not same:
             return None, 0
         if same < len(cached):
@@ -59,9 +57,7 @@ class Chat:
 def chat(args: Namespace) -> None:
     tokenizer = models.load_tokenizer(args.model)
     if not tokenizer.chat_template:
-        raise UserError(
-            f"{args.model} has no chat template. Choose an instruct model, or use `anpd generate`."
-        )
+        raise UserError(f"{args.model} has no chat template. Choose an instruct model, or use `anpd generate`.")
     memory = memories.load_or_begin(args.memory, tokenizer) if args.memory else Memory()
     loaded = models.load(args.model, args.dtype, args.device)
     conversation, interactive, before = Chat(loaded, memory, args), sys.stdin.isatty(), memory._clock

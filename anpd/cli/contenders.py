@@ -3,6 +3,7 @@
 import copy
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,7 +45,8 @@ def in_process(loaded: Loaded, names: list[str], draft_tokens: Any) -> dict[str,
 
 def remembering(loaded: Loaded, saved: Memory | None, draft_tokens: Any) -> Contender:
     """Each prompt starts from a copy of `saved`. With none, one memory is carried from prompt to prompt."""
-    carried, size = Memory(), "auto" if draft_tokens is None else draft_tokens
+    carried = Memory()
+    size: Any = "auto" if draft_tokens is None else draft_tokens
     warm_up = NGramAssistant(memory=Memory())
     loaded.model.generate(**loaded.inputs(["Hello"], 4), **loaded.options(4, 0), assistant=warm_up)
 
@@ -63,17 +65,17 @@ def _contender(loaded: Loaded, assistant: Assistant | None = None, **options: An
     def run(call: dict[str, Any], seed: int) -> Answer:
         calls: list[None] = []
         torch.manual_seed(seed)
-        with model.register_forward_pre_hook(lambda *_: calls.append(None)):
+        counting = nullcontext() if assistant else model.register_forward_pre_hook(lambda *_: calls.append(None))
+        with counting:
             start = time.perf_counter()
             result = model.generate(**call, **options, assistant=assistant)
             skipped = 1 if model.config.is_encoder_decoder else call["input_ids"].shape[1]
             rows = getattr(result, "sequences", result)[:, skipped:].tolist()  # This also waits for a GPU.
             seconds = time.perf_counter() - start
         rows = [row[: next((i + 1 for i, token in enumerate(row) if token in endings), None)] for row in rows]
-        declined = (
-            assistant and assistant.draft_tokens != 0 and assistant.stats.mode == "plain" and len(calls) > 2
-        )
+        passes = assistant.stats.passes if assistant else len(calls)
+        declined = assistant and assistant.draft_tokens != 0 and assistant.stats.mode == "plain" and passes > 2
         reason = assistant.stats.reason if assistant and declined else None
-        return Answer(rows, seconds, len(calls), getattr(result, "logits", None), reason)
+        return Answer(rows, seconds, passes, getattr(result, "logits", None), reason)
 
     return run

@@ -76,9 +76,7 @@ def showing(printer: Printer, draft_tokens: Any, **settings: Any) -> Assistant:
     return Assistant(lambda: _ShowingDrafter(printer, **settings), draft_tokens=draft_tokens)
 
 
-def _timed(
-    loaded: models.Loaded, call: dict[str, Any], seed: int, **extra: Any
-) -> tuple[torch.Tensor, float]:
+def _timed(loaded: models.Loaded, call: dict[str, Any], seed: int, **extra: Any) -> tuple[torch.Tensor, float]:
     torch.manual_seed(seed)
     start = time.perf_counter()
     return loaded.model.generate(**call, **extra), time.perf_counter() - start
@@ -104,9 +102,7 @@ def generate(args: Namespace) -> None:
         raise UserError('The prompt is empty. Give one in quotes: anpd generate MODEL "Tell me a story."')
     expected = read_text(args.prediction) if args.prediction else None
     loaded = models.load(args.model, args.dtype, args.device)
-    call = loaded.inputs([args.prompt], args.max_new_tokens) | loaded.options(
-        args.max_new_tokens, args.temperature
-    )
+    call = loaded.inputs([args.prompt], args.max_new_tokens) | loaded.options(args.max_new_tokens, args.temperature)
     memory = memories.load_or_begin(args.memory, loaded.tokenizer) if args.memory else None
     settings = {"prediction": Texts("prediction", expected), "memory": memory, "tokenizer": loaded.tokenizer}
     _assisted(loaded, call, args.seed, args.draft_tokens, **settings)
@@ -116,9 +112,7 @@ def generate(args: Namespace) -> None:
 
 def demo(args: Namespace) -> None:
     loaded = models.load(args.model, args.dtype, args.device)
-    call = loaded.inputs([_DEMO_PROMPT], args.max_new_tokens) | loaded.options(
-        args.max_new_tokens, args.temperature
-    )
+    call = loaded.inputs([_DEMO_PROMPT], args.max_new_tokens) | loaded.options(args.max_new_tokens, args.temperature)
     say("Warming up.", "dim", stderr=True)
     for assistant in (None, NGramAssistant()):
         loaded.model.generate(**call | {"max_new_tokens": 12}, assistant=assistant)
@@ -129,7 +123,5 @@ def demo(args: Namespace) -> None:
     say(f"{plain_seconds:.1f} s", "dim", stderr=True)
     say("\nWith assistant=NGramAssistant(); drafted tokens are green", "bold")
     assisted, seconds = _assisted(loaded, call, args.seed)
-    verdict = (
-        "the same tokens" if torch.equal(plain, assisted) else "other tokens after a near-tie in rounding"
-    )
+    verdict = "the same tokens" if torch.equal(plain, assisted) else "other tokens after a near-tie in rounding"
     say(f"\n{plain_seconds / seconds:.1f}x as fast, with {verdict}.", "bold")

@@ -31,17 +31,13 @@ def learn(args: Namespace) -> None:
         if args.files:
             _from_files(memory, files, tokenizer)
         else:
-            _from_model(
-                memory, models.load(args.model, args.dtype, args.device), args.tokens, args.seed + before
-            )
+            _from_model(memory, models.load(args.model, args.dtype, args.device), args.tokens, args.seed + before)
     finally:  # What was learnt before a Ctrl-C is kept.
         if memory._clock > before:
             memories.save(memory, args.output)
             say(f"Learnt {memory._clock - before:,} tokens; {args.output} now holds {memory._clock:,}.")
     if memory._clock == before:
-        raise UserError(
-            "There was no text to learn from. Give text, code or JSON Lines files, or none at all."
-        )
+        raise UserError("There was no text to learn from. Give text, code or JSON Lines files, or none at all.")
 
 
 def _from_files(memory: Memory, files: list[Path], tokenizer: Any) -> None:
@@ -75,10 +71,7 @@ def _from_model(memory: Memory, loaded: models.Loaded, tokens: int, seed: int) -
 def _invent(loaded: models.Loaded, openings: list[str]) -> list[str]:
     tokenizer, texts = loaded.tokenizer, openings
     if loaded.model.config.is_encoder_decoder:
-        return [
-            f"{opening} {tokenizer.decode(torch.randint(tokenizer.vocab_size // 4, (3,)))}"
-            for opening in openings
-        ]
+        return [f"{opening} {tokenizer.decode(torch.randint(tokenizer.vocab_size // 4, (3,)))}" for opening in openings]
     if tokenizer.chat_template:
         turns = [[{"role": "user", "content": opening}] for opening in openings]
         texts = tokenizer.apply_chat_template(turns, continue_final_message=True, tokenize=False)

@@ -63,9 +63,7 @@ def serve(start: list[str], context: int, top_k: int) -> Iterator[Contender]:
         try:
             reply = _ask(f"{url}/completion", request)
             seconds, tokens = time.perf_counter() - began, reply["tokens"]
-            return Answer(
-                [tokens], seconds, max(1, len(tokens) - reply["timings"].get("draft_n_accepted", 0))
-            )
+            return Answer([tokens], seconds, max(1, len(tokens) - reply["timings"].get("draft_n_accepted", 0)))
         except (OSError, ValueError, KeyError) as error:
             raise UserError(
                 f"llama.cpp gave no answer ({error}). Check that the GGUF file is of the same model."
@@ -73,9 +71,7 @@ def serve(start: list[str], context: int, top_k: int) -> Iterator[Contender]:
 
     with tempfile.TemporaryFile() as log:
         try:
-            process = subprocess.Popen(
-                [*start, *settings.split()], stdin=subprocess.DEVNULL, stdout=log, stderr=log
-            )
+            process = subprocess.Popen([*start, *settings.split()], stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         except OSError as error:
             raise UserError(
                 f"Cannot run {start[0]}: {error.strerror}. Give a llama-server built for this machine."
@@ -86,9 +82,7 @@ def serve(start: list[str], context: int, top_k: int) -> Iterator[Contender]:
                 if process.poll() is not None or time.monotonic() > deadline:
                     log.seek(0)
                     last = "\n".join(log.read().decode(errors="replace").splitlines()[-4:])
-                    raise UserError(
-                        f"llama-server did not start. Check --gguf and --llama-args. It said:\n{last}"
-                    )
+                    raise UserError(f"llama-server did not start. Check --gguf and --llama-args. It said:\n{last}")
                 time.sleep(0.1)
             yield run
         finally:

@@ -51,9 +51,7 @@ def _parser() -> argparse.ArgumentParser:
             add("model", metavar="MODEL", help="a model's folder, or its name on the Hugging Face Hub")
         add("--dtype", choices=_DTYPES, default="auto", help="default: float32 on a CPU, else the model's")
         add("--device", help="default: cuda if there is one, else cpu")
-        add(
-            "--seed", type=_number(int, 0, 2**31 - 1), default=0, metavar="N", help="for sampling; default: 0"
-        )
+        add("--seed", type=_number(int, 0, 2**31 - 1), default=0, metavar="N", help="for sampling; default: 0")
         if tokens:
             add("--max-new-tokens", type=_COUNT, default=tokens, metavar="N", help="default: %(default)s")
             add("--temperature", type=_number(float, 0), default=0.0, metavar="T", help="default: 0, greedy")

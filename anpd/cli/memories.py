@@ -29,6 +29,4 @@ def save(memory: Memory, path: Path) -> None:
     try:
         memory.save(path)
     except OSError as error:
-        raise UserError(
-            f"Cannot write {path}: {error.strerror}. The file is as it was; free some space."
-        ) from error
+        raise UserError(f"Cannot write {path}: {error.strerror}. The file is as it was; free some space.") from error

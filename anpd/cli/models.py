@@ -62,9 +62,7 @@ class Loaded:
 def load_tokenizer(name: str) -> Any:
     transformers.logging.set_verbosity_error()
     if not Path(name).is_dir() and (name.startswith((".", "/", "~")) or Path(name).exists()):
-        raise UserError(
-            f"There is no model folder at {name}. Give a folder, or a name on the Hugging Face Hub."
-        )
+        raise UserError(f"There is no model folder at {name}. Give a folder, or a name on the Hugging Face Hub.")
     return _fetch(transformers.AutoTokenizer, name)
 
 
@@ -77,15 +75,11 @@ def load(name: str, dtype: str, device: str | None) -> Loaded:
     try:
         torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError) as error:
-        raise UserError(
-            f"The device {device!r} is not available ({_gist(error)}). Try --device cpu."
-        ) from error
+        raise UserError(f"The device {device!r} is not available ({_gist(error)}). Try --device cpu.") from error
     tokenizer = load_tokenizer(name)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     config = _fetch(transformers.AutoConfig, name)
-    kind = (
-        transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
-    )
+    kind = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
     if dtype == "auto" and device == "cpu":
         dtype = "float32"  # Many processors have no fast half precision.
     return Loaded(_fetch(kind, name, dtype=dtype).to(device), tokenizer)

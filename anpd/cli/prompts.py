@@ -26,11 +26,7 @@ def read_prompts(path: Path, per_category: int | None = None) -> list[Prompt]:
     if path.suffix.lower() in (".jsonl", ".ndjson", ".json") or _begins_with_json(path, text):
         for line, value in json_records(path, text):
             listed = isinstance(value, list)
-            records += (
-                [(f"item {i}", item) for i, item in enumerate(value, 1)]
-                if listed
-                else [(f"line {line}", value)]
-            )
+            records += [(f"item {i}", item) for i, item in enumerate(value, 1)] if listed else [(f"line {line}", value)]
     else:
         records = [(f"line {n}", line.strip()) for n, line in enumerate(text.split("\n"), 1) if line.strip()]
     if not records:
@@ -39,9 +35,7 @@ def read_prompts(path: Path, per_category: int | None = None) -> list[Prompt]:
     prompts, seen = [], Counter[str]()
     for place, record in records:
         fields = (
-            {key.strip().lower(): v for key, v in record.items()}
-            if isinstance(record, dict)
-            else {"prompt": record}
+            {key.strip().lower(): v for key, v in record.items()} if isinstance(record, dict) else {"prompt": record}
         )
         prompt = fields.get("prompt")
         if not isinstance(prompt, str) or not prompt.strip():

@@ -7,9 +7,9 @@ from numpy.typing import ArrayLike
 
 from anpd.draft import Context, DraftTree, Verified
 from anpd.ngram.entries import FOLLOWERS
+from anpd.ngram.memory import Memory
 from anpd.ngram.places import ORDER
 from anpd.ngram.table import NgramTable
-from anpd.ngram.memory import Memory
 from anpd.ngram.text import Texts
 
 
@@ -18,9 +18,7 @@ class NGramDrafter:
 
     top_guesses = FOLLOWERS
 
-    def __init__(
-        self, prediction: Texts | None = None, memory: Memory | None = None, tokenizer: Any = None
-    ) -> None:
+    def __init__(self, prediction: Texts | None = None, memory: Memory | None = None, tokenizer: Any = None) -> None:
         self._prediction, self._memory, self._tokenizer = prediction, memory, tokenizer
         self._branching = True
 
@@ -29,9 +27,7 @@ class NGramDrafter:
         if self._memory is not None:
             self._memory._claim(tokenizer)
             tokenizer = self._memory._tokenizer if tokenizer is None else tokenizer
-        self._table = NgramTable(
-            context.prompt, context.source, self._expected(context, tokenizer), self._memory
-        )
+        self._table = NgramTable(context.prompt, context.source, self._expected(context, tokenizer), self._memory)
         self._has_text = len(context.prompt) > 0
 
     def observe(self, result: Verified) -> None:
@@ -54,9 +50,7 @@ class NGramDrafter:
                 f"prediction holds {len(self._prediction)} answers, but the batch has {context.rows} row(s). "
                 "Give one for each row, or a single one for all."
             )
-        return self._prediction.ids(
-            context.row % len(self._prediction), tokenizer, "NGramAssistant or to generate"
-        )
+        return self._prediction.ids(context.row % len(self._prediction), tokenizer, "NGramAssistant or to generate")
 
 
 class PaperDrafter:

@@ -97,9 +97,7 @@ def _why_plain(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str
         return f"{type(model).__name__} has a decoding loop of its own"
     config = kwargs["generation_config"]
     adapter = getattr(model.prepare_inputs_for_generation, "__self__", model)
-    if adapter is not model and getattr(
-        getattr(adapter, "active_peft_config", None), "is_prompt_learning", False
-    ):
+    if adapter is not model and getattr(getattr(adapter, "active_peft_config", None), "is_prompt_learning", False):
         return "prompt tuning rewrites the inputs of every pass"
     if not kwargs.get("use_cache"):
         return "use_cache=False leaves no cache to draft on; pass use_cache=True"

@@ -63,7 +63,8 @@ class _Loop:
         self._cache_is_seen = cache_is_seen
         self._foreseeable = len(rows) > 1 and not output.sampling
         self._passes = self._drafted = self._accepted = 0
-        self._mode, self._reason = "plain", None
+        self._mode = "plain"
+        self._reason: str | None = None
         text = request.model.config.get_text_config(decoder=True)
         self._spare_positions = _SPARE_LOGITS // (len(rows) * (getattr(text, "vocab_size", None) or 1 << 16))
 
@@ -129,18 +130,14 @@ class _Loop:
             if nodes[0]:
                 self._accepted += sum(row not in known and not output.is_padding(row) for row in every)
             if output.needs_logits:
-                column = output.emit(
-                    output.pick(torch.stack([scored.logits[row, nodes[row]] for row in every]))
-                )
+                column = output.emit(output.pick(torch.stack([scored.logits[row, nodes[row]] for row in every])))
             else:
                 column = output.emit([scored.ids.item(row, nodes[row], 0) for row in every])
             return None if output.done else column
 
         while not output.done and (used := len(output.columns) - start) < stretch.tokens:
             depth, before = stretch.tokens - used - 1, len(output.columns)
-            known = {
-                row: self._padding(output.columns[-1][row], depth) for row in every if output.is_padding(row)
-            }
+            known = {row: self._padding(output.columns[-1][row], depth) for row in every if output.is_padding(row)}
             scored = self._run(stepper, [depth] * len(every), known, used)
             paths: list[list[int]] = [[] for _ in every]
             try:
@@ -148,9 +145,7 @@ class _Loop:
             finally:
                 stretch.runner.keep(paths)
             new = output.columns[before:]
-            stepper.learn(
-                scored, {row: (paths[row], [c[row] for c in new]) for row in every if row not in known}
-            )
+            stepper.learn(scored, {row: (paths[row], [c[row] for c in new]) for row in every if row not in known})
 
     def _each_ahead(self, stretch: Stretch, runner: TreeRunner) -> None:
         """Let each row of a greedy batch run ahead on the picks it foresees; emit a column when all have one."""
@@ -159,12 +154,11 @@ class _Loop:
         every = range(len(self._rows))
         lead = min(_LEAD, max(8, self._spare_positions)) if output.needs_logits else _LEAD
         pads_matter = self._cache_is_seen or output.needs_logits or stretch.tokens < output.left
-        queues: list[deque[tuple[int, Tensor | None, bool]]] = [
-            deque() for _ in every
-        ]  # pick, logits, was drafted
+        queues: list[deque[tuple[int, Tensor | None, bool]]] = [deque() for _ in every]  # pick, logits, was drafted
 
         def advance(row: int) -> tuple[list[int], list[int]]:
-            queue, path, before = queues[row], [], len(queues[row])
+            queue, before = queues[row], len(queues[row])
+            path: list[int] = []
 
             def foresee(nodes: list[int]) -> list[int]:
                 node, logits = nodes[0], None
@@ -196,9 +190,7 @@ class _Loop:
                         runner.rewind(row, used + 1)
                 continue
 
-            room = [
-                min(stretch.tokens - used, lead) - len(queues[row]) if row in needed else 0 for row in every
-            ]
+            room = [min(stretch.tokens - used, lead) - len(queues[row]) if row in needed else 0 for row in every]
             roots = [queues[row][-1][0] if queues[row] else output.columns[-1][row] for row in every]
             known = {
                 row: self._padding(roots[row], room[row] - 1)

@@ -36,9 +36,7 @@ class Output:
         self.sampling = bool(config.do_sample)
         self._scores: Any = () if config.return_dict_in_generate and config.output_scores else None
         self._logits: Any = () if config.return_dict_in_generate and config.output_logits else None
-        self.needs_logits = bool(
-            self.sampling or processors or self._scores is not None or self._logits is not None
-        )
+        self.needs_logits = bool(self.sampling or processors or self._scores is not None or self._logits is not None)
         self._pure = [[_for_row(p, row) for p in processors if _is_pure(p)] for row in range(len(ids))]
         # Rows that have ended are padded only if there is an end-of-text token.
         self.pad = versions.pad_id(config) if any(hasattr(c, "eos_token_id") for c in criteria) else None

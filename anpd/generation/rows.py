@@ -67,9 +67,7 @@ class Row:
         ids, chances = ids[: len(tree), : self.top_guesses], chances[: len(tree), : self.top_guesses]
         committed = np.array(tokens, np.int64)
         self._drafter.observe(
-            Verified(
-                tokens=committed, tree=tree, path=path, top_ids=ids, top_chances=chances, branching=branching
-            )
+            Verified(tokens=committed, tree=tree, path=path, top_ids=ids, top_chances=chances, branching=branching)
         )
 
     def finish(self) -> None:

@@ -23,9 +23,7 @@ from anpd.verify.costs import Costs
 _costs: weakref.WeakKeyDictionary[Any, dict[Hashable, dict[int, Costs]]] = weakref.WeakKeyDictionary()
 
 
-def top_guesses(
-    logits: Tensor, rows: Sequence[Row], native: bool
-) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
+def top_guesses(logits: Tensor, rows: Sequence[Row], native: bool) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
     """The likeliest ids after each node, led by the greedy pick, and their chances: one transfer to the host."""
     count = min(max(1, *(row.top_guesses for row in rows)), logits.shape[-1])
     temperature = rows[0].context.temperature or 1.0
@@ -43,15 +41,13 @@ class Scored:
     logits: Tensor  # [rows, width, vocabulary]
     ids: NDArray[np.int64]  # [rows, width, guesses]
     chances: NDArray[np.float32]
-    seconds: float
+    seconds: float | None  # None if the pass did work that later ones will not
 
 
 class Stepper:
     """Runs the passes of one stretch."""
 
-    def __init__(
-        self, request: Request, session: Session, stretch: Stretch, rows: list[Row], together: bool
-    ) -> None:
+    def __init__(self, request: Request, session: Session, stretch: Stretch, rows: list[Row], together: bool) -> None:
         self._session, self._stretch, self._rows, self._together = session, stretch, rows, together
         self.branching = stretch.runner.mode == "tree" and not request.chains_only
         self._fixed = 0 if stretch.runner.mode == "plain" else request.draft_tokens
@@ -79,7 +75,8 @@ class Stepper:
         began = time.perf_counter()
         logits = self._stretch.runner.run(trees, width)
         ids, chances = top_guesses(logits, self._rows, self._session.chooser.native)
-        return Scored(trees, logits, ids, chances, time.perf_counter() - began)
+        seconds = time.perf_counter() - began if self._stretch.runner.steady else None
+        return Scored(trees, logits, ids, chances, seconds)
 
     def learn(self, scored: Scored, outcomes: dict[int, tuple[list[int], list[int]]]) -> None:
         """Show each row's drafter its (path, tokens)."""
@@ -98,7 +95,5 @@ def _sizer(model: Any, session: Session, stretch: Stretch, rows: int) -> sizing.
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return sizing.Sizer(widths, None)  # Ranks that sized by their own clocks would disagree, and hang.
     machine = model.device, model.dtype, torch.get_num_threads(), tuple(widths), session.chooser.setting
-    table = _costs.setdefault(model, {}).setdefault(
-        (machine, rows, stretch.runner.mode, stretch.compiled), {}
-    )
-    return sizing.Sizer(widths, table, warm_up=stretch.compiled)
+    table = _costs.setdefault(model, {}).setdefault((machine, rows, stretch.runner.mode, stretch.compiled), {})
+    return sizing.Sizer(widths, table, warm_up=stretch.compiled, novelty=0.06 * session.chooser.native)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from anpd.jit import inner
 from anpd.kernels import vectors as v
-from anpd.kernels.launch import KINDS, Kernel, readable, scratch
+from anpd.kernels.launch import KINDS, Kernel, dense, readable, scratch
 from anpd.kernels.tiles import PANEL, SQUARE, multiply, padded, widen
 from anpd.kernels.vectors import LANES, VECTOR
 
@@ -32,7 +32,13 @@ def folded(q: Tensor, k: Tensor, value: Tensor, mask: Tensor, scale: float) -> T
 
 
 def attention(
-    q: Tensor, k: Tensor, value: Tensor, mask: Tensor | None, scale: float, causal: bool
+    q: Tensor,
+    k: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    scale: float,
+    causal: bool,
+    out: Tensor | None = None,
 ) -> Tensor | None:
     """`reference`, or None for operands that the kernel cannot read."""
     dtype = q.dtype
@@ -46,7 +52,7 @@ def attention(
         return None
     if not q_steps[3] == k_steps[3] == v_steps[3] == 1 or scale <= 0:
         return None
-    mask_fields = (0, 0, 0, 0)
+    mask_fields: tuple[int, ...] = (0, 0, 0, 0)
     if mask is not None:
         if mask.dtype is torch.bool:
             mask = torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, -math.inf)
@@ -54,7 +60,10 @@ def attention(
             return None
         mask_fields = (mask.data_ptr(), *mask.expand(batch, heads, tokens, length).stride()[:3])
 
-    out = q.new_empty((batch, tokens, heads, value_size))
+    if out is None:
+        out = q.new_empty((batch, tokens, heads, value_size))
+    elif not dense(out, dtype) or out.shape != (batch, tokens, heads, value_size):
+        return None
     widest = max(size, value_size)
     small, large = padded(widest), padded(length)
     share = SQUARE + _CHUNK * (4 * widest + VECTOR) + 64 + _GROUP * (VECTOR + 2 * small + large)
@@ -115,9 +124,7 @@ def _attend(
                     for t in range((lane + i) // groups + 1, seen):
                         v.poke(own + t * VECTOR + 4 * i, -math.inf)
             for t in range(0, seen if mask else 0, LANES):
-                if _gather(
-                    square, head_mask + t * unit, kind, seen - t, lane, end, groups, mask_token, mask_head
-                ):
+                if _gather(square, head_mask + t * unit, kind, seen - t, lane, end, groups, mask_token, mask_head):
                     v.transpose(square)
                     for i in range(min(LANES, seen - t)):
                         place = own + (t + i) * VECTOR
@@ -165,13 +172,13 @@ def _score(
 ) -> None:  # fmt: skip
     for t in range(0, seen, PANEL):
         source, source_step = keys + t * step, step
-        ahead = source + 2 * PANEL * step
+        ahead, half = source + 2 * PANEL * step, PANEL // 2 * step
         if kind != v.FLOAT32 or t + PANEL > seen:
             source_step = (size + LANES - 1) // LANES * VECTOR
             widen(spare, source_step, source, step, kind, min(PANEL, seen - t), size)
             source = spare
         to = scores + t * VECTOR
-        multiply(source, source_step, 4, size, queries, small, vectors, to, large, 0, ahead, PANEL * step)
+        multiply(source, source_step, 4, size, queries, small, vectors, to, large, 0, ahead, half, half)
 
 
 @inner
@@ -194,11 +201,11 @@ def _mix(
     scores: int, large: int, vectors: int, spare: int,
 ) -> None:  # fmt: skip
     spare_step = (size + LANES - 1) // LANES * VECTOR
-    pace = _CHUNK * step // ((size + PANEL - 1) // PANEL)
+    half = _CHUNK // 2 * step // ((size + PANEL - 1) // PANEL)
     for t in range(0, seen, _CHUNK):
         depth = min(_CHUNK, seen - t)
         widen(spare, spare_step, values + t * step, step, kind, depth, size)
         weights = scores + t * VECTOR
         for d in range(0, size, PANEL):
-            ahead, to = values + (t + _CHUNK) * step + d // PANEL * pace, sums + d * VECTOR
-            multiply(spare + 4 * d, 4, spare_step, depth, weights, large, vectors, to, small, t, ahead, pace)
+            ahead, to = values + (t + _CHUNK) * step + d // PANEL * 2 * half, sums + d * VECTOR
+            multiply(spare + 4 * d, 4, spare_step, depth, weights, large, vectors, to, small, t, ahead, half, half)

@@ -14,11 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from anpd.kernels import attention, linear
-from anpd.kernels.launch import AVAILABLE, KINDS
+from anpd.kernels.launch import AVAILABLE, KINDS, recorded_by
 
-NARROW = (
-    64  # Passes of up to this many tokens share one choice, so a draft's size cannot change its rounding.
-)
+NARROW = 64  # Passes of up to this many tokens share one choice, so a draft's size cannot change its rounding.
 _SAMPLE = 1 << 20  # weights that are timed
 _HANDICAP = 1.25  # Timing sees weights in the cache, where the lanes' prefetching earns nothing.
 
@@ -39,9 +37,7 @@ class Chooser:
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.setting = setting()
-        applies = (
-            AVAILABLE and device.type == "cpu" and dtype in KINDS and not torch.is_autocast_enabled("cpu")
-        )
+        applies = AVAILABLE and device.type == "cpu" and dtype in KINDS and not torch.is_autocast_enabled("cpu")
         self.native = applies and self.setting != "torch"  # whether our kernels may run at all
 
     def linear(self, weight: Tensor, wide: bool) -> bool:
@@ -67,7 +63,7 @@ class Chooser:
         if not self.native or self.setting == "lanes":
             return self.native
         if key not in _choices:
-            with _lock:
+            with _lock, recorded_by(None):
                 if key not in _choices:
                     _choices[key] = contest()
         return _choices[key]

@@ -4,16 +4,20 @@ A second pool, such as numba's, would spin against torch's for the same cores. B
 makes kernels follow `torch.set_num_threads`, and as safe under threads and `fork` as torch is.
 """
 
+import contextlib
 import ctypes
+import functools
 import inspect
 import struct
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import numba
+import numpy as np
 import torch
 from llvmlite import ir
 from numba.core import types
@@ -26,8 +30,16 @@ KINDS = {torch.float32: v.FLOAT32, torch.bfloat16: v.BFLOAT16}
 if v.HAS_FLOAT16:
     KINDS[torch.float16] = v.FLOAT16
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
-_local = threading.local()
+PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+class _Local(threading.local):
+    recorder: Any = None  # is told what kernels read and launch, so that it can launch them again
+    space: Any = None
+    size = address = -1
+
+
+local = _Local()
 
 
 def _find_parallel_for() -> Any:
@@ -44,9 +56,20 @@ _parallel_for = _find_parallel_for()  # part of torch's stable C interface
 AVAILABLE = _parallel_for is not None and not numba.config.DISABLE_JIT
 
 
+@contextlib.contextmanager
+def recorded_by(recorder: Any) -> Iterator[None]:
+    before, local.recorder = local.recorder, recorder
+    try:
+        yield
+    finally:
+        local.recorder = before
+
+
 def readable(tensor: torch.Tensor, dtype: torch.dtype) -> bool:
     """Whether a kernel may read `tensor` through its pointer. Quantised tensors are subclasses."""
-    return type(tensor) in _PLAIN and tensor.dtype is dtype and tensor.is_cpu
+    if local.recorder is not None:
+        local.recorder.reads(tensor)
+    return type(tensor) in PLAIN and tensor.dtype is dtype and tensor.is_cpu
 
 
 def dense(tensor: torch.Tensor, dtype: torch.dtype) -> bool:
@@ -55,15 +78,15 @@ def dense(tensor: torch.Tensor, dtype: torch.dtype) -> bool:
 
 def scratch(size: int) -> int:
     """The address of `size` aligned bytes, which are the calling thread's until it asks again."""
-    if getattr(_local, "size", -1) < size:
-        _local.space = torch.empty(size + size // 4, dtype=torch.uint8, device="cpu")
-        _local.size, _local.address = len(_local.space), _local.space.data_ptr()
-    return int(_local.address)
+    if local.size < size:
+        space = np.empty(size + size // 4 + 64, np.uint8)
+        local.space, local.address, local.size = space, (space.ctypes.data + 63) & -64, len(space) - 64
+    return local.address
 
 
 def _unpacker(layout: str) -> Any:
     """A compiled function from a job's address to the tuple of its fields."""
-    fields = types.Tuple([types.int64 if code == "q" else types.float64 for code in layout])
+    fields = numba.types.Tuple([types.int64 if code == "q" else types.float64 for code in layout])
 
     @intrinsic
     def unpack(_: Any, job: Any) -> Any:
@@ -89,13 +112,16 @@ class Kernel:
     def __call__(self, parts: int, *fields: float) -> None:
         if self._compiled is None:
             self._compile()
-        if _parallel_for(0, parts, 1, self._compiled.address, self._pack(*fields)):
+        job = 0, parts, 1, self._compiled.address, self._pack(*fields)
+        if local.recorder is not None:
+            local.recorder.launches(functools.partial(_parallel_for, *job), local.space)
+        if _parallel_for(*job):
             raise RuntimeError("torch could not start its threads. Set ANPD_KERNELS=torch to do without.")
 
     def _compile(self) -> None:
         # numba cannot cache a closure over compiled functions, so they go in as globals.
         names = {"body": jit.inner(self._body), "unpack": _unpacker(self._layout), "__name__": __name__}
-        worker = type(_worker)(_worker.__code__, names)
+        worker = FunctionType(_worker.__code__, names)
         worker.__qualname__ = self._body.__name__
         with self._lock:
             if self._compiled is None:

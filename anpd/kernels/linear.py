@@ -137,10 +137,9 @@ def _panel(
             widen(spare, _CHUNK_STEP, source, step, kind, rows, depth)
             source, source_step = spare, _CHUNK_STEP
         lanes, pairs = packed + k // 2 * VECTOR, (depth + 1) // 2
-        ahead, size_ahead = w + PANEL * (step + k * size), PANEL * depth * size
-        multiply_pairs(
-            source, source_step, 8, pairs, lanes, stride, vectors, sums, _SUMS, k, ahead, size_ahead
-        )
+        half = PANEL // 2
+        ahead = w + PANEL * step + half * k * size, half * depth * size, half * step
+        multiply_pairs(source, source_step, 8, pairs, lanes, stride, vectors, sums, _SUMS, k, *ahead)
 
 
 @inner

@@ -50,9 +50,7 @@ def _rms_norm(
         factor = v.splat(1 / math.sqrt(v.total(squares) / width + epsilon))
         for k in range(0, width, LANES):
             value = v.rounded(v.read(x + start + k * size, kind, width - k) * factor, kind)
-            v.write(
-                out + start + k * size, kind, width - k, value * v.read(weight + k * size, kind, width - k)
-            )
+            v.write(out + start + k * size, kind, width - k, value * v.read(weight + k * size, kind, width - k))
 
 
 def rotate_reference(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -63,17 +61,10 @@ def rotate_reference(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor | None:
     dtype = x.dtype
-    if not (
-        dtype in KINDS and readable(x, dtype) and dense(cos, dtype) and dense(sin, dtype) and x.dim() == 4
-    ):
+    if not (dtype in KINDS and readable(x, dtype) and dense(cos, dtype) and dense(sin, dtype) and x.dim() == 4):
         return None
     (batch, heads, tokens, size), steps, shape = x.shape, x.stride(), cos.shape
-    if (
-        steps[3] != 1
-        or size % 2
-        or shape != sin.shape
-        or shape not in ((1, tokens, size), (batch, tokens, size))
-    ):
+    if steps[3] != 1 or size % 2 or shape != sin.shape or shape not in ((1, tokens, size), (batch, tokens, size)):
         return None
     out, parts = x.new_empty((batch, heads, tokens, size)), _parts(batch * heads * tokens * size)
     _rotate(

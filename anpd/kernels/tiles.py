@@ -25,7 +25,7 @@ def _at(b: Builder, base: Value, *terms: tuple[Value, Value]) -> Value:
 
 def _tile(b: Builder, unit: int, rows: int, vectors: int, args: list[Value], ahead: Value) -> None:
     """`rows` x `vectors` sums, held in registers over the whole depth."""
-    w, row_step, depth_step, depth, x, x_stride, sums, sums_stride, resume, pace = args
+    w, row_step, depth_step, depth, x, x_stride, sums, sums_stride, resume, pace, apart = args
 
     grid = [(row, j) for row in range(rows) for j in range(vectors)]
     places = {(row, j): _at(b, sums, (I64(j), sums_stride), (I64(row), I64(VECTOR))) for row, j in grid}
@@ -35,8 +35,8 @@ def _tile(b: Builder, unit: int, rows: int, vectors: int, args: list[Value], ahe
             b.store(v.emit_load(b, places[key]), held[key])
     with cgutils.for_range(b, depth) as loop:
         k = loop.index
-        for line in range(-(-rows * unit * 4 // 64)):
-            v.prefetch(b, _at(b, ahead, (k, pace), (I64(line), I64(64))))
+        v.prefetch(b, _at(b, ahead, (k, pace)))
+        v.prefetch(b, _at(b, b.add(ahead, apart), (k, pace)))
         lanes = [v.emit_load(b, _at(b, x, (I64(j), x_stride), (k, I64(VECTOR)))) for j in range(vectors)]
         for row in range(rows):
             weight = v.emit_broadcast(b, _at(b, w, (I64(row), row_step), (k, depth_step)), unit)
@@ -51,7 +51,8 @@ def _rows_for(vectors: int) -> int:
 
 
 def _multiply(b: Builder, unit: int, args: tuple[Value, ...]) -> None:
-    w, row_step, depth_step, depth, x, x_stride, vectors, sums, sums_stride, resume, ahead, ahead_size = args
+    w, row_step, depth_step, depth, x, x_stride, vectors, sums, sums_stride, resume = args[:10]
+    ahead, ahead_size, apart = args[10:]
     sweeps = b.lshr(b.add(b.mul(vectors, I64(PANEL // _rows_for(2))), I64(1)), I64(1))
     steps = b.mul(sweeps, depth)
     pace = b.udiv(b.add(ahead_size, b.sub(steps, I64(1))), steps)
@@ -71,22 +72,36 @@ def _multiply(b: Builder, unit: int, args: tuple[Value, ...]) -> None:
                 first = b.mul(loop.index, I64(rows))
                 weights, lanes = _at(b, w, (first, row_step)), _at(b, x, (done, x_stride))
                 to = _at(b, sums, (done, sums_stride), (first, I64(VECTOR)))
-                part = [weights, row_step, depth_step, depth, lanes, x_stride, to, sums_stride, resume, pace]
+                part = [
+                    weights,
+                    row_step,
+                    depth_step,
+                    depth,
+                    lanes,
+                    x_stride,
+                    to,
+                    sums_stride,
+                    resume,
+                    pace,
+                    apart,
+                ]
                 _tile(b, unit, rows, count, part, b.load(reached))
                 b.store(_at(b, b.load(reached), (depth, pace)), reached)
 
 
-@v.instruction(types.void(*[v.integer] * 12))
+@v.instruction(types.void(*[v.integer] * 13))
 def multiply(b: Builder, *args: Value) -> None:
-    """multiply(w, row_step, depth_step, depth, x, x_stride, vectors, sums, sums_stride, resume, ahead, size)
+    """multiply(w, row_step, depth_step, depth, x, x_stride, vectors, sums, sums_stride, resume,
+    ahead, size, apart)
 
     Packed `sums` = (or +=, to `resume`) PANEL float32 rows at `w` times packed `x`.
-    Meanwhile `size` bytes at `ahead` are prefetched at an even pace, so that memory never idles.
+    Meanwhile `size` bytes at `ahead`, and as many `apart` from those, are prefetched at an even pace.
+    Memory then never idles, and two streams draw more from it than one.
     """
     _multiply(b, 1, args)
 
 
-@v.instruction(types.void(*[v.integer] * 12))
+@v.instruction(types.void(*[v.integer] * 13))
 def multiply_pairs(b: Builder, *args: Value) -> None:
     """The same with two lanes a token, for even and odd positions; `depth` counts pairs.
 

@@ -233,9 +233,7 @@ def write(b: Builder, address: Value, kind: Value, count: Value, x: Value) -> No
 def rounded(b: Builder, x: Value, kind: Value) -> Value:
     """What `x` would be after a trip through a tensor of `kind`, as between two torch operations."""
     result = cgutils.alloca_once_value(b, x)
-    for_each_kind(
-        b, kind, lambda case: case == FLOAT32 or b.store(_widen(b, _narrow(b, x, case), case), result)
-    )
+    for_each_kind(b, kind, lambda case: case == FLOAT32 or b.store(_widen(b, _narrow(b, x, case), case), result))
     return b.load(result)
 
 
@@ -259,10 +257,7 @@ def _transpose(b: Builder, address: Value, unit: int) -> None:
         span = bit * unit
         low = ir.Constant(WORDS, [LANES + i - span if i & span else i for i in range(LANES)])
         high = ir.Constant(WORDS, [LANES + i if i & span else i + span for i in range(LANES)])
-        rows = [
-            b.shuffle_vector(rows[row & ~bit], rows[row | bit], high if row & bit else low)
-            for row in range(count)
-        ]
+        rows = [b.shuffle_vector(rows[row & ~bit], rows[row | bit], high if row & bit else low) for row in range(count)]
     for place, row in zip(places, rows):
         emit_store(b, place, row)
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from anpd.jit import entry, inner
+from anpd.jit import as_int, entry, inner
 from anpd.ngram.entries import ENTRY, FOLLOWERS, Entries, Record, copy_entry, extend, mix, promote, rank_of
 from anpd.ngram.places import BREAK, COUNTED
 
@@ -72,11 +72,11 @@ def _touch(buckets: Entries, entries: Entries, key: int, clock: int) -> Record:
 def count_tokens(buckets: Entries, entries: Entries, text: NDArray[np.int64], start: int, clock: int) -> None:
     """Count text[start:], each token after the contexts that precede it."""
     for at in range(start, len(text)):
-        key, back, token = np.int64(COUNTED), 0, text[at]
+        key, back, token = as_int(COUNTED), 0, text[at]
         for order in ORDERS:
             while back < order:
                 back += 1
-                key = extend(key, text[at - back] if back <= at else np.int64(BREAK))
+                key = extend(key, text[at - back] if back <= at else as_int(BREAK))
             if order > at:
                 break
             found = _touch(buckets, entries, key, clock + at - start)
@@ -101,7 +101,7 @@ def merge_guesses(buckets: Entries, entries: Entries, guesses: Entries, clock: i
         for rank in range(FOLLOWERS):
             found.weights[rank] *= 1 - share
         for rank in range(FOLLOWERS):
-            mix(found, np.int64(new.ids[rank]), share * new.weights[rank])
+            mix(found, as_int(new.ids[rank]), share * new.weights[rank])
 
 
 @entry

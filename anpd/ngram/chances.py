@@ -13,7 +13,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from anpd.jit import inner
+from anpd.jit import as_bool, as_int, inner
 from anpd.ngram.archive import ORDERS, recall
 from anpd.ngram.entries import FOLLOWERS, Entries, Record, find
 from anpd.ngram.places import BREAK, COUNTED, GUESSED, ORDER, SKIPPED, Text, is_near, key_of
@@ -29,15 +29,11 @@ SOURCES = {
     "remembered counts": len(ORDERS) * 6,
     "remembered guesses": GUESS_ORDER * 8,
 }
-_COUNTS, _GUESSES, _MATCH, _RESUME, _OLD_COUNTS, _OLD_GUESSES, _END = np.cumsum(
-    list(SOURCES.values())
-).tolist()
+_COUNTS, _GUESSES, _MATCH, _RESUME, _OLD_COUNTS, _OLD_GUESSES, _END = np.cumsum(list(SOURCES.values())).tolist()
 MOST = (ORDER + 2 * GUESS_ORDER + len(ORDERS) + 4) * FOLLOWERS  # pieces of evidence, and so candidates
 _RATE, _BIAS_RATE = 0.02, 0.08
 
-CANDIDATES = np.dtype(
-    [("count", np.int64), ("ids", np.int32, (MOST,)), ("chances", np.float32, (MOST,))], align=True
-)
+CANDIDATES = np.dtype([("count", np.int64), ("ids", np.int32, (MOST,)), ("chances", np.float32, (MOST,))], align=True)
 EVIDENCE = np.dtype(
     [
         ("count", np.int64),
@@ -86,20 +82,16 @@ def _propose_counts(found: Record, evidence: Record, seen: Record, features: int
         times = seen.weights[rank]
         if times > 0:
             feature = features + longest * 3 + (times > 1) + (times > 3)
-            _propose(found, evidence, np.int64(seen.ids[rank]), feature, math.sqrt(times / seen.total))
+            _propose(found, evidence, as_int(seen.ids[rank]), feature, math.sqrt(times / seen.total))
     return longest and not seen.total
 
 
 @inner
-def _propose_guesses(
-    found: Record, evidence: Record, seen: Record, features: int, longest: bool, but: int
-) -> bool:
+def _propose_guesses(found: Record, evidence: Record, seen: Record, features: int, longest: bool, but: int) -> bool:
     for rank in range(FOLLOWERS):
         if seen.weights[rank] > 0 and seen.ids[rank] != but:
             feature = features + longest * 4 + (seen.total > 1) * 2 + (rank == 0)
-            _propose(
-                found, evidence, np.int64(seen.ids[rank]), feature, math.sqrt(np.float64(seen.weights[rank]))
-            )
+            _propose(found, evidence, as_int(seen.ids[rank]), feature, math.sqrt(np.float64(seen.weights[rank])))
     return longest and not seen.total
 
 
@@ -112,28 +104,28 @@ def gather(
     found.count = evidence.count = found.chances[0] = 0
     for slot in range(256):
         evidence.index[slot] = 0
-    counted, guessed, zero, nothing = np.int64(COUNTED), np.int64(GUESSED), np.int64(0), np.int64(BREAK)
+    counted, guessed, zero, nothing = as_int(COUNTED), as_int(GUESSED), as_int(0), as_int(BREAK)
 
-    longest = bool(zero == 0)  # typed as what the calls return, so that numba compiles each of them once
+    longest = as_bool(True)
     for order in range(ORDER, -1, -1):
         seen = find(entries, key_of(place, counted, zero, order))
         longest = _propose_counts(found, evidence, seen, _COUNTS + order * 6, longest)
 
-    longest = bool(zero == 0)
+    longest = as_bool(True)
     for source in range(GUESS_ORDER + 2):
         key, but = key_of(place, guessed, zero, GUESS_ORDER - source), nothing
         if source == GUESS_ORDER:  # what followed some other last token here, such as a rejected sibling
-            key = key_of(place, np.int64(SKIPPED), zero + 1, zero + 2)
+            key = key_of(place, as_int(SKIPPED), as_int(1), as_int(2))
         elif source > GUESS_ORDER:  # what nearly came instead of the last token, and often comes next
-            key, but = key_of(place, guessed, zero + 1, zero + GUESS_ORDER), np.int64(place.recent[0])
+            key, but = key_of(place, guessed, as_int(1), as_int(GUESS_ORDER)), as_int(place.recent[0])
         longest = _propose_guesses(found, evidence, find(entries, key), _GUESSES + source * 8, longest, but)
 
     if len(buckets):
-        longest = bool(zero == 0)
+        longest = as_bool(True)
         for index in range(len(ORDERS) - 1, -1, -1):
             seen = recall(buckets, archived, key_of(place, counted, zero, ORDERS[index]))
             longest = _propose_counts(found, evidence, seen, _OLD_COUNTS + index * 6, longest)
-        longest = bool(zero == 0)
+        longest = as_bool(True)
         for source in range(GUESS_ORDER):
             seen = recall(buckets, archived, key_of(place, guessed, zero, GUESS_ORDER - source))
             longest = _propose_guesses(found, evidence, seen, _OLD_GUESSES + source * 8, longest, nothing)
@@ -142,19 +134,17 @@ def gather(
         n = place.length
         bucket = min(n, 4) - 1 + (n > 5) + (n > 8) + (n > 15) + (n > 31) + (n > 63)
         kind = 0 if not is_near(place, place.cursor) else 1 if place.gap else 2
-        _propose(found, evidence, np.int64(text[place.cursor, 0]), _MATCH + bucket * 3 + kind, place.trust)
+        _propose(found, evidence, as_int(text[place.cursor, 0]), _MATCH + bucket * 3 + kind, place.trust)
     if place.anchor and 0 < place.gap <= 8:  # The copying may resume after an insertion or a replacement.
         for skipped in range(min(3, len(text) - place.anchor)):
             feature = _RESUME + skipped * 4 + min(place.gap, 4) - 1
-            _propose(found, evidence, np.int64(text[place.anchor + skipped, 0]), feature, place.trust)
+            _propose(found, evidence, as_int(text[place.anchor + skipped, 0]), feature, place.trust)
 
     for candidate in range(found.count):
         found.chances[candidate] = weights[0, 0]
     for at in range(evidence.count):
         feature = evidence.feature[at]
-        found.chances[evidence.candidate[at]] += (
-            weights[feature, 0] + weights[feature, 1] * evidence.value[at]
-        )
+        found.chances[evidence.candidate[at]] += weights[feature, 0] + weights[feature, 1] * evidence.value[at]
     total = np.float32(1)
     for candidate in range(found.count):
         found.chances[candidate] = math.exp(min(found.chances[candidate], np.float32(60)))

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from anpd.jit import entry, inner
+from anpd.jit import as_int, entry, inner
 
 FOLLOWERS = 8  # kept for each context, strongest first
 
@@ -86,11 +86,11 @@ def count(entries: Entries, found: Record, token: int) -> int:
     used = claim(waiting, key)
     waiting.total += 1
     if waiting.total >= found.weights[FOLLOWERS - 1]:
-        key = extend(~found.key, np.int64(found.ids[FOLLOWERS - 1]))
+        key = extend(~found.key, as_int(found.ids[FOLLOWERS - 1]))
         displaced = find(entries, key)
         used += claim(displaced, key)
         displaced.total = found.weights[FOLLOWERS - 1]
-        promote(found, np.int64(FOLLOWERS - 1), token, np.float64(waiting.total))
+        promote(found, as_int(FOLLOWERS - 1), token, np.float64(waiting.total))
     return used
 
 
@@ -111,7 +111,7 @@ def mix(found: Record, token: int, weight: float) -> None:
     if rank < FOLLOWERS and weight > 0:
         promote(found, rank, token, found.weights[rank] + weight)
     elif weight > found.weights[FOLLOWERS - 1]:
-        promote(found, np.int64(FOLLOWERS - 1), token, weight)
+        promote(found, as_int(FOLLOWERS - 1), token, weight)
 
 
 @inner

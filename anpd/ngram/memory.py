@@ -2,7 +2,6 @@
 
 import os
 import threading
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -27,12 +26,10 @@ class Memory:
     """
 
     def __init__(self, *, max_bytes: int = DEFAULT_BYTES, tokenizer: Any = None) -> None:
-        if isinstance(max_bytes, bool) or not isinstance(max_bytes, Integral):
+        if isinstance(max_bytes, bool) or not isinstance(max_bytes, int | np.integer):
             raise TypeError(f"max_bytes is {max_bytes!r}. Give a whole number of bytes, such as 64 * 2**20.")
         if not LEAST_BYTES <= int(max_bytes) <= MOST_BYTES:
-            raise ValueError(
-                f"max_bytes is {max_bytes}. Give {LEAST_BYTES} to 2**40 bytes, such as 64 * 2**20."
-            )
+            raise ValueError(f"max_bytes is {max_bytes}. Give {LEAST_BYTES} to 2**40 bytes, such as 64 * 2**20.")
         Texts.check_tokenizer(tokenizer)
         self._max_bytes, self._tokenizer = int(max_bytes), tokenizer
         self._vocabulary = fingerprint(tokenizer)
@@ -58,9 +55,7 @@ class Memory:
         memory_file.write(path, contents)
 
     @classmethod
-    def load(
-        cls, path: str | os.PathLike[str], *, max_bytes: int | None = None, tokenizer: Any = None
-    ) -> "Memory":
+    def load(cls, path: str | os.PathLike[str], *, max_bytes: int | None = None, tokenizer: Any = None) -> "Memory":
         """Read what `save` wrote. A file that cannot be used raises ValueError, and says why."""
         contents = memory_file.read(path)
         saved_bytes = min(max(contents.max_bytes, LEAST_BYTES), MOST_BYTES)
@@ -71,22 +66,20 @@ class Memory:
         # A bucket may overflow at this size though it did not at the saved one, and nothing may be lost.
         while True:
             archive.insert(*memory._archive, contents.entries, contents.worth)
-            if np.count_nonzero(memory._archive.buckets["keys"]) >= len(contents.entries) or not memory._grow(
-                0
-            ):
+            if np.count_nonzero(memory._archive.buckets["keys"]) >= len(contents.entries) or not memory._grow(0):
                 return memory
 
     def __repr__(self) -> str:
         size = len(self._archive.buckets) * BUCKET_BYTES
-        return (
-            f"<Memory of {self._clock:,} tokens, in {size / 2**20:.1f} of {self._max_bytes / 2**20:.0f} MiB>"
-        )
+        return f"<Memory of {self._clock:,} tokens, in {size / 2**20:.1f} of {self._max_bytes / 2**20:.0f} MiB>"
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_lock"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _lock=threading.RLock())
+
+    # The drafter and the commands use what follows. It is not public.
 
     def _claim(self, tokenizer: Any, name: str = "This memory") -> None:
         """Tie the memory to a tokenizer's vocabulary, unless it is tied to another."""
@@ -114,10 +107,7 @@ class Memory:
 
     def _reserve(self, slots: int) -> None:
         buckets = self._archive.buckets
-        if (
-            self._used + slots > _LOAD * WAYS * len(buckets)
-            and len(buckets) < self._max_bytes // BUCKET_BYTES
-        ):
+        if self._used + slots > _LOAD * WAYS * len(buckets) and len(buckets) < self._max_bytes // BUCKET_BYTES:
             self._used = int(np.count_nonzero(buckets["keys"]))
             if self._used + slots > 0.8 * _LOAD * WAYS * len(buckets):
                 self._grow(int((self._used + slots) / _LOAD / WAYS))

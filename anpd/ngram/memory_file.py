@@ -60,9 +60,7 @@ def read(path: str | os.PathLike[str]) -> Contents:
         head = file.read(4096)
     if not head:
         raise ValueError(f"{path} is empty. {_RELEARN}")
-    foreign = ValueError(
-        f"{path} is not an anpd memory file. Give a file that Memory.save or `anpd learn` wrote."
-    )
+    foreign = ValueError(f"{path} is not an anpd memory file. Give a file that Memory.save or `anpd learn` wrote.")
     try:
         with safe_open(path, framework="np") as opened:
             metadata = opened.metadata() or {}
@@ -99,9 +97,7 @@ def _number(path: Path, metadata: dict[str, str], name: str) -> int:
 def _check_version(path: Path, metadata: dict[str, str]) -> None:
     version = _number(path, metadata, "version")
     if version > VERSION:
-        raise ValueError(
-            f"{path} has the newer format version {version}, and this anpd reads {VERSION}. Upgrade anpd."
-        )
+        raise ValueError(f"{path} has the newer format version {version}, and this anpd reads {VERSION}. Upgrade anpd.")
     if version < 1:
         raise _damaged(path, "its version is 0")
 

@@ -5,7 +5,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from anpd.jit import inner
+from anpd.jit import as_int, inner
 from anpd.ngram.entries import Entries, Record, extend, find
 
 ORDER = 4  # the longest context that is counted; longer ones are matched against the text
@@ -36,7 +36,7 @@ Text: TypeAlias = NDArray[np.int32]
 def key_of(place: Record, kind: int, start: int, order: int) -> int:
     """The key for `order` tokens, leaving out the latest `start`."""
     for back in range(start, start + order):
-        kind = extend(kind, np.int64(place.recent[back]))
+        kind = extend(kind, as_int(place.recent[back]))
     return kind
 
 
@@ -73,7 +73,7 @@ def search(entries: Entries, text: Text, place: Record) -> None:
     """Move the cursor to the best match just past the anchor or among the latest occurrences."""
     order, position = ORDER, 0
     while order:
-        position = find(entries, key_of(place, np.int64(COUNTED), np.int64(0), order)).last
+        position = find(entries, key_of(place, as_int(COUNTED), as_int(0), order)).last
         if position:
             break
         order -= 1

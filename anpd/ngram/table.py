@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from anpd.draft import DraftTree
-from anpd.jit import entry
+from anpd.jit import as_int, entry
 from anpd.ngram.archive import Archive
 from anpd.ngram.chances import CANDIDATES, EVIDENCE, GUESS_ORDER, PRIORS, Weights, correct, gather, likeliest
 from anpd.ngram.entries import ENTRY, Entries, blend, claim, count, extend, find, rehash, slot_of
@@ -69,9 +69,7 @@ class NgramTable:
         """Keep the model's guesses at each node of a tree whose root stands `behind` the text's last token."""
         root = self._length - 1 - behind
         if not (ids.shape == top.shape and ids.shape[:-1] == (len(tree),) and RECENT <= root < self._length):
-            raise ValueError(
-                f"Guesses of shape {ids.shape} do not fit {len(tree)} nodes, {behind} tokens back."
-            )
+            raise ValueError(f"Guesses of shape {ids.shape} do not fit {len(tree)} nodes, {behind} tokens back.")
         self._reserve(len(tree) * (GUESS_ORDER + 1))
         ids, top = np.ascontiguousarray(ids, np.int64), np.ascontiguousarray(top, np.float32)
         self._used += _recycle(self._entries, self._text, root, tree.tokens, tree.parents, ids, top)
@@ -97,7 +95,7 @@ class NgramTable:
             guesses = self._entries[self._entries["last"] < 0]
             self._memory._take(self._text[self._prompt_start : self._length, 0].astype(np.int64), guesses)
 
-    def _state(self) -> tuple[Entries, ...]:
+    def _state(self) -> tuple[Entries, Text, Entries, Entries, Weights, Entries, Entries, Entries]:
         remembered = _NO_MEMORY if self._memory is None else self._memory._archive
         return self._entries, self._text, *remembered, self.weights, self._places, self._found, self._evidence
 
@@ -132,7 +130,7 @@ def _add(
             correct(weights, found[0], evidence[0], token)
         text[position + at, 0] = token
         for order in range(ORDER + 1 if token != BREAK else 0):
-            key = key_of(place, np.int64(COUNTED), np.int64(0), order)
+            key = key_of(place, as_int(COUNTED), as_int(0), order)
             seen = find(entries, key)
             used += claim(seen, key)
             used += count(entries, seen, token)
@@ -151,10 +149,10 @@ def _recycle(
 ) -> int:
     used = 0
     for node in range(len(tokens)):
-        guessed, skipped, above = np.int64(GUESSED), np.int64(SKIPPED), node
+        guessed, skipped, above = as_int(GUESSED), as_int(SKIPPED), node
         for back in range(GUESS_ORDER + 1):
             if back < GUESS_ORDER:
-                token = tokens[above] if above > 0 else np.int64(text[root + above, 0])
+                token = tokens[above] if above > 0 else as_int(text[root + above, 0])
                 above = parents[above] if above > 0 else above - 1
                 guessed = extend(guessed, token)
                 skipped = extend(skipped, token) if back else skipped
@@ -195,7 +193,7 @@ def _grow(
 
 @entry
 def _locate(entries: Entries, context: Ids) -> int:
-    key = np.int64(COUNTED)
+    key = as_int(COUNTED)
     for back in range(len(context)):
         key = extend(key, context[len(context) - 1 - back])
     return slot_of(entries, key)

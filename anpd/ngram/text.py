@@ -21,9 +21,7 @@ class Texts:
         value = _plain(value)
         several = isinstance(value, np.ndarray) and value.ndim == 2
         if isinstance(value, list) and value:
-            several = (
-                value[0] is None or isinstance(_plain(value[0]), str | list) or np.ndim(_plain(value[0])) > 0
-            )
+            several = value[0] is None or isinstance(_plain(value[0]), str | list) or np.ndim(_plain(value[0])) > 0
         self._rows = [self._checked(row) for row in (value if several else [value])]
 
     def __len__(self) -> int:
@@ -68,9 +66,7 @@ class Texts:
         if ids is None or ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
             odd = next((v for v in row if type(v) is not int), row[0]) if isinstance(row, list) else row
             kind = (
-                f"an array of {odd.dtype}, shaped {odd.shape},"
-                if isinstance(odd, np.ndarray)
-                else type(odd).__name__
+                f"an array of {odd.dtype}, shaped {odd.shape}," if isinstance(odd, np.ndarray) else type(odd).__name__
             )
             raise TypeError(
                 f"{self._name} must be text or a list of token ids, and {kind} is neither. "
@@ -78,9 +74,7 @@ class Texts:
             )
         outside = ids[(ids < 0) | (ids > _LARGEST_ID)]
         if outside.size:
-            raise ValueError(
-                f"{self._name} holds {outside[0]}, which is not a token id. Remove it, or pass text."
-            )
+            raise ValueError(f"{self._name} holds {outside[0]}, which is not a token id. Remove it, or pass text.")
         return ids.astype(np.int64)
 
 
@@ -103,9 +97,7 @@ def fingerprint(tokenizer: Any) -> str:
     size, known = _fingerprints.get(tokenizer, (None, ""))
     if size != tokenizer.vocab_size:
         # Tokens added on top, such as a padding token, change the meaning of no other id.
-        tokens = sorted((index, token) for token, index in tokenizer.get_vocab().items())[
-            : tokenizer.vocab_size
-        ]
+        tokens = sorted((index, token) for token, index in tokenizer.get_vocab().items())[: tokenizer.vocab_size]
         known = hashlib.sha256(json.dumps(tokens).encode()).hexdigest()
         _fingerprints[tokenizer] = tokenizer.vocab_size, known
     return known

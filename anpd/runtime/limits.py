@@ -12,9 +12,7 @@ _POSITION_LIMIT = re.compile(
 _LOCALITY = re.compile(
     r"(\w+_)?(window|chunk|block)(_size|_len|_length)?|floor_scale|local_(attention|radius)|index_\w*(topk|tokens)\w*"
 )
-_PLACEHOLDER = re.compile(
-    r"(?!.*(start|end))\w*(image|img|video|audio|vision|speech|patch)\w*_token_(id|index)"
-)
+_PLACEHOLDER = re.compile(r"(?!.*(start|end))\w*(image|img|video|audio|vision|speech|patch)\w*_token_(id|index)")
 # A sparse indexer's score is exactly 0 where every head's ReLU is. With fewer heads, that is common.
 _TIE_FREE_HEADS = 16
 _WINDOW_SETTINGS = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}

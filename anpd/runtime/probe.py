@@ -49,13 +49,11 @@ class _NoRandomness(TorchDispatchMode):
 class Probe:
     """Each `why_no_` method returns None if the check passed."""
 
-    def __init__(
-        self, state: State, allowed: Callable[[int], bool], vocabulary: int, suspect_rng: bool
-    ) -> None:
+    def __init__(self, state: State, allowed: Callable[[int], bool], vocabulary: int, suspect_rng: bool) -> None:
         self._state, self._suspect_rng = state, suspect_rng
-        self._roots = state.ids[:, -1].tolist()
         draws = (token for token in random.Random(0).choices(range(vocabulary), k=200) if allowed(token))
-        self._tokens = (list(dict.fromkeys(draws)) * 18 or self._roots[:1] * 18)[:18]
+        self._tokens = (list(dict.fromkeys(draws)) * 19 or [0] * 19)[:19]
+        self._roots = self._tokens[-1:] * len(state.ids)  # The real ones may be special, as a pad token is.
         self._tight, self._loose = _TOLERANCES.get(_precision(state.model), _COARSE)
         # In half precision one unlucky tie between experts can spoil a try; a real fault spoils both.
         self._tries = range(2 if self._loose > 1e-3 else 1)
@@ -77,9 +75,7 @@ class Probe:
             if any(passes(attempt) for attempt in self._tries):
                 return None
         except RandomModel:
-            return (
-                "the model draws random numbers in each pass (if it is in training mode, call model.eval())"
-            )
+            return "the model draws random numbers in each pass (if it is in training mode, call model.eval())"
         except (torch.OutOfMemoryError, MemoryError):
             raise  # That says nothing about the model, so it must not become its verdict.
         except Exception as error:
@@ -92,9 +88,7 @@ class Probe:
         # Dynamic layers replace their tensors and never write into them, so the copy can share those.
         caches = [store.decoder_cache(cache), getattr(cache, "cross_attention_cache", None)]
         layers = [layer for part in caches if part is not None for layer in part.layers]
-        dynamic = [
-            layer for layer in layers if type(layer) in versions.ATTENTION_LAYERS and not layer.is_compileable
-        ]
+        dynamic = [layer for layer in layers if type(layer) in versions.ATTENTION_LAYERS and not layer.is_compileable]
         shared = {id(tensor): tensor for layer in dynamic for tensor in (layer.keys, layer.values)}
         kwargs = versions.with_cache(self._state.kwargs, copy.deepcopy(cache, shared))
         runner = make(dataclasses.replace(self._state, kwargs=kwargs))
@@ -107,9 +101,7 @@ class Probe:
         """The three tokens that really follow the root, and six that are rejected."""
         return self._tokens[9 * attempt :][:3], self._tokens[9 * attempt + 3 :][:6]
 
-    def _run(
-        self, runner: PlainRunner, firsts: Sequence[int], rest: Sequence[int], parents: Sequence[int]
-    ) -> Tensor:
+    def _run(self, runner: PlainRunner, firsts: Sequence[int], rest: Sequence[int], parents: Sequence[int]) -> Tensor:
         trees = [DraftTree([first, *rest], [-1, *parents], [1] * (1 + len(rest))) for first in firsts]
         return runner.run(trees, len(trees[0])).to(torch.float32, copy=True)
 
@@ -127,9 +119,7 @@ class Probe:
                 self._trial(PlainRunner) as runner,
                 _NoRandomness() if self._suspect_rng else contextlib.nullcontext(),
             ):
-                self._references[attempt] = torch.cat(
-                    [self._run(runner, ids, (), ()) for ids in columns], dim=1
-                )
+                self._references[attempt] = torch.cat([self._run(runner, ids, (), ()) for ids in columns], dim=1)
         return self._references[attempt]
 
     def _chain_error(self, attempt: int) -> float:
@@ -143,9 +133,7 @@ class Probe:
                 second = self._run(runner, [b] * rows, (), ())
                 runner.keep([[0]] * rows)
                 third = self._run(runner, [c] * rows, junk[3:4], [0])
-            self._chain_errors[attempt] = self._error(
-                attempt, [first[:, 0], first[:, 1], second[:, 0], third[:, 0]]
-            )
+            self._chain_errors[attempt] = self._error(attempt, [first[:, 0], first[:, 1], second[:, 0], third[:, 0]])
         return self._chain_errors[attempt]
 
     def _tree_error(self, make: Callable[[State], PlainRunner], attempt: int) -> float:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from anpd.draft import DraftTree
 from anpd.runtime import masks, store, versions
+from anpd.runtime.replayer import Replayer
 from anpd.runtime.versions import Kwargs
 
 Paths = Sequence[Sequence[int]]
@@ -39,6 +40,7 @@ class PlainRunner:
     """One token a pass on the real cache, just as `generate` does it."""
 
     mode = "plain"
+    steady = True  # whether the last pass cost what the next of its width will
 
     def __init__(self, state: State) -> None:
         self._state = state
@@ -107,9 +109,15 @@ class TreeRunner(PlainRunner):
     mode = "tree"
 
     def __init__(
-        self, state: State, room: int, windows: dict[str, int], compiled: Callable[..., Any] | None = None
+        self,
+        state: State,
+        room: int,
+        windows: dict[str, int],
+        compiled: Callable[..., Any] | None = None,
+        replayer: Replayer | None = None,
     ) -> None:
         super().__init__(state)
+        self._replayer = replayer
         self._call, self._fixed = compiled or state.model, compiled is not None
         self._inputs = state.inputs(state.ids, state.kwargs, 1)
         self._device = self._inputs[state.key("input_ids")].device
@@ -124,9 +132,7 @@ class TreeRunner(PlainRunner):
         # What a node's position id is above its slot: padding and images set the two apart.
         first = self._inputs.get(state.key("position_ids"))
         self._shift = 0 if first is None else first - self._entered
-        self._per_token = [
-            name for name, value in self._inputs.items() if "token_type" in name and value is not None
-        ]
+        self._per_token = [name for name, value in self._inputs.items() if "token_type" in name and value is not None]
         if "logits_to_keep" in self._inputs:
             self._inputs["logits_to_keep"] = 0
         self._store.open()
@@ -140,10 +146,7 @@ class TreeRunner(PlainRunner):
         tokens, places, visible, moves = upload(
             self._device,
             [_filled(tree.tokens.tolist(), width) for tree in trees],
-            [
-                [length + depth for depth in _filled(tree.depths, width)]
-                for tree, length in zip(trees, stored.lengths)
-            ],
+            [[length + depth for depth in _filled(tree.depths, width)] for tree, length in zip(trees, stored.lengths)],
             masks.tail(trees, stored.lengths, width),
             stored.pending,
         )
@@ -151,15 +154,20 @@ class TreeRunner(PlainRunner):
         if self._fixed:
             stored.span.slots = torch.arange(stored.span.end, stored.span.end + width, device=self._device)
             tokens = tokens.clone()  # A view's offset would be compiled in.
-        inputs = {
-            **self._inputs,
-            **{name: self._inputs[name][:, -1:].expand(len(trees), width) for name in self._per_token},
-        }
-        inputs[key("input_ids")], inputs[key("position_ids")] = tokens, places + self._shift
-        inputs[key("attention_mask")] = self._masks.build(
-            stored.span, stored.capacity, visible.bool(), places
-        )
-        return self._call(**inputs, return_dict=True).logits
+        mask = self._masks.build(stored.span, stored.capacity, visible.bool(), places)
+
+        def call(ids: Tensor, positions: Tensor) -> Tensor:
+            inputs = {name: self._inputs[name][:, -1:].expand(ids.shape) for name in self._per_token}
+            inputs |= {key("input_ids"): ids, key("position_ids"): positions, key("attention_mask"): mask}
+            return self._call(**self._inputs | inputs, return_dict=True).logits
+
+        fed = [tokens, places + self._shift]
+        if self._replayer is None:
+            return call(*fed)
+        all_masks = list(mask.values()) if isinstance(mask, dict) else [mask]
+        logits = self._replayer.run(call, fed, all_masks, stored.span.shortest - self._entered)
+        self.steady = self._replayer.steady
+        return logits
 
     def keep(self, paths: Paths) -> None:
         self._store.keep(paths)

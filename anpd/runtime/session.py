@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch import Tensor
 from anpd.kernels.choice import Chooser
 from anpd.runtime import probe, store, twin, versions
 from anpd.runtime.limits import Limits
+from anpd.runtime.replayer import Replayer, Standing
 from anpd.runtime.runners import ChainRunner, PlainRunner, State, TreeRunner
 from anpd.runtime.tuning import Tuning
 from anpd.runtime.versions import Kwargs
@@ -20,10 +21,16 @@ from anpd.runtime.versions import Kwargs
 _MARGIN = 2  # Some models count positions from 2, so theirs run out that much early.
 _FAR = 1 << 40
 
-# For each model and kind of call: why it may not take trees, and why not chains either.
-_verdicts: weakref.WeakKeyDictionary[Any, dict[Hashable, tuple[str | None, str | None]]] = (
-    weakref.WeakKeyDictionary()
-)
+
+@dataclass(frozen=True)
+class _Verdict:
+    no_tree: str | None
+    no_chain: str | None
+    replays: Standing = dataclasses.field(default_factory=Standing)
+
+
+# For each model and kind of call.
+_verdicts: weakref.WeakKeyDictionary[Any, dict[Any, _Verdict]] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -46,6 +53,7 @@ class Session:
             self._compiled = model  # On a CPU our kernels do better than the user's compiled pass.
         self._twin = twin.Twin(model, Tuning(self.chooser))
         self._vocabulary = 0
+        self._pad = getattr(model.config.get_text_config(decoder=True), "pad_token_id", None)
 
     @property
     def cache(self) -> Any:
@@ -60,9 +68,7 @@ class Session:
         if kwargs.get("logits_to_keep") == 1 and self._config.prefill_chunk_size is None:
             kwargs["logits_to_keep"] = wanted
         before = _random_state(self._original.device)
-        outputs = versions.prefill(
-            self._original if self._compiled else self._twin.model, ids, self._config, kwargs
-        )
+        outputs = versions.prefill(self._original if self._compiled else self._twin.model, ids, self._config, kwargs)
         self._suspect_rng = not torch.equal(before, _random_state(self._original.device))
         self._twin.sync()
         if "logits_to_keep" in kwargs:
@@ -85,7 +91,8 @@ class Session:
         length = int(self.cache.get_seq_length()) if store.attention_layers(self.cache) else ids.shape[1] - 1
         room, reason = self._room(state, length)
         if room < 2 or left < 2:
-            return plain(reason if room < 2 else "the answer was too short to draft for", 1)
+            tokens = left if room < -_MARGIN else 1  # Beyond a limit that is never passed, it is plain to the end.
+            return plain(reason if room < 2 else "the answer was too short to draft for", tokens)
 
         windows, horizon, no_tree = self._tree_rules(state, length)
         tree = functools.partial(TreeRunner, windows=windows)
@@ -95,19 +102,19 @@ class Session:
             if room < probe.ROOM:
                 return plain(reason, room)
             with twin.attributes_restored(self._original):
-                verdicts[key] = self._probe(state, tree, no_tree)
-        no_tree, no_chain = verdicts[key]
+                verdicts[key] = _Verdict(*self._probe(state, tree, no_tree))
+        no_tree, no_chain = verdicts[key].no_tree, verdicts[key].no_chain
         if no_tree is None:
             room = min(room, horizon - length)
             compiled = self._compiled if room >= left + self._widest else None
-            runner = tree(state, room=min(room, left + self._widest), compiled=compiled)
+            replayer = None
+            if self.chooser.native and compiled is None:
+                replayer = Replayer(verdicts[key].replays, self._twin.is_watched, min(room, left))
+            runner = tree(state, room=min(room, left + self._widest), compiled=compiled, replayer=replayer)
             return Stretch(runner, min(room, left), room, None, compiled is not None)
         if no_chain is None:
             # Models that count positions from the ids skip a pad token within a pass, and not one in the cache.
-            pad = getattr(self._original.config.get_text_config(decoder=True), "pad_token_id", None)
-            return Stretch(
-                ChainRunner(state, min(room, left)), min(room, left), room, no_tree, last_token=pad
-            )
+            return Stretch(ChainRunner(state, min(room, left)), min(room, left), room, no_tree, last_token=self._pad)
         return plain(no_chain)
 
     def end(self, stretch: Stretch, tokens: int | None) -> None:
@@ -127,7 +134,7 @@ class Session:
             length if positions is None else int(positions[..., -1].max()),
         }
         if self._limits.restless_from is not None and max(counts) >= self._limits.restless_from - _MARGIN:
-            return 0, f"past {self._limits.restless_from} tokens the model's rope changes with every token"
+            return -_FAR, f"past {self._limits.restless_from} tokens the model's rope changes with every token"
         rooms = [
             (limit - _MARGIN - count, f"the model's positions end or change at {limit} tokens")
             for limit in self._limits.switches
@@ -135,18 +142,11 @@ class Session:
             if count <= limit
         ]
         if ties := self._limits.ties_from:  # topk breaks a tie by how many scores the pass has.
-            rooms.append(
-                (ties - length, f"past {ties} tokens the model's indexer breaks ties anew in every pass")
-            )
+            rooms.append((ties - length, f"past {ties} tokens the model's indexer breaks ties anew in every pass"))
         layers = store.decoder_cache(self.cache).layers
-        ends = [
-            layer.max_cache_len
-            for layer in layers
-            if hasattr(layer, "max_cache_len") and not layer.is_sliding
-        ]
+        ends = [layer.max_cache_len for layer in layers if hasattr(layer, "max_cache_len") and not layer.is_sliding]
         if ends and (
-            store.other_layers(self.cache)
-            or min(ends) < length + self._config.max_length - state.ids.shape[1]
+            store.other_layers(self.cache) or min(ends) < length + self._config.max_length - state.ids.shape[1]
         ):
             rooms.append((min(ends) - length, f"the static cache ends at {min(ends)} tokens"))
         return min(rooms, default=(_FAR, ""))
@@ -180,7 +180,7 @@ class Session:
             f"past {horizon} tokens the model's {setting} rules out a tree mask" if near else None,
         )
 
-    def _kind_of_call(self, state: State, length: int, no_tree: str | None) -> Hashable:
+    def _kind_of_call(self, state: State, length: int, no_tree: str | None) -> tuple[Any, ...]:
         """Everything that a verdict may depend on."""
         model = self._original
         bounds = (*self._limits.switches, *self._limits.localities.values())
@@ -208,7 +208,7 @@ class Session:
         try:
             check = probe.Probe(
                 dataclasses.replace(state, model=quiet.model),
-                self.may_draft,
+                lambda token: self.may_draft(token) and token != self._pad,
                 self._vocabulary,
                 self._suspect_rng,
             )

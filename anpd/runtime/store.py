@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import Cache, DynamicLayer, EncoderDecoderCache
 
 from anpd.kernels import slots
-from anpd.runtime import versions
+from anpd.runtime import tape, versions
 
 Move = tuple[int, int, int]  # row, source slot, target slot
 
@@ -35,9 +35,7 @@ def other_layers(cache: Any) -> list[Any]:
     """The layers with state of another kind, which must roll themselves back."""
     layers = decoder_cache(cache).layers
     stateless = (*versions.ATTENTION_LAYERS, StoredLayer)
-    return [
-        layer for layer in layers if type(layer) not in stateless and type(layer).__name__ != "DummyLayer"
-    ]
+    return [layer for layer in layers if type(layer) not in stateless and type(layer).__name__ != "DummyLayer"]
 
 
 def why_no_rollback(cache: Any, padded: bool) -> str | None:
@@ -53,9 +51,7 @@ def why_no_rollback(cache: Any, padded: bool) -> str | None:
             return f"the cache's {type(layer).__name__} cannot be rolled back"
         # Its mask may slide over the padding by the pass and not by the token, long after the probe.
         if padded and getattr(layer, "is_sliding", False) and type(layer).__module__ != Cache.__module__:
-            return (
-                f"the cache's {type(layer).__name__} has a window of its own kind, and the prompt is padded"
-            )
+            return f"the cache's {type(layer).__name__} has a window of its own kind, and the prompt is padded"
     return None
 
 
@@ -87,9 +83,7 @@ class StoredLayer(DynamicLayer):
         self.offset, self._entered = span.end - held, span.end
         self.buffers = [real.keys[:, :, :held], real.values[:, :, :held]]
         if fixed:  # One mask then fits every layer.
-            self.buffers = [
-                torch.nn.functional.pad(b, (0, 0, self.offset, capacity - span.end)) for b in self.buffers
-            ]
+            self.buffers = [torch.nn.functional.pad(b, (0, 0, self.offset, capacity - span.end)) for b in self.buffers]
             self.offset = 0
             for buffer in self.buffers:
                 torch._dynamo.mark_static_address(buffer)
@@ -106,37 +100,42 @@ class StoredLayer(DynamicLayer):
 
     @property
     def keys(self) -> Tensor:
-        return self.buffers[0][:, :, : self.span.end - self.offset]
+        return self.buffers[0][:, :, : self._end() - self.offset]
 
     @property
     def values(self) -> Tensor:
-        return self.buffers[1][:, :, : self.span.end - self.offset]
+        return self.buffers[1][:, :, : self._end() - self.offset]
 
-    def update(
-        self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
-    ) -> tuple[Tensor, Tensor]:
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        if self.span.slots is None and (recorder := tape.recording()):
+            return recorder.update(self._update, key_states, value_states)
+        return self._update(key_states, value_states)
+
+    def _update(self, key_states: Tensor, value_states: Tensor) -> tuple[Tensor, Tensor]:
         (keys, values), span = self.buffers, self.span
         if span.slots is not None:
-            return keys.index_copy_(2, span.slots, key_states), values.index_copy_(
-                2, span.slots, value_states
-            )
+            return keys.index_copy_(2, span.slots, key_states), values.index_copy_(2, span.slots, value_states)
         start, end, width = span.start(self.window) - self.offset, span.end - self.offset, key_states.shape[2]
         keys.narrow(2, end, width).copy_(key_states)
         values.narrow(2, end, width).copy_(value_states)
         return keys.narrow(2, start, end + width - start), values.narrow(2, start, end + width - start)
 
     def get_seq_length(self) -> Any:
-        return self.span.end if self.span.slots is None else self.span.slots[0]
+        return self._end() if self.span.slots is None else self.span.slots[0]
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         start = self.span.start(self.window)
-        return self.span.end + query_length - start, start
+        return self._end() + query_length - start, start
+
+    def _end(self) -> int:
+        """The length, for a model that asks. What it does with the number cannot be replayed."""
+        if self.span.slots is None and (recorder := tape.recording()):
+            recorder.spoilt = True
+        return self.span.end
 
     def hand_back(self, length: int) -> None:
         if length > self._entered:
-            self.real.update(
-                *(b[:, :, self._entered - self.offset : length - self.offset] for b in self.buffers)
-            )
+            self.real.update(*(b[:, :, self._entered - self.offset : length - self.offset] for b in self.buffers))
         self.buffers = []
 
 
@@ -151,6 +150,8 @@ class Store:
         self.span = Span(length, length)
         self.capacity = _round_up(length + room, 256) if fixed else _round_up(length + min(room, 256), 64)
         self._stored = {i: StoredLayer(layer, self.span, self.capacity, fixed) for i, layer in real.items()}
+        self._buffers: list[tuple[Tensor, int]] = []
+        self._mover: slots.Mover | None = None
         self.pending: list[Move] = []  # Moves wait for the next pass, so as to share its one transfer.
         self._index_buffers()
 
@@ -187,9 +188,7 @@ class Store:
                 layer.hand_back(length)
 
     def _index_buffers(self) -> None:
-        self._buffers = [
-            (buffer, layer.offset) for layer in self._stored.values() for buffer in layer.buffers
-        ]
+        self._buffers = [(buffer, layer.offset) for layer in self._stored.values() for buffer in layer.buffers]
         readable = self._native and self._buffers and slots.Mover.can_read(self._buffers)
         self._mover = slots.Mover(self._buffers) if readable else None
 

@@ -19,6 +19,7 @@ from transformers.models.llama import modeling_llama as llama
 from anpd.kernels import attention, linear, rowwise
 from anpd.kernels.choice import NARROW, Chooser
 from anpd.kernels.launch import dense
+from anpd.runtime import tape
 from anpd.runtime.twin import Forward, has_hooks
 
 _SILU = (nn.SiLU, type(ACT2FN["silu"]))
@@ -28,12 +29,7 @@ _ATTENTION_EXTRAS = ("position_bias", "softcap", "s_aux", "head_mask")
 def _same_code(function: Any, known: Any) -> bool:
     """Whether `function` is a copy of transformers' own `known`, which nobody has patched."""
     ours, theirs = (getattr(f, "__code__", None) for f in (function, known))
-    if (
-        ours is None
-        or theirs is None
-        or hasattr(function, "__wrapped__")
-        or theirs.co_filename != llama.__file__
-    ):
+    if ours is None or theirs is None or hasattr(function, "__wrapped__") or theirs.co_filename != llama.__file__:
         return False
     return _outline(ours) == _outline(theirs)
 
@@ -86,9 +82,7 @@ class Tuning:
         return weight is not None and dense(weight, weight.dtype) and weight.dim() == 2 and weight.numel() > 0
 
     def _is_plain_gate(self, mlp: Any) -> bool:
-        plain = all(
-            self._is_plain_linear(part) and part.bias is None for part in (mlp.gate_proj, mlp.up_proj)
-        )
+        plain = all(self._is_plain_linear(part) and part.bias is None for part in (mlp.gate_proj, mlp.up_proj))
         return plain and type(mlp.act_fn) in _SILU and "forward" not in vars(mlp.act_fn)
 
     def _on_lanes(self, module: nn.Linear) -> Forward:
@@ -157,23 +151,17 @@ class Tuning:
         **kwargs: Any,
     ) -> tuple[Tensor, None]:
         mask, out = attention_mask, None
-        usual = not (
-            args or kwargs.get("dropout") or any(kwargs.get(k) is not None for k in _ATTENTION_EXTRAS)
-        )
+        usual = not (args or kwargs.get("dropout") or any(kwargs.get(k) is not None for k in _ATTENTION_EXTRAS))
         if usual and query.dim() == key.dim() == 4:
             _, heads, tokens, size = query.shape
             scale = size**-0.5 if kwargs.get("scaling") is None else kwargs["scaling"]
-            causal = (
-                getattr(module, "is_causal", True) if kwargs.get("is_causal") is None else kwargs["is_causal"]
-            )
+            causal = getattr(module, "is_causal", True) if kwargs.get("is_causal") is None else kwargs["is_causal"]
             wide = tokens > NARROW
             if isinstance(scale, float) and self._chooser.attention(query, key, wide):
-                out = attention.attention(
+                out = (tape.recording() or attention).attention(
                     query, key, value, mask, scale, tokens > 1 and mask is None and causal
                 )
-            shared_mask = (
-                isinstance(mask, torch.Tensor) and mask.dim() == 4 and mask.shape[1:3] == (1, tokens)
-            )
+            shared_mask = isinstance(mask, torch.Tensor) and mask.dim() == 4 and mask.shape[1:3] == (1, tokens)
             if out is None and not wide and shared_mask and heads > key.shape[1] == value.shape[1]:
                 out = attention.folded(query, key, value, mask, scale)
         if out is None:

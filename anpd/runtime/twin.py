@@ -34,6 +34,15 @@ def _has_compiled_forward(module: nn.Module) -> bool:
     return bound and inspect.unwrap(inside.__func__) is inspect.unwrap(type(module).forward)  # type: ignore[union-attr]
 
 
+def _is_from_a_library(forward: Any) -> bool:
+    # Not `__module__`, which a patch made with `functools.wraps` copies.
+    home = getattr(forward, "__globals__", {}).get("__name__", "")
+    inside = getattr(forward, "__wrapped__", None)
+    return home.startswith(("torch.", "transformers.", "peft.", "kernels.")) and (
+        not inside or _is_from_a_library(inside)
+    )
+
+
 @contextlib.contextmanager
 def attributes_restored(model: nn.Module) -> Iterator[None]:
     """Undo what passes assign to the modules: a recurrent model may keep its state there."""
@@ -52,9 +61,15 @@ class Twin:
     def __init__(self, original: Any, tune: Tuner, muted: bool = False) -> None:
         self.altering_hooks: set[int] = set()  # ids of the hooks seen to change what passes through them
         self._tune, self._muted = tune, muted
+        self._hooks = [nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks]
+        self._foreign = False
         self._decoder = original.get_decoder()
         self._copies: dict[int, tuple[nn.Module, nn.Module, dict[str, Any]]] = {}
         self.model: Any = self._copy(original, inside=False)
+
+    def is_watched(self) -> bool:
+        """Whether a pass runs code of the user's, which has to run in every pass."""
+        return self._foreign or any(self._hooks)
 
     def sync(self) -> None:
         """Some models keep state in attributes. Hand it to the original, where plain decoding leaves it."""
@@ -76,6 +91,7 @@ class Twin:
         aside = not inside and isinstance(module, PreTrainedModel) and self._decoder not in module.modules()
         # A forward of its own, as offloading installs, is bound to the original. Encoders run only once.
         wrapped = "forward" in vars(module) and not _has_compiled_forward(module)
+        self._foreign |= not aside and (wrapped or not _is_from_a_library(type(module).forward))
         if aside or wrapped or isinstance(module, torch.jit.ScriptModule):
             return module
 
@@ -86,6 +102,7 @@ class Twin:
         state["_modules"] = {name: self._copy(child, inside) for name, child in module._modules.items()}
         state.update(state["_modules"])  # spares each lookup the trip through Module.__getattr__
         for name in _HOOKS:
+            self._hooks.append(getattr(module, name))
             state[name] = _LiveHooks(getattr(module, name), functools.partial(self._fire, module))
         if forward := self._tune(module, copy):
             state["forward"] = forward

@@ -32,8 +32,7 @@ def is_users(cache: Any) -> bool:
 
 
 _MARKS_USER_CACHES = (
-    "_is_user_defined"
-    in inspect.unwrap(generation.GenerationMixin._prepare_cache_for_generation).__code__.co_names
+    "_is_user_defined" in inspect.unwrap(generation.GenerationMixin._prepare_cache_for_generation).__code__.co_names
 )
 
 
@@ -80,7 +79,5 @@ def stop_recording(layer: Any) -> None:
 
 
 def generate_output(encoder_decoder: bool, cache: Any, **fields: Any) -> Any:
-    kind = (
-        generation.GenerateEncoderDecoderOutput if encoder_decoder else generation.GenerateDecoderOnlyOutput
-    )
+    kind = generation.GenerateEncoderDecoderOutput if encoder_decoder else generation.GenerateDecoderOnlyOutput
     return kind(**fields, **{CACHE_NAME: cache})

@@ -5,20 +5,14 @@ from collections.abc import Callable, Sequence
 from anpd.draft import DraftTree
 
 
-def admit(
-    tree: DraftTree, nodes: int, depth: int, allowed: Callable[[int], bool], branching: bool
-) -> DraftTree:
+def admit(tree: DraftTree, nodes: int, depth: int, allowed: Callable[[int], bool], branching: bool) -> DraftTree:
     """The part of a draft that a pass may check."""
     tokens = tree.tokens.tolist()
-    tree = tree.without(
-        {n for n in range(1, len(tokens)) if tree.depths[n] > depth or not allowed(tokens[n])}
-    )
+    tree = tree.without({n for n in range(1, len(tokens)) if tree.depths[n] > depth or not allowed(tokens[n])})
     return (tree if branching else tree.best_chain()).first(nodes)
 
 
-def walk(
-    trees: Sequence[DraftTree], pick: Callable[[list[int]], Sequence[int] | None], paths: list[list[int]]
-) -> None:
+def walk(trees: Sequence[DraftTree], pick: Callable[[list[int]], Sequence[int] | None], paths: list[list[int]]) -> None:
     """Walk down all trees in step, for as long as every row's pick is a child of its node.
 
     `pick(nodes)` decides the token after each row's node, once for each token and in order, or returns None

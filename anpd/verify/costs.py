@@ -26,18 +26,16 @@ class Costs:
         shape = _SHAPE * np.minimum.outer(doublings, doublings) + _BUMPS * np.eye(len(logs))
         shape += _TREND * np.outer(logs, logs)
         self._step = _DRIFT + _AGEING * shape
-        self._mean = like._mean if like else _GROWTH * logs
-        self._covariance = like._covariance + 0.03 * shape if like else shape
-        self._last = like._last if like else 0
+        self._mean: np.ndarray = like._mean if like else _GROWTH * logs
+        self._covariance: np.ndarray = like._covariance + 0.03 * shape if like else shape
+        self._last: int = like._last if like else 0
 
     def hoped(self) -> list[float]:
         """For each width, the least that its log cost may plausibly be, beside the last pass's."""
         covariance, last = self._covariance, self._last
         doubt = np.sqrt(np.abs(covariance.diagonal() + covariance[last, last] - 2 * covariance[last]))
         first, *others = (self._mean - _OPTIMISM * doubt).tolist()
-        floor = (
-            float(self._mean[0]) + 0.04
-        )  # No draft makes a pass cheaper, and a tiny gain is not worth a try.
+        floor = float(self._mean[0]) + 0.04  # No draft makes a pass cheaper, and a tiny gain is not worth a try.
         return [first, *(max(cost, floor) for cost in others)]
 
     def learn(self, width: int, seconds: float, afresh: bool) -> None:

@@ -14,12 +14,19 @@ COMPILED_WIDTHS = (1, 4, 16, 32, 64)  # few, as each is compiled
 class Sizer:
     """Chooses widths for one stretch of one call. `table` keeps the costs for later calls; None uses no clock."""
 
-    def __init__(self, widths: Sequence[int], table: dict[int, Costs] | None, warm_up: bool = False) -> None:
+    def __init__(
+        self,
+        widths: Sequence[int],
+        table: dict[int, Costs] | None,
+        warm_up: bool = False,
+        novelty: float = 0.0,
+    ) -> None:
         self._widths, self._table = widths, table
         self._costs = Costs(widths)
         self._cold = set(widths) if warm_up else set()  # widths whose next pass will include compiling
         self._last = self._passes = 0
         self._afresh = True
+        self._novelty = dict.fromkeys(widths, novelty)  # log cost of setting a width up, spread over its uses
         self._expected = self._promised = self._delivered = 0.0
 
     def ceiling(self) -> int:
@@ -34,7 +41,7 @@ class Sizer:
         for width, cost in zip(self._widths, self._costs_at(context).hoped()):
             if width > widest:
                 break
-            worth = math.log1p(honesty * gains[min(width, len(gains)) - 1]) - cost
+            worth = math.log1p(honesty * gains[min(width, len(gains)) - 1]) - cost - self._novelty[width]
             if worth > best_worth:
                 best, best_worth = width, worth
             if width >= len(gains):
@@ -42,13 +49,14 @@ class Sizer:
         self._expected = gains[min(best, len(gains)) - 1]
         return best
 
-    def record(self, width: int, seconds: float, accepted: float) -> None:
+    def record(self, width: int, seconds: float | None, accepted: float) -> None:
         self._promised = self._promised * 0.97 + self._expected
         self._delivered = self._delivered * 0.97 + accepted
         self._last, self._passes = width, self._passes + 1
+        self._novelty[width] = 0
         if self._passes == 1 or width in self._cold:  # The first pass allocates.
             self._cold.discard(width)
-        elif self._table is not None:
+        elif self._table is not None and seconds is not None:
             self._costs.learn(width, seconds, self._afresh)
             self._afresh = False
 

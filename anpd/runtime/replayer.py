@@ -1,0 +1,51 @@
+"""Decide when a pass is recorded or replayed, and prove once for a model that a replay is the same."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from anpd.runtime.tape import Tape
+
+_MOST_TAPES = 8
+_WORTH_RECORDING = 20  # tokens still to come; recording costs about as much as four replays save
+
+
+@dataclass
+class Standing:
+    """Whether a kind of call can be replayed. None until a replay has been compared with a real pass."""
+
+    faithful: bool | None = None
+
+
+class Replayer:
+    def __init__(self, standing: Standing, is_watched: Callable[[], bool], tokens: int) -> None:
+        self._standing, self._is_watched, self._tokens = standing, is_watched, tokens
+        self._tapes: dict[int, Tape] = {}
+        self.steady = True  # whether the last pass cost what the next of its width will
+
+    def run(self, call: Callable[..., Tensor], fed: list[Tensor], masks: list[Tensor], done: int) -> Tensor:
+        """`call(*fed)`, after `done` tokens. The first of `fed` is the token ids."""
+        standing, width = self._standing, fed[0].shape[1]
+        self.steady = standing.faithful is False or self._is_watched()
+        if self.steady:
+            return call(*fed)
+        if tape := self._tapes.get(width):
+            result = tape.replay(fed, masks)
+            self.steady = standing.faithful is True
+            if self.steady:
+                return result
+            real = call(*fed)
+            standing.faithful = torch.equal(result, real)
+            return real
+        if len(self._tapes) >= _MOST_TAPES or self._tokens - done < _WORTH_RECORDING:
+            self.steady = not self._tapes
+            return call(*fed)
+        tape = Tape()
+        result = tape.record(call, fed, masks, strict=standing.faithful is None)
+        if tape.spoilt:
+            standing.faithful = False
+        else:
+            self._tapes[width] = tape
+        return result

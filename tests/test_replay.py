@@ -1,0 +1,95 @@
+"""Recorded passes give what real passes give, or are not replayed."""
+
+import pytest
+import torch
+import transformers
+import zoo
+from zoo import build, compare, prompt
+
+from anpd import NGramAssistant
+from anpd.runtime.tape import Tape
+
+EVERYTHING = {"return_dict_in_generate": True, "output_logits": True}
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    monkeypatch.setenv("ANPD_KERNELS", "lanes")
+    calls, replay = [], Tape.replay
+    monkeypatch.setattr(Tape, "replay", lambda *args: calls.append(None) or replay(*args))
+    return calls
+
+
+@pytest.mark.parametrize("lengths", [(24,), (24, 7)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", ["llama", "qwen3", "gemma3_text", "gpt2", "phi3"])
+def test_a_replay_is_the_real_pass_bit_for_bit(name, dtype, lengths, replays):
+    model, assistant = (
+        build(name, dtype, max_position_embeddings=512, n_positions=512),
+        NGramAssistant(draft_tokens=7),
+    )
+    options = prompt(lengths) | EVERYTHING | {"max_new_tokens": 330, "assistant": assistant}  # The buffers grow.
+    with model.register_forward_hook(lambda *_: None):
+        real = model.generate(**options)
+    assert not replays, "a hook has to fire in every pass"
+    zoo.assert_same(model.generate(**options), real, tolerance=0)
+    zoo.assert_speculated(assistant.stats)
+    assert len(replays) > assistant.stats.passes / 2
+
+
+def test_under_inference_mode(replays):
+    with torch.inference_mode():
+        compare(build(dtype=torch.float32), max_new_tokens=100, **EVERYTHING)
+    assert len(replays) > 5
+
+
+def test_a_hook_added_in_mid_call_fires_from_then_on(replays):
+    model, fired, assistant = build(dtype=torch.float32), [], NGramAssistant(draft_tokens=0)
+
+    def attach(ids, scores):
+        if ids.shape[1] == 24 + 30:
+            model.model.layers[1].mlp.up_proj.register_forward_hook(lambda *_: fired.append(None))
+        return scores
+
+    model.generate(**prompt(), max_new_tokens=48, logits_processor=[attach], assistant=assistant)
+    assert len(replays) == 29 and len(fired) == 17
+
+
+def test_the_users_own_forward_runs_in_every_pass(replays):
+    calls = []
+
+    class Counting(transformers.activations.SiLUActivation):
+        def forward(self, x):
+            calls.append(None)
+            return super().forward(x)
+
+    model = build(dtype=torch.float32)
+    model.model.layers[0].mlp.act_fn = Counting()
+    _, plain, _ = compare(model)
+    calls.clear()
+    assistant = zoo.oracle(plain[:, 24:])
+    model.generate(**prompt(), max_new_tokens=48, assistant=assistant)
+    assert not replays and len(calls) == assistant.stats.passes
+
+
+@pytest.mark.parametrize(
+    "read", [torch.Tensor.item, torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.nonzero, None]
+)
+def test_reading_a_value_or_a_mask_spoils_a_tape(read):
+    mask, tape = torch.ones(3), Tape()
+    tape.record(lambda x: x + mask if read is None else (read(x.sum()), x)[1], [torch.ones(3)], [mask], strict=True)
+    assert tape.spoilt
+
+
+def test_a_tape_follows_its_inputs_through_views_and_reused_buffers():
+    def work(x):
+        for _ in range(3):
+            low, high = (x * 2).chunk(2)
+            x = torch.cat((high.flip(0), low)).add_(x) + x.max(0).values
+        return x
+
+    tape = Tape()
+    tape.record(work, [torch.zeros(6)], [], strict=True)
+    assert not tape.spoilt
+    for x in torch.randn(3, 6, generator=torch.Generator().manual_seed(0)):
+        assert torch.equal(tape.replay([x], []), work(x))
