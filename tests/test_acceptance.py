@@ -78,17 +78,13 @@ batches = st.integers(1, 3).flatmap(
 
 @given(st.integers(), batches, st.integers(1, 25))
 def test_any_trees_give_the_tokens_of_greedy_decoding(model, drafts, length):
-    assert decode_with_drafts(model, drafts, length, None)[0] == decode_plainly(
-        model, len(drafts[0]), length, None
-    )
+    assert decode_with_drafts(model, drafts, length, None)[0] == decode_plainly(model, len(drafts[0]), length, None)
 
 
 @given(st.integers(), batches, st.integers(1, 25), st.integers())
 def test_any_trees_give_the_tokens_and_random_state_of_seeded_sampling(model, drafts, length, seed):
     ours, theirs = random.Random(seed), random.Random(seed)
-    assert decode_with_drafts(model, drafts, length, ours)[0] == decode_plainly(
-        model, len(drafts[0]), length, theirs
-    )
+    assert decode_with_drafts(model, drafts, length, ours)[0] == decode_plainly(model, len(drafts[0]), length, theirs)
     assert ours.getstate() == theirs.getstate()
 
 

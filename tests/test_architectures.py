@@ -26,7 +26,8 @@ def test_tokens_logits_and_cache_are_those_of_plain_decoding(name, dtype, monkey
 
 @pytest.mark.parametrize("name", ZOO)
 def test_padded_batches(name):
-    model = zoo.shared(name, torch.float32 if name == "bloom" else torch.float64)
+    # In float64 two of them make NaN of padding, without us too.
+    model = zoo.shared(name, torch.float32 if name in ("bloom", "mpt") else torch.float64)
     compare(model, zoo.inputs_for(model, (24, 9, 17)), speculates=ZOO[name][0] != "plain")
 
 
@@ -105,9 +106,7 @@ def llava():
         text_config={"model_type": "llama", **zoo.SIZES},
         image_token_index=63,
     )
-    return transformers.LlavaForConditionalGeneration(config), {
-        "pixel_values": torch.randn(1, 3, 8, 8).double()
-    }
+    return transformers.LlavaForConditionalGeneration(config), {"pixel_values": torch.randn(1, 3, 8, 8).double()}
 
 
 def qwen2_vl():
@@ -185,3 +184,15 @@ def test_dropout_in_training_mode_decodes_plainly():
     *_, stats = compare(build("gpt2").train(), speculates=False)
     assert stats.mode == "plain" and "model.eval()" in stats.reason
     assert compare(build("llama").train())[2].mode == "tree"  # It has no dropout.
+
+
+def test_positions_that_are_counted_from_the_ids_skip_pad_tokens():
+    model = build("m2m_100")
+    script = [5, 0, 7, 8, 0, 0, 9, 10, 11] * 5
+    compare(model, prefix_allowed_tokens_fn=lambda _, ids: [script[len(ids)]], max_new_tokens=40, **EVERYTHING)
+
+
+def test_state_kept_in_the_modules_is_not_moved_by_the_probe():
+    sizes = zoo.SIZES | {"num_hidden_layers": 3, "lru_width": 32, "attention_window_size": 128}
+    config = transformers.RecurrentGemmaConfig(**sizes)
+    assert compare(zoo.enliven(transformers.RecurrentGemmaForCausalLM(config)), speculates=False)[2].mode == "plain"

@@ -69,9 +69,7 @@ def test_a_prediction_in_any_form(model, form):
     ids[50:53] = 5
     text = tokenizer.decode(ids)
     value = {"list": ids.tolist(), "tensor": ids, "row": ids[None], "array": ids.numpy()}.get(form, text)
-    assistant = NGramAssistant(
-        draft_tokens=15, prediction=value, tokenizer=tokenizer if form == "text" else None
-    )
+    assistant = NGramAssistant(draft_tokens=15, prediction=value, tokenizer=tokenizer if form == "text" else None)
     assert_same(run(model, assistant, tokenizer=tokenizer if "later" in form else None, **options), plain)
     zoo.assert_speculated(assistant.stats)
     assert assistant.stats.passes <= 16

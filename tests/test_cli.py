@@ -1,4 +1,6 @@
+import io
 import json
+import re
 import sys
 import textwrap
 
@@ -6,6 +8,7 @@ import pytest
 import torch
 import zoo
 
+from anpd import Memory
 from anpd.cli import contenders
 from anpd.cli.generate import Printer
 from anpd.cli.main import main
@@ -16,6 +19,10 @@ PROMPTS = [
     {"category": "café", "prompt": "one two\u2028one two"},
     {"category": "[red]\x1b[2J", "prompt": "three"},
 ]
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role }}.{{ m.content }}.{% endfor %}"
+    "{% if add_generation_prompt %}assistant.{% endif %}"
+)
 LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in PROMPTS)
 
 
@@ -23,8 +30,19 @@ LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in PROM
 def folder(tmp_path_factory):
     path = tmp_path_factory.mktemp("model")
     zoo.build(dtype=torch.float32, max_position_embeddings=2048).save_pretrained(path)
-    zoo.tokenizer().save_pretrained(path)
+    tokenizer = zoo.tokenizer()
+    tokenizer.chat_template = TEMPLATE
+    tokenizer.save_pretrained(path)
     return str(path)
+
+
+def plain_answer(turns, tokens):
+    tokenizer = zoo.tokenizer()
+    inputs = tokenizer.apply_chat_template(
+        turns, chat_template=TEMPLATE, add_generation_prompt=True, return_tensors="pt"
+    )
+    ids = zoo.build(dtype=torch.float32).generate(**inputs, max_new_tokens=tokens)
+    return tokenizer.decode(ids[0, -tokens:], skip_special_tokens=True)
 
 
 @pytest.fixture
@@ -37,10 +55,7 @@ def prompts(tmp_path):
 @pytest.mark.parametrize(
     "data",
     [
-        *(
-            LINES.encode(code)
-            for code in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-16-le", "utf-32")
-        ),
+        *(LINES.encode(code) for code in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-16-le", "utf-32")),
         LINES.replace("\n", "\r\n\r\n").encode(),
         LINES.replace("\n", "\r").encode(),
         LINES.replace("\n", "\n\ufeff").encode(),
@@ -82,10 +97,7 @@ def test_the_built_in_prompts_cover_eight_categories():
 @pytest.mark.parametrize("extra", [[], ["--temperature", "0.3", "--only", "anpd"], ["--batch-size", "2"]])
 def test_bench(folder, prompts, tmp_path, capsys, extra):
     saved = tmp_path / "out.json"
-    assert (
-        main(["bench", folder, "--prompts", prompts, "--json", str(saved), "--draft-tokens", "9", *extra])
-        == 0
-    )
+    assert main(["bench", folder, "--prompts", prompts, "--json", str(saved), "--draft-tokens", "9", *extra]) == 0
     summary, printed = json.loads(saved.read_text())["summary"], capsys.readouterr().out
     if not extra:
         assert list(summary) == ["plain", *contenders.NAMES, "anpd-9"]
@@ -143,11 +155,10 @@ def test_bench_with_a_llama_server_reports_where_it_differs(folder, prompts, tmp
 
 
 def test_generate_prints_the_plain_answer_as_harmless_text(folder, capsys):
-    tokenizer, model = zoo.tokenizer(), zoo.build(dtype=torch.float32)
-    ids = model.generate(tokenizer("one two", return_tensors="pt").input_ids, max_new_tokens=128)[0, 7:]
+    expected = plain_answer([{"role": "user", "content": "one two"}], 128)
     assert main(["generate", folder, "one two"]) == 0
     printed = capsys.readouterr()
-    assert printed.out == tokenizer.decode(ids, skip_special_tokens=True).replace("\x1b", "\\x1b") + "\n"
+    assert printed.out == expected.replace("\x1b", "\\x1b") + "\n"
     assert "128 tokens in" in printed.err
 
 
@@ -188,6 +199,11 @@ def test_demo(folder, capsys):
         (["bench", "{model}", "--prompts", "nowhere.jsonl"], "Cannot read nowhere.jsonl"),
         (["bench", "{model}", "--json", "nowhere/out.json"], "Cannot write"),
         (["bench", "{model}", "--prompts", "{prompts}", "--json", "{prompts}"], "would overwrite"),
+        (["bench", "{model}", "--memory", "nowhere"], "Cannot read nowhere"),
+        (["chat", "{model}", "--memory", "{prompts}"], "not an anpd memory"),
+        (["learn", "{model}", "-o", "{prompts}"], "not an anpd memory"),
+        (["learn", "{model}", "nowhere", "-o", "{empty}/m"], "no file or folder nowhere"),
+        (["learn", "{model}", "{model}/model.safetensors", "-o", "{empty}/m"], "no text to learn from"),
         (["bench", "{model}", "--gguf", "x.gguf"], "go together"),
     ],
 )
@@ -197,10 +213,81 @@ def test_bad_input_gets_one_message(folder, prompts, tmp_path, capsys, command, 
     assert words in message
 
 
-@pytest.mark.parametrize(
-    "flag", [["--draft-tokens", "-1"], ["--temperature", "nan"], ["--max-new-tokens", "0"]]
-)
+@pytest.mark.parametrize("flag", [["--draft-tokens", "-1"], ["--temperature", "nan"], ["--max-new-tokens", "0"]])
 def test_a_wrong_flag(capsys, flag):
     with pytest.raises(SystemExit):
         main(["generate", "model", "hi", *flag])
     assert f"not '{flag[1]}'" in capsys.readouterr().err
+
+
+def learnt(path):
+    return sorted(entry.tobytes() for entry in Memory.load(path)._archive.entries if entry["key"])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_learn_reads_files_as_saved_and_counts_what_it_skips(folder, tmp_path, capsys, encoding):
+    turns = [
+        {"role": "user", "content": "ask"},
+        {"role": "assistant", "content": [{"type": "text", "text": "tell"}]},
+    ]
+    files = {
+        "a.txt": "one two\n\nthree\n",
+        "sub/b.jsonl": f'{json.dumps({"messages": turns})}\n\n{{"id": "x", "text": "four"}}\n',
+    }
+    (tmp_path / "in" / "sub").mkdir(parents=True)
+    for name, text in files.items():
+        (tmp_path / "in" / name).write_bytes(text.replace("\n", "\r\n").encode(encoding))
+    (tmp_path / "in" / "c.png").write_bytes(b"\x89PNG\0\0\0\x01")
+    (tmp_path / "in" / ".env").write_text("secret")
+    output = tmp_path / "in" / "memory"
+    assert main(["learn", folder, str(tmp_path / "in"), "-o", str(output)]) == 0
+    assert "Read 2 of 3 files; skipped 1 binary" in capsys.readouterr().out
+    expected = Memory(tokenizer=zoo.tokenizer())
+    expected.add(
+        [
+            files["a.txt"],
+            zoo.tokenizer().apply_chat_template(
+                [turns[0], {"role": "assistant", "content": "tell"}], chat_template=TEMPLATE, tokenize=False
+            ),
+            "four",
+        ]
+    )
+    expected.save(tmp_path / "expected")
+    assert learnt(output) == learnt(tmp_path / "expected")
+    assert main(["learn", folder, str(tmp_path / "in"), "-o", str(output)]) == 0
+    assert f"now holds {2 * expected._clock}." in capsys.readouterr().out
+
+
+def test_a_memory_learnt_from_the_model_helps_on_new_prompts(folder, prompts, tmp_path):
+    memory, saved = str(tmp_path / "memory"), tmp_path / "out.json"
+    assert main(["learn", folder, "-o", memory, "--tokens", "1000"]) == 0
+    before = learnt(memory)
+    command = [
+        "bench",
+        folder,
+        "--prompts",
+        prompts,
+        "--only",
+        "anpd",
+        "--draft-tokens",
+        "7",
+        "--json",
+        str(saved),
+    ]
+    assert main([*command, "--memory", memory]) == 0
+    summary = json.loads(saved.read_text())["summary"]
+    assert summary["memory"]["tokens_per_pass"] > summary["anpd-7"]["tokens_per_pass"]
+    assert summary["memory"]["same"] == 2 and learnt(memory) == before
+
+
+def test_chat_reuses_its_cache_and_says_what_plain_decoding_says(folder, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("one two\n\nthree\n/new\none two\n"))
+    assert main(["chat", folder, "--max-new-tokens", "40", "--memory", str(tmp_path / "memory")]) == 0
+    printed, turns = capsys.readouterr(), []
+    for message in ("one two", "three"):
+        turns.append({"role": "user", "content": message})
+        turns.append({"role": "assistant", "content": plain_answer(turns, 40)})
+    assert printed.out.splitlines() == [turns[i]["content"].replace("\x1b", "\\x1b") for i in (1, 3, 1)]
+    cached = [int(count) for count in re.findall(r"(\d+) prompt tokens were cached", printed.err)]
+    assert cached[0] == cached[2] == 0 and cached[1] >= len("user.one two.assistant.")
+    assert learnt(tmp_path / "memory")

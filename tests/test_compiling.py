@@ -21,9 +21,7 @@ print(NgramTable([1, 2, 3, 1, 2]).grow(1).tokens.tolist(), "torch" in sys.module
 def run(package, cache):
     env = {name: value for name, value in os.environ.items() if name != "NUMBA_CACHE_DIR"}
     env |= {"XDG_CACHE_HOME": str(cache), "HOME": str(cache), "PYTHONDONTWRITEBYTECODE": "1"}
-    done = subprocess.run(
-        [sys.executable, "-c", SCRIPT, str(package)], env=env, capture_output=True, text=True
-    )
+    done = subprocess.run([sys.executable, "-c", SCRIPT, str(package)], env=env, capture_output=True, text=True)
     assert done.stdout == "[2, 3] False\n", done.stderr
     return done.stderr.count("anpd is compiling")
 

@@ -112,9 +112,7 @@ def test_attention_agrees_with_torch(dtype, batch, kv, groups, tokens, past, siz
     exact = attention.reference(q.double(), k.double(), value.double(), exact_mask, scale, kind == "causal")
     assert_rounds_like(attention.attention(q, k, value, mask, scale, kind == "causal"), exact)
     if kind in ("bool", "added"):
-        torch.testing.assert_close(
-            attention.folded(q.double(), k.double(), value.double(), exact_mask, scale), exact
-        )
+        torch.testing.assert_close(attention.folded(q.double(), k.double(), value.double(), exact_mask, scale), exact)
 
 
 def test_a_query_that_sees_nothing_gets_zeros():

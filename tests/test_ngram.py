@@ -120,11 +120,7 @@ def test_a_prediction_finds_its_place_again(edit):
     }[edit]
     prediction, answer = ([token for line in text for token in line] for text in (lines, changed))
     passes = passes_to_say(NgramTable([1, 2], prediction=prediction), answer, 31)
-    assert (
-        passes
-        <= len(answer) / 32 + (4 if edit == "none" else 9)
-        < passes_to_say(NgramTable([1, 2]), answer, 31)
-    )
+    assert passes <= len(answer) / 32 + (4 if edit == "none" else 9) < passes_to_say(NgramTable([1, 2]), answer, 31)
 
 
 @given(text=texts.filter(len), budget=st.integers(0, 7))
@@ -132,9 +128,7 @@ def test_the_paper_takes_the_commonest_follower_of_the_longest_known_context(tex
     drafter, nothing = PaperDrafter(), np.zeros((1, 0))
     drafter.start(Context(prompt=np.array(text[:-1], int), source=np.zeros(0, int)))
     root = DraftTree.chain(0)
-    drafter.observe(
-        Verified(tokens=np.array(text[-1:]), tree=root, path=[0], top_ids=nothing, top_chances=nothing)
-    )
+    drafter.observe(Verified(tokens=np.array(text[-1:]), tree=root, path=[0], top_ids=nothing, top_chances=nothing))
     counts, drafted = count_with_dicts(text), drafter.draft(budget).tokens.tolist()[1:]
     for at in range(budget):
         so_far = text + drafted[:at]

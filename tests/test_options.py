@@ -79,9 +79,7 @@ def ending(model, lengths):
 @BATCHES
 def test_stop_strings_and_criteria_that_read_the_text(model, lengths):
     tokenizer, said = zoo.tokenizer(), model.generate(**prompt(lengths), max_new_tokens=48)[0, 24:]
-    ours, *_ = compare(
-        model, prompt(lengths), stop_strings=[tokenizer.decode(said[20:23])], tokenizer=tokenizer
-    )
+    ours, *_ = compare(model, prompt(lengths), stop_strings=[tokenizer.decode(said[20:23])], tokenizer=tokenizer)
     assert len(lengths) > 1 or ours.shape[1] <= 24 + 23
     compare(model, prompt(lengths), stopping_criteria=[lambda ids, _: (ids[:, -3:] == said[20:23]).all(-1)])
 
@@ -122,9 +120,7 @@ def test_the_shortest_answers(model, tokens):
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma3_text", "bloom"])
-@pytest.mark.parametrize(
-    "extra", [{}, RETURNED, RETURNED | {"output_logits": True}], ids=["ids", "cache", "logits"]
-)
+@pytest.mark.parametrize("extra", [{}, RETURNED, RETURNED | {"output_logits": True}], ids=["ids", "cache", "logits"])
 def test_rows_that_end_at_different_times(name, extra):
     model, lengths = zoo.shared(name, torch.float32), (24, 9, 17, 24)
     ours, plain, stats = compare(model, prompt(lengths), eos_token_id=ending(model, lengths), **extra)

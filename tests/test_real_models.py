@@ -13,9 +13,7 @@ from transformers import (
 from anpd import NGramAssistant
 
 pytestmark = pytest.mark.weights
-STORY = (
-    "The old bridge was closed in March. The new bridge, which is wider than the old bridge, opened in May."
-)
+STORY = "The old bridge was closed in March. The new bridge, which is wider than the old bridge, opened in May."
 
 
 def check(model, inputs, **options):

@@ -197,8 +197,6 @@ def test_autocast_and_inference_mode():
             NGramAssistant(draft_tokens=4),
             {"return_dict_in_generate": True, "output_logits": True},
         )
-        logits = torch.cat(
-            model.generate(**prompt(), max_new_tokens=99, **options, assistant=assistant).logits
-        )
+        logits = torch.cat(model.generate(**prompt(), max_new_tokens=99, **options, assistant=assistant).logits)
     zoo.assert_speculated(assistant.stats)
     assert torch.equal(logits, logits.bfloat16().float())

@@ -11,11 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 from anpd import Assistant, DraftTree
 
 VOCABULARY = 64
-CACHE = (
-    "cache"
-    if "cache" in transformers.generation.GenerateDecoderOnlyOutput.__annotations__
-    else "past_key_values"
-)
+CACHE = "cache" if "cache" in transformers.generation.GenerateDecoderOnlyOutput.__annotations__ else "past_key_values"
 SIZES = {
     "vocab_size": VOCABULARY,
     "hidden_size": 32,
@@ -83,6 +79,7 @@ ZOO = {
     ),
     "t5": ("chain", _SEQ2SEQ | {"d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4}),
     "bart": ("chain", _TWO_STACKS),
+    "m2m_100": ("chain", _TWO_STACKS),
     "whisper": (
         "chain",
         _TWO_STACKS | {"num_mel_bins": 8, "max_source_positions": 10, "begin_suppress_tokens": None},
@@ -100,7 +97,7 @@ def enliven(model, dtype=torch.float64):
                 weight.copy_(torch.randn(weight.shape, generator=generator) * 1.5 / inputs**0.5)
                 if re.search("encoder_attn.out|EncDecAttention.o|dense_4h|fc2|\\.wo\\.", name):
                     weight *= 0.3  # These would drown the last token in what all positions share.
-                if "word_embeddings" in name:
+                if re.search("word_embeddings|embed_in", name):
                     weight *= 4
         # Some architectures tie the head whatever they are told, and then echo their input.
         head = model.get_output_embeddings()
@@ -111,9 +108,7 @@ def enliven(model, dtype=torch.float64):
 
 def build(name="llama", dtype=torch.float64, **changes):
     settings = _SHARED | ZOO[name][1] | changes
-    options = {
-        key: settings.pop(key) for key in ("attn_implementation", "experts_implementation") if key in settings
-    }
+    options = {key: settings.pop(key) for key in ("attn_implementation", "experts_implementation") if key in settings}
     config = AutoConfig.for_model(name, **settings)
     kind = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
     if name == "whisper":
@@ -238,12 +233,14 @@ def compare(model, inputs=None, make=dict, speculates=True, **options):
     return ours, plain, assistant.stats
 
 
-def tokenizer():
+def tokenizer(reverse=False):
     """One character a token."""
     from tokenizers import Tokenizer, decoders, models
 
     letters = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456 .\x1b"
-    vocabulary = {token: index for index, token in enumerate(["<pad>", "<s>", *letters])}
+    vocabulary = {
+        token: index for index, token in enumerate(["<pad>", "<s>", *(letters[::-1] if reverse else letters)])
+    }
     backend = Tokenizer(models.BPE(vocabulary, []))
     backend.decoder = decoders.Fuse()
     return transformers.PreTrainedTokenizerFast(

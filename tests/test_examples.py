@@ -1,0 +1,20 @@
+import runpy
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+CHECKS = {
+    "quickstart": lambda names: names["assistant"].stats.accepted > 0,
+    "chat": lambda names: len(names["messages"]) == 4 and names["assistant"].stats.accepted > 0,
+    "code_edit": lambda names: names["assistant"].stats.tokens_per_pass > 3,
+    "tool_loop": lambda names: names["passes"][-1] < names["passes"][0] / 2 and len(names["results"]) == 3,
+    "pipeline_batch": lambda names: len(names["answers"]) == 3 and names["assistant"].stats.accepted > 0,
+}
+
+
+@pytest.mark.weights
+@pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.stem)
+def test_example(path, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert CHECKS[path.stem](runpy.run_path(str(path)))
