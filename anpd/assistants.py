@@ -61,6 +61,9 @@ class Assistant:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _own=threading.local())
 
+    def _drafter_maker(self) -> Callable[[], Drafter]:
+        return self._make_drafter
+
     def _report(self, stats: Stats) -> None:
         self._latest = self._own.stats = stats
 
@@ -80,22 +83,29 @@ class NGramAssistant(Assistant):
         memory: Memory | None = None,
         tokenizer: Any = None,
     ) -> None:
-        Texts.check_tokenizer(tokenizer)
-        if memory is not None:
-            if not isinstance(memory, Memory):
-                raise TypeError(
-                    f"memory must be a Memory, not {type(memory).__name__}. Pass Memory() or Memory.load(path)."
-                )
-            memory._claim(tokenizer)
-        make = functools.partial(NGramDrafter, Texts("prediction", prediction), memory, tokenizer)
-        super().__init__(make, draft_tokens=draft_tokens)
+        super().__init__(NGramDrafter, draft_tokens=draft_tokens)
+        self.prediction, self.memory, self.tokenizer = prediction, memory, tokenizer
+        self._drafter_maker()  # A wrong setting fails here, and not in the first call.
 
     @classmethod
     def paper(cls) -> "NGramAssistant":
         """ANPD as published: counts only, orders 2 to 5, one chain of 7 tokens."""
         assistant = cls(draft_tokens=7)
-        assistant._make_drafter, assistant._chains_only = PaperDrafter, True
+        assistant._chains_only = True
         return assistant
+
+    def _drafter_maker(self) -> Callable[[], Drafter]:
+        if self._chains_only:
+            if self.prediction is not None or self.memory is not None:
+                raise ValueError("The paper's drafter has no prediction or memory. Use NGramAssistant() for those.")
+            return PaperDrafter
+        Texts.check_tokenizer(self.tokenizer)
+        if self.memory is not None:
+            if not isinstance(self.memory, Memory):
+                kind = type(self.memory).__name__
+                raise TypeError(f"memory must be a Memory, not {kind}. Pass Memory() or Memory.load(path).")
+            self.memory._claim(self.tokenizer)
+        return functools.partial(NGramDrafter, Texts("prediction", self.prediction), self.memory, self.tokenizer)
 
 
 def request_for(assistant: object) -> Request:
@@ -111,4 +121,4 @@ def request_for(assistant: object) -> Request:
             cure = "Wrap a drafter's class: assistant=anpd.Assistant(YourDrafter)."
         raise TypeError(f"assistant= takes an anpd assistant, not {given}. {cure}")
     fixed = None if assistant.draft_tokens == "auto" else assistant.draft_tokens
-    return Request(assistant._make_drafter, fixed, assistant._chains_only, assistant._report)
+    return Request(assistant._drafter_maker(), fixed, assistant._chains_only, assistant._report)

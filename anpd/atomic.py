@@ -11,7 +11,7 @@ def write_atomically(path: Path, data: bytes) -> None:
     if path.exists() and not path.is_file() and not path.is_dir():  # A pipe or a device cannot be replaced.
         path.write_bytes(data)
         return
-    target = path.resolve()  # A link stays a link.
+    target = Path(os.path.realpath(path))  # A link stays a link.
     partial = target.with_name(f".{target.name[:50]}.{secrets.token_hex(4)}.partial")
     try:
         with partial.open("xb") as file:

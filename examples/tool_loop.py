@@ -1,7 +1,6 @@
 """An agent says much the same thing at every step. With a memory, later steps take fewer passes."""
 
 import json
-import re
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -13,12 +12,12 @@ tokenizer = AutoTokenizer.from_pretrained(name)
 model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
 memory = Memory(tokenizer=tokenizer)
 assistant = NGramAssistant(memory=memory, draft_tokens=15)
-WEATHER = {"Oslo": "snow, -3 C", "Lima": "cloud, 19 C", "Cairo": "sun, 27 C"}  # the tool
+WEATHER = {"Oslo": "snow, -3 C", "Lima": "cloud, 19 C", "Madrid": "sun, 27 C"}  # the tool
 
 
 def say(messages):
     inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
-    ids = model.generate(**inputs, max_new_tokens=24, assistant=assistant)
+    ids = model.generate(**inputs, max_new_tokens=40, assistant=assistant)
     return tokenizer.decode(ids[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
 
 
@@ -31,14 +30,11 @@ for city in WEATHER:
     ]
     call = say(messages)
     passes.append(assistant.stats.passes)
-    if found := re.search(r"\{.*?\}", call):
-        results.append(WEATHER.get(json.loads(found[0]).get("city"), "unknown city"))
-        messages += [
-            {"role": "assistant", "content": call},
-            {"role": "user", "content": f"The tool says: {results[-1]}. Tell me in a sentence."},
-        ]
-        print(call, say(messages), sep="\n")
-        passes[-1] += assistant.stats.passes
+    result = WEATHER.get(json.loads(call)["city"], "unknown")
+    report = say([{"role": "user", "content": f"Write a short weather report for {city}: {result}."}])
+    results.append(result)
+    passes[-1] += assistant.stats.passes
+    print(call, report, sep="\n")
     print(passes[-1], "passes")
 
 memory.save("agent.memory")  # Memory.load("agent.memory") starts the next run warm.

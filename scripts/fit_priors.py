@@ -112,12 +112,23 @@ def fit(runs, memories):
     return weights.detach()
 
 
+class TextOnly(Memory):
+    """Like a memory that was filled with `add`: counts, and no guesses."""
+
+    def _take(self, ids, guesses=None):
+        super()._take(ids)
+
+
 def fit_all(runs):
-    """Memories of all ages, and now and then a prompt that was asked before."""
-    mixed = [
-        run for index, first in enumerate(runs) for run in (first, *runs[index - 3 : index - 2] * (index % 10 == 9))
-    ]
-    memories = [memory for _ in range(0, len(mixed), 60) for memory in [Memory()] * 60]
+    """Memories of both kinds and all ages, and now and then a prompt that was asked before."""
+    mixed, memories = [], []
+    for kind, order in ((Memory, runs), (TextOnly, runs[::-1])):
+        for index, run in enumerate(order):
+            if index % 56 == 0:
+                memory = kind()
+            asked = [run, order[index - 3]] if index % 8 == 7 else [run]
+            mixed += asked
+            memories += [memory] * len(asked)
     blocks = []
     for name, weights in {
         "alone": fit(runs, [None] * len(runs)),

@@ -97,7 +97,7 @@ def compare(model: Any, inputs: tiny_models.Inputs, kernels: str) -> Result | No
     stats = assistant.stats
     mode = stats.mode if stats.accepted else "plain"
     reason = stats.reason or ("" if stats.accepted else "no draft was accepted")
-    return {"result": mode, "reason": reason, "variety": str(len(set(answers[0])))}
+    return {"result": mode, "reason": reason, "variety": str(len(set(map(str, answers[0]))))}
 
 
 def runnable(name: str) -> tuple[Any, int] | Result:

@@ -75,6 +75,13 @@ def test_a_prediction_in_any_form(model, form):
     assert assistant.stats.passes <= 16
 
 
+def test_settings_can_be_changed_between_calls(model):
+    assistant = NGramAssistant(draft_tokens=15)
+    assistant.prediction, assistant.memory = run(model)[0, 24:], anpd.Memory()
+    run(model, assistant)
+    assert assistant.stats.passes <= 12 and "144 tokens" in repr(assistant.memory)
+
+
 def test_a_prediction_for_each_row(model):
     plain = run(model, lengths=(24, 11))
     assistant = NGramAssistant(draft_tokens=15, prediction=[plain[0, 24:], plain[1, 24:].tolist()])

@@ -1,6 +1,7 @@
 import io
 import json
 import re
+import shutil
 import sys
 import textwrap
 
@@ -88,6 +89,25 @@ def test_a_bad_prompt_file_names_the_cause(tmp_path, data, words):
     (tmp_path / "p.jsonl").write_bytes(data)
     with pytest.raises(UserError, match=words):
         read_prompts(tmp_path / "p.jsonl")
+
+
+def test_a_file_cut_inside_a_character_is_still_utf_8(tmp_path):
+    (tmp_path / "p.txt").write_bytes("café 你好".encode()[:-1])
+    assert read_prompts(tmp_path / "p.txt")[0].text == "café 你\ufffd"
+
+
+def test_learn_keeps_the_sound_lines_of_a_log_named_after_a_flag(folder, tmp_path, capsys):
+    (tmp_path / "log.jsonl").write_text('{"text": "one"}\n{"text": "two"}\n{"text": "th')
+    assert main(["learn", folder, "-o", str(tmp_path / "memory"), str(tmp_path / "log.jsonl")]) == 0
+    printed = capsys.readouterr()
+    assert "Learnt 6 tokens" in printed.out and "Skipped 1 bad line" in printed.err
+
+
+def test_a_models_own_generation_config_does_not_trouble_the_commands(folder, tmp_path):
+    shutil.copytree(folder, tmp_path / "model")
+    settings = {"num_beams": 2, "num_return_sequences": 2, "return_dict_in_generate": True, "stop_strings": ["zzz"]}
+    (tmp_path / "model" / "generation_config.json").write_text(json.dumps(settings))
+    assert main(["demo", str(tmp_path / "model"), "--temperature", "1e-45"]) == 0
 
 
 def test_the_built_in_prompts_cover_eight_categories():
@@ -191,6 +211,7 @@ def test_demo(folder, capsys):
     ("command", "words"),
     [
         (["generate", "./nowhere", "hi"], "no model folder"),
+        (["generate", "word " * 99, "hi"], "Cannot load"),
         (["generate", "{empty}", "hi"], "Cannot load"),
         (["generate", "{model}", " "], "prompt is empty"),
         (["generate", "{model}", "hi", "--prediction", "nowhere.txt"], "Cannot read nowhere.txt"),

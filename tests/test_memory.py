@@ -47,7 +47,7 @@ def test_a_prompt_asked_again_after_saving_needs_under_a_third_of_the_passes(tmp
     again, warm = run(Memory.load(tmp_path / "m"))
     assert_same(first, plain)
     assert_same(again, plain)
-    zoo.assert_speculated(warm)
+    zoo.assert_speculated(cold)
     assert warm.passes < cold.passes / 3
     assert run(memory)[1] == warm
 

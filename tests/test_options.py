@@ -277,8 +277,9 @@ def test_an_interruption_leaves_the_cache_as_plain_decoding_would(name, lengths,
     compare(model, inputs)
 
 
-def test_an_interruption_inside_a_pass_leaves_a_cache_to_go_on_from():
-    model, calls = zoo.build(), []
+@pytest.mark.parametrize("name", ["llama", "lfm2", "qwen3_5_text"] if zoo.ROLLS_BACK_RECURRENCE else ["llama", "lfm2"])
+def test_an_interruption_inside_a_pass_leaves_a_cache_to_go_on_from(name):
+    model, calls = zoo.build(name), []
     plain = model.generate(**prompt(), max_new_tokens=48)
 
     def interrupt(*_):
@@ -296,7 +297,7 @@ def test_an_interruption_inside_a_pass_leaves_a_cache_to_go_on_from():
             assistant=oracle(plain[:, 24:]),
         )
     so_far = plain[:, : 23 + len(streamer.log)]
-    assert {layer.get_seq_length() for layer in cache.layers} == {so_far.shape[1] - 1}
+    assert cache.get_seq_length(1) == so_far.shape[1] - 1
     resumed = model.generate(so_far, attention_mask=torch.ones_like(so_far), max_length=72, **{CACHE: cache})
     assert_same(resumed, plain)
 

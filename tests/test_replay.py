@@ -8,6 +8,7 @@ from zoo import build, compare, prompt
 
 from anpd import NGramAssistant
 from anpd.runtime.tape import Tape
+from anpd.runtime.twin import Twin
 
 EVERYTHING = {"return_dict_in_generate": True, "output_logits": True}
 
@@ -23,15 +24,16 @@ def replays(monkeypatch):
 @pytest.mark.parametrize("lengths", [(24,), (24, 7)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("name", ["llama", "qwen3", "gemma3_text", "gpt2", "phi3"])
-def test_a_replay_is_the_real_pass_bit_for_bit(name, dtype, lengths, replays):
+def test_a_replay_is_the_real_pass_bit_for_bit(name, dtype, lengths, replays, monkeypatch):
     model, assistant = (
         build(name, dtype, max_position_embeddings=512, n_positions=512),
         NGramAssistant(draft_tokens=7),
     )
     options = prompt(lengths) | EVERYTHING | {"max_new_tokens": 330, "assistant": assistant}  # The buffers grow.
-    with model.register_forward_hook(lambda *_: None):
+    with monkeypatch.context() as patch:
+        patch.setattr(Twin, "is_watched", lambda _: True)
         real = model.generate(**options)
-    assert not replays, "a hook has to fire in every pass"
+    assert not replays
     zoo.assert_same(model.generate(**options), real, tolerance=0)
     zoo.assert_speculated(assistant.stats)
     assert len(replays) > assistant.stats.passes / 2

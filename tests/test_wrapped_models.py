@@ -93,6 +93,41 @@ def test_a_steering_hook_is_part_of_what_is_proved(positions, mode):
     assert stats.mode == mode and not torch.equal(ours, unsteered)
 
 
+@pytest.mark.parametrize("way", ["single steps only", "through .data", "inference mode", "turned up", "patched"])
+def test_steering_that_is_easy_to_miss(way):
+    model, strength = build(dtype=torch.float32), [0.0]
+    layer = model.model.layers[0].mlp
+
+    def steer(module, args, output):
+        if way != "single steps only" or output.shape[1] == 1:
+            output.data[:, -1] += strength[0] * torch.linspace(-2, 2, 32)
+        return output * 1 if way == "turned up" else None
+
+    def patched(x, forward=layer.forward):
+        steer(layer, (), output := forward(x))
+        return output
+
+    if way != "patched":
+        layer.register_forward_hook(steer)
+    unsteered, *_ = compare(model)
+    strength[0] = 1.0
+    if way == "patched":
+        layer.forward = patched
+    with torch.inference_mode(way == "inference mode"):
+        ours, _, stats = compare(model, speculates=False)
+    assert stats.mode == "plain" and not torch.equal(ours, unsteered)
+
+
+def test_a_cache_that_updates_in_a_way_of_its_own_decodes_plainly():
+    class Fading(transformers.DynamicCache):
+        def update(self, *args, **kwargs):
+            keys, values = super().update(*args, **kwargs)
+            return keys, values * (keys.shape[2] < 50)
+
+    *_, stats = compare(build(), make=lambda: {zoo.CACHE: Fading()}, speculates=False)
+    assert "Fading updates itself" in stats.reason
+
+
 def test_a_hook_that_sets_the_weight():
     from torch.nn.utils import prune
 

@@ -71,9 +71,9 @@ ZOO = {
         {"vocab_size": VOCABULARY, "hidden_size": 32, "num_hidden_layers": 2, "state_size": 4}
         | {"num_heads": 8, "head_dim": 8, "n_groups": 1, "chunk_size": 8},
     ),
-    "mamba": ("plain", {"vocab_size": VOCABULARY, "hidden_size": 32, "num_hidden_layers": 2, "state_size": 4}),
+    "mamba": (_RECURRENT, {"vocab_size": VOCABULARY, "hidden_size": 32, "num_hidden_layers": 2, "state_size": 4}),
     "jamba": (
-        "plain",
+        _RECURRENT,
         SIZES | {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "num_experts_per_tok": 1}
         | {"use_mamba_kernels": False, "mamba_d_state": 4},
     ),

@@ -22,7 +22,7 @@ from anpd.cli.report import Run
 from anpd.cli.terminal import Progress, UserError, say
 from anpd.kernels import choice
 
-_WARM_UP = "Count from one to ten in words, then do it again: one, two, three, four, five, six, seven, eight. " * 3
+_WARM_UP = "Count to twenty in words: one, two, three, four, five, six, seven, eight, nine, ten. " * 3
 
 
 def bench(args: Namespace) -> None:
@@ -54,7 +54,8 @@ def bench(args: Namespace) -> None:
             top_k = loaded.model.generation_config.top_k or 50
             field["llama.cpp"] = stack.enter_context(llama_server.serve(server, context, top_k))
         say("Warming up.", "dim", stderr=True)
-        _warm_up(field, loaded.inputs([_WARM_UP] * len(batches[0]), 1) | options)
+        warm_up = _WARM_UP[: max(len(prompt.text) for prompt in prompts)]  # no longer than what is known to fit
+        _warm_up(field, loaded.inputs([warm_up] * len(batches[0]), 1) | options)
         if args.memory:  # It joins now, so that the warm-up's text stays out of it.
             field["memory"] = contenders.remembering(loaded, saved, args.draft_tokens)
         try:
@@ -69,7 +70,7 @@ def bench(args: Namespace) -> None:
 def _warm_up(field: dict[str, Contender], call: dict[str, Any]) -> None:
     for name in list(field):
         try:
-            field[name](call | {"max_new_tokens": min(16, call["max_new_tokens"])}, 0)
+            field[name](call | {"max_new_tokens": min(32, call["max_new_tokens"])}, 0)
         except (ValueError, RuntimeError) as error:
             if name != "lookup":
                 raise

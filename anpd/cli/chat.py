@@ -24,7 +24,7 @@ class Chat:
     def answer(self, message: str) -> None:
         loaded, args = self._loaded, self._args
         turns = [*self._turns, {"role": "user", "content": message}]
-        text = loaded.tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
+        text = loaded.templated(turns, add_generation_prompt=True)
         inputs = loaded.fitting(loaded.encode([text], templated=True), args.max_new_tokens)
         ids, printer = inputs["input_ids"][0].tolist(), Printer(loaded.tokenizer)
         cache, reused = self._take_cache(ids)
@@ -82,6 +82,8 @@ def chat(args: Namespace) -> None:
                     raise
                 say("Stopped; that turn is forgotten.", "dim", stderr=True)
             except UserError as error:
+                if not interactive:
+                    raise
                 say(f"{error} /new starts afresh.", "red", stderr=True)
     finally:
         if args.memory and memory._clock > before:

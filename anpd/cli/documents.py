@@ -1,12 +1,14 @@
 """Find the texts in users' files and folders: prose, code, JSON Lines and chat logs."""
 
+import contextlib
+import json
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from anpd.cli.files import json_records, read_text
-from anpd.cli.terminal import UserError
+from anpd.cli.terminal import UserError, say
 
 _SPEAKERS = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
 _LABELS = {"id", "category", "role", "from", "type", "model"}  # fields that describe a record's text
@@ -19,7 +21,7 @@ def files_in(paths: Sequence[Path]) -> list[Path]:
         if not path.exists():
             raise UserError(f"There is no file or folder {path}. Check the path.")
         if not path.is_dir():
-            found.setdefault(path.resolve(), path)
+            found.setdefault(Path(os.path.realpath(path)), path)
         for folder, folders, names in os.walk(path):
             folders[:] = sorted(name for name in folders if not name.startswith("."))
             for file in (Path(folder, name) for name in sorted(names) if not name.startswith(".")):
@@ -31,7 +33,7 @@ def files_in(paths: Sequence[Path]) -> list[Path]:
 def texts_in(path: Path, tokenizer: Any) -> list[str]:
     text = read_text(path)
     if path.suffix.lower() in (".jsonl", ".ndjson"):
-        return [found for _, record in json_records(path, text) for found in _texts_of(record, tokenizer)]
+        return [found for record in _sound_records(path, text) for found in _texts_of(record, tokenizer)]
     if path.suffix.lower() == ".json":  # a chat log, or else a file like any other
         try:
             records = [record for _, record in json_records(path, text)]
@@ -41,6 +43,21 @@ def texts_in(path: Path, tokenizer: Any) -> list[str]:
         if records and all(_turns(record) for record in records):
             return [found for record in records for found in _texts_of(record, tokenizer)]
     return [text]
+
+
+def _sound_records(path: Path, text: str) -> list[Any]:
+    """A log that was cut short or has a bad line still holds its other records."""
+    try:
+        return [record for _, record in json_records(path, text)]
+    except UserError as error:
+        records, lines = [], [line for line in text.split("\n") if line.strip()]
+        for line in lines:
+            with contextlib.suppress(ValueError, RecursionError):
+                records.append(json.loads(line.lstrip("\ufeff"), strict=False))
+        if not any(isinstance(record, dict) for record in records):
+            raise
+        say(f"Skipped {len(lines) - len(records)} bad line(s). The first: {error}", "yellow", stderr=True)
+        return records
 
 
 def _turns(record: Any) -> list[dict[str, str]]:

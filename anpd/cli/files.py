@@ -16,6 +16,7 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
+_NOT_TEXT = re.compile("[\x01-\x07\x0e-\x19\x1c-\x1f\ufffd]")
 _BETWEEN_RECORDS = re.compile(r"[\s\ufeff\x1a]*")  # Joined files bring their byte-order marks along.
 
 
@@ -24,29 +25,28 @@ class NotText(UserError):
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, UTF-16 or UTF-32, with or without a byte-order mark, or else Windows-1252."""
+    """Whatever a byte-order mark says; else UTF-8, mostly Latin UTF-16, or Windows-1252."""
     try:
         data = path.read_bytes()
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    for encoding in _likely_encodings(data):
-        try:
-            text = data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-    raise NotText(f"{path} is not a text file. Save it as UTF-8.")
+    text = _decoded(data)
+    if "\0" in text or len(_NOT_TEXT.findall(text[:8192])) > 2 + min(len(text), 8192) // 20:
+        raise NotText(f"{path} is not a text file, or is in an encoding that cannot be told. Save it as UTF-8.")
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _likely_encodings(data: bytes) -> list[str]:
+def _decoded(data: bytes) -> str:
     if marked := [encoding for mark, encoding in _MARKS.items() if data.startswith(mark)]:
-        return marked[:1]
+        return data.decode(marked[0], "replace")
     head = data[:4096]
     even, odd = head[::2].count(0), head[1::2].count(0)
     if max(even, odd) > len(head) // 4 and min(even, odd) <= len(head) // 100:
-        return ["utf-16-le" if odd > even else "utf-16-be"]
-    return ["utf-8", "cp1252"]
+        return data.decode("utf-16-le" if odd > even else "utf-16-be", "replace")
+    text = data.decode("utf-8", "replace")
+    # One bad byte, as in a file that was cut short, does not make the rest any less UTF-8.
+    bad, beyond_ascii = text.count("\ufffd"), len(text) - len(text.encode("ascii", "ignore"))
+    return text if bad <= beyond_ascii - bad else data.decode("cp1252", "replace")
 
 
 def json_records(path: Path, text: str) -> Iterator[tuple[int, Any]]:

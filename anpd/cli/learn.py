@@ -2,6 +2,7 @@
 
 import itertools
 from argparse import Namespace
+from os.path import realpath
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ _ANSWER_TOKENS = 64  # Many short answers teach more than a few long ones.
 
 
 def learn(args: Namespace) -> None:
-    files = [file for file in documents.files_in(args.files) if file.resolve() != args.output.resolve()]
+    files = [file for file in documents.files_in(args.files) if realpath(file) != realpath(args.output)]
     tokenizer = models.load_tokenizer(args.model)
     memory = memories.load_or_begin(args.output, tokenizer, args.max_megabytes and args.max_megabytes << 20)
     before = memory._clock
@@ -74,7 +75,7 @@ def _invent(loaded: models.Loaded, openings: list[str]) -> list[str]:
         return [f"{opening} {tokenizer.decode(torch.randint(tokenizer.vocab_size // 4, (3,)))}" for opening in openings]
     if tokenizer.chat_template:
         turns = [[{"role": "user", "content": opening}] for opening in openings]
-        texts = tokenizer.apply_chat_template(turns, continue_final_message=True, tokenize=False)
+        texts = loaded.templated(turns, continue_final_message=True)
     inputs = loaded.encode(texts, templated=bool(tokenizer.chat_template))
     ids = loaded.model.generate(**inputs, **loaded.options(24, 1.0), assistant=NGramAssistant(draft_tokens=0))
     endings = tokenizer.batch_decode(ids[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)

@@ -110,12 +110,18 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
-    args = parser.parse_args(argv)
+    args, rest = parser.parse_known_args(argv)
+    if "files" in args and not any(word.startswith("-") for word in rest):  # files that follow a flag
+        args.files = [*args.files, *map(Path, rest)]
+    elif rest:
+        parser.error(f"unrecognized arguments: {harmless(' '.join(rest))}")
     if "run" not in args:
         parser.print_help()
         return 0
-    if reconfigure := getattr(sys.stdout, "reconfigure", None):
-        reconfigure(errors="backslashreplace")  # A model writes more than some terminals can encode.
+    # A model writes more than some terminals can encode, and not all that is typed can be decoded.
+    for stream, errors in ((sys.stdout, "backslashreplace"), (sys.stdin, "replace")):
+        if reconfigure := getattr(stream, "reconfigure", None):
+            reconfigure(errors=errors)
     try:
         args.run(args)
     except UserError as error:
@@ -127,4 +133,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as with `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+    except OSError as error:
+        say(f"anpd: {error}. Check the path, and that there is space.", style="red", stderr=True)
+        return 2
     return 0

@@ -1,9 +1,9 @@
 """Load the model that a command names, and turn a prompt into its inputs."""
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +11,13 @@ import transformers
 
 from anpd.cli.terminal import UserError
 from anpd.kernels import choice
+
+_COLDEST = 1e-5  # Below this a temperature overflows the logits, and means greedy anyway.
+# A model's own generation config may ask for what the commands cannot show or time.
+_ONE_ANSWER = {
+    "num_beams": 1, "num_return_sequences": 1, "return_dict_in_generate": False, "output_attentions": False,
+    "output_hidden_states": False, "prompt_lookup_num_tokens": None, "assistant_early_exit": None,
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -23,7 +30,7 @@ class Loaded:
         texts, chat = list(prompts), bool(self.tokenizer.chat_template)
         if chat:
             turns = [[{"role": "user", "content": text}] for text in texts]
-            texts = self.tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
+            texts = self.templated(turns, add_generation_prompt=True)
         return self.fitting(self.encode(texts, templated=chat), new_tokens)
 
     def encode(self, texts: Sequence[str], templated: bool) -> dict[str, Any]:
@@ -40,7 +47,10 @@ class Loaded:
 
     def fitting(self, encoded: dict[str, Any], new_tokens: int) -> dict[str, Any]:
         length = encoded["input_ids"].shape[1]
-        limit = getattr(self.model.config.get_text_config(decoder=True), "max_position_embeddings", None)
+        if not length:
+            raise UserError("The prompt has no tokens that this model knows. Give another.")
+        text = self.model.config.get_text_config(decoder=True)
+        limit = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
         needed = max(length, new_tokens) if self.model.config.is_encoder_decoder else length + new_tokens
         if limit and needed > limit:
             raise UserError(
@@ -50,18 +60,22 @@ class Loaded:
         return encoded
 
     def options(self, new_tokens: int, temperature: float) -> dict[str, Any]:
-        options = {
-            "max_new_tokens": new_tokens,
-            "do_sample": temperature > 0,
-            "num_beams": 1,
-            "use_cache": True,
-        }
-        return options | ({"temperature": temperature} if temperature else {})
+        sampling = temperature >= _COLDEST
+        options = {"max_new_tokens": new_tokens, "do_sample": sampling, "use_cache": True, "tokenizer": self.tokenizer}
+        return options | ({"temperature": temperature} if sampling else {})
+
+    def templated(self, chats: Any, **options: bool) -> Any:
+        try:
+            return self.tokenizer.apply_chat_template(chats, tokenize=False, **options)
+        except Exception as error:  # A template raises what it likes.
+            raise UserError(
+                f"The model's chat template failed: {_gist(error)}. Mend it, or use another model."
+            ) from error
 
 
 def load_tokenizer(name: str) -> Any:
     transformers.logging.set_verbosity_error()
-    if not Path(name).is_dir() and (name.startswith((".", "/", "~")) or Path(name).exists()):
+    if not os.path.isdir(name) and (name.startswith((".", "/", "~")) or os.path.exists(name)):
         raise UserError(f"There is no model folder at {name}. Give a folder, or a name on the Hugging Face Hub.")
     return _fetch(transformers.AutoTokenizer, name)
 
@@ -82,7 +96,9 @@ def load(name: str, dtype: str, device: str | None) -> Loaded:
     kind = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
     if dtype == "auto" and device == "cpu":
         dtype = "float32"  # Many processors have no fast half precision.
-    return Loaded(_fetch(kind, name, dtype=dtype).to(device), tokenizer)
+    model = _fetch(kind, name, dtype=dtype).to(device)
+    model.generation_config.update(**_ONE_ANSWER)
+    return Loaded(model, tokenizer)
 
 
 def _fetch(kind: Any, name: str, **options: Any) -> Any:

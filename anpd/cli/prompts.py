@@ -22,6 +22,8 @@ class Prompt:
 def read_prompts(path: Path, per_category: int | None = None) -> list[Prompt]:
     """JSON Lines or a JSON list, of objects with `prompt` or of strings; or plain text, a prompt a line."""
     text = read_text(path)
+    if path.suffix.lower() in (".csv", ".tsv"):
+        raise UserError(f"{path} is a table. Save one prompt a line as .txt, or JSON Lines like {_EXAMPLE}.")
     records: list[tuple[str, Any]] = []
     if path.suffix.lower() in (".jsonl", ".ndjson", ".json") or _begins_with_json(path, text):
         for line, value in json_records(path, text):

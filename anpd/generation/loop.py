@@ -15,7 +15,7 @@ from anpd.generation.rows import Row, contexts
 from anpd.generation.step import Scored, Stepper, top_guesses
 from anpd.runtime import versions
 from anpd.runtime.runners import TreeRunner
-from anpd.runtime.session import Session, Stretch
+from anpd.runtime.session import TOO_SHORT, Session, Stretch
 from anpd.verify import sizing
 from anpd.verify.acceptance import walk
 from anpd.verify.stats import Stats
@@ -75,7 +75,7 @@ class _Loop:
         elif mode == "tree" and self._request.chains_only:
             mode, reason = "chain", "this assistant drafts one chain"
         elif mode == "plain" and reason is None:
-            reason = "the answer was too short to draft for"
+            reason = TOO_SHORT
         return Stats(self._output.tokens, self._passes, self._drafted, self._accepted, mode, reason)
 
     def prefill(self, ids_are_prompt: bool) -> None:

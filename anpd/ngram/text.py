@@ -29,7 +29,7 @@ class Texts:
 
     @staticmethod
     def check_tokenizer(tokenizer: Any) -> None:
-        if tokenizer is not None and not callable(tokenizer):
+        if tokenizer is not None and (not callable(tokenizer) or hasattr(tokenizer, "generate")):
             raise TypeError(
                 f"tokenizer must be a loaded tokenizer, not {type(tokenizer).__name__}. "
                 "Pass AutoTokenizer.from_pretrained(name)."

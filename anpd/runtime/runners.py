@@ -1,5 +1,6 @@
 """Three ways to feed drafts to a model, from the most that it can allow to the least."""
 
+import contextlib
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -70,6 +71,7 @@ class ChainRunner(PlainRunner):
         super().__init__(state)
         cache = versions.cache_in(state.kwargs)
         self._others = store.other_layers(cache)
+        self._unkept: list[tuple[Any, Any, int]] = []
         self._store = store.Store(cache, len(state.ids), room, state.native)
         self._store.open()
 
@@ -82,19 +84,24 @@ class ChainRunner(PlainRunner):
         self._store.prepare(width)
         for layer in self._others:
             versions.record_past(layer, width)
+        self._unkept = [(layer, versions.extent(layer), width) for layer in self._others]
         inputs = state.inputs(self._fed, self._steps[-2], width)
         if "logits_to_keep" in inputs:
             inputs["logits_to_keep"] = width
         return state.model(**inputs, return_dict=True).logits[:, -width:]
 
     def keep(self, paths: Paths) -> None:
-        kept = len(paths[0])
+        kept, self._unkept = len(paths[0]), []
         for layer in self._others:
             layer.crop(kept - (len(self._steps) - 1))
         self._store.keep(paths)
         self._past, self.kwargs = self._fed[:, : self._past.shape[1] + kept], self._steps[kept]
 
     def close(self, tokens: int | None) -> None:
+        for layer, extent, width in self._unkept:  # A pass was interrupted: undo the layers that it reached.
+            if versions.extent(layer) != extent:
+                with contextlib.suppress(IndexError, RuntimeError):  # The one that it stopped in is past help.
+                    layer.crop(-width)
         for layer in self._others:
             versions.stop_recording(layer)
         self._store.close(None if tokens is None else min(self._store.lengths))

@@ -20,6 +20,7 @@ from anpd.runtime.versions import Kwargs
 
 _MARGIN = 2  # Some models count positions from 2, so theirs run out that much early.
 _FAR = 1 << 40
+TOO_SHORT = "the answer was too short to draft for"
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,8 @@ class Session:
             self._compiled = model  # On a CPU our kernels do better than the user's compiled pass.
         self._twin = twin.Twin(model, Tuning(self.chooser))
         self._vocabulary = 0
+        self._own_verdicts: dict[Any, _Verdict] = {}
+        self._stretches = 0
         self._pad = getattr(model.config.get_text_config(decoder=True), "pad_token_id", None)
 
     @property
@@ -84,6 +87,10 @@ class Session:
         def plain(reason: str, tokens: int = left) -> Stretch:
             return Stretch(PlainRunner(state), min(tokens, left), _FAR, reason)
 
+        self._stretches += 1
+        if self._stretches == 1 and self._twin.has_hooks():  # A hook may act on single steps only.
+            return plain(TOO_SHORT, 1)
+        self._twin.observing = False
         mask = self._kwargs.get(state.key("attention_mask"))
         padded = isinstance(mask, Tensor) and not mask.all()
         if reason := store.why_no_rollback(self.cache, padded):
@@ -92,12 +99,13 @@ class Session:
         room, reason = self._room(state, length)
         if room < 2 or left < 2:
             tokens = left if room < -_MARGIN else 1  # Beyond a limit that is never passed, it is plain to the end.
-            return plain(reason if room < 2 else "the answer was too short to draft for", tokens)
+            return plain(reason if room < 2 else TOO_SHORT, tokens)
 
         windows, horizon, no_tree = self._tree_rules(state, length)
         tree = functools.partial(TreeRunner, windows=windows)
         key = self._kind_of_call(state, length, no_tree), padded
-        verdicts = _verdicts.setdefault(self._original, {})
+        # What the user's code does can change from call to call, so a verdict on it is not kept.
+        verdicts = self._own_verdicts if self._twin.steered else _verdicts.setdefault(self._original, {})
         if key not in verdicts:
             if room < probe.ROOM:
                 return plain(reason, room)
@@ -155,6 +163,11 @@ class Session:
         """The window of each layer type, the length up to which trees are safe, and why not now."""
         if others := store.other_layers(self.cache):
             return {}, 0, f"the cache's {type(others[0]).__name__} follows one sequence"
+        mask = self._kwargs.get(state.key("attention_mask"))
+        if isinstance(mask, Tensor) and mask.shape[-1] != length + 1:
+            return {}, 0, "the attention mask and the cache differ in length"
+        if not twin.is_from_a_library(self._original.prepare_inputs_for_generation):
+            return {}, 0, "the model prepares the inputs of each pass in a way of its own"
         if not TreeRunner.takes_positions(state):
             return {}, 0, "the model takes no position ids"
         if (name := versions.attention_name(self._original)) not in ("sdpa", "eager"):
@@ -195,7 +208,6 @@ class Session:
             ),
             (type(self.cache), *(type(layer) for layer in store.decoder_cache(self.cache).layers)),
             frozenset(name for name, value in self._kwargs.items() if value is not None),
-            frozenset(self._twin.altering_hooks),
             tuple(length >= bound for bound in bounds),
             (len(state.ids) > 1, self._suspect_rng, self._compiled is None, no_tree),
         )
@@ -204,7 +216,7 @@ class Session:
         self, state: State, tree: Callable[..., TreeRunner], no_tree: str | None
     ) -> tuple[str | None, str | None]:
         # Hooks that only watch are spared the probe. Those that steer the model are part of what is proved.
-        quiet = twin.Twin(self._original, Tuning(self.chooser), muted=not self._twin.altering_hooks)
+        quiet = twin.Twin(self._original, Tuning(self.chooser), muted=not self._twin.steered)
         try:
             check = probe.Probe(
                 dataclasses.replace(state, model=quiet.model),

@@ -14,6 +14,7 @@ from transformers import Cache, DynamicLayer, EncoderDecoderCache
 
 from anpd.kernels import slots
 from anpd.runtime import tape, versions
+from anpd.runtime.twin import is_from_a_library
 
 Move = tuple[int, int, int]  # row, source slot, target slot
 
@@ -42,6 +43,8 @@ def why_no_rollback(cache: Any, padded: bool) -> str | None:
     inner = decoder_cache(cache)
     if not isinstance(inner, Cache) or not getattr(inner, "layers", None):
         return "the model keeps its state outside a cache that can be rolled back"
+    if not is_from_a_library(inner.update):
+        return f"{type(inner).__name__} updates itself in a way of its own, which may not be undone"
     if inner.offloading:
         return "the cache is offloaded"
     for layer in other_layers(cache):

@@ -44,20 +44,26 @@ def _unheard() -> Iterator[None]:
         yield
 
 
+class _Lease(weakref.ref[np.ndarray]):
+    block: np.ndarray
+
+
 class _Buffers:
     """Memory that is reused as soon as the model lets go of it, so that a replay stays in the caches."""
 
     def __init__(self) -> None:
         self.blocks: dict[int, np.ndarray] = {}
-        self._free: defaultdict[int, list[np.ndarray]] = defaultdict(list)
+        self._free: defaultdict[int, list[_Lease]] = defaultdict(list)
+        self._leases: list[_Lease] = []
 
     def like(self, tensor: Tensor) -> Tensor:
         size = tensor.untyped_storage().nbytes()
         free = self._free[size]
-        block = free.pop() if free else torch.empty(size, dtype=torch.uint8, device="cpu").numpy()
+        block = free.pop().block if free else torch.empty(size, dtype=torch.uint8, device="cpu").numpy()
         self.blocks[block.ctypes.data] = block
         lease = block[:]
-        weakref.finalize(lease, free.append, block)
+        self._leases.append(_Lease(lease, free.append))  # A callback in Python could swallow a Ctrl-C.
+        self._leases[-1].block = block
         return _view(lease, tensor)
 
     def held(self, tensor: Tensor) -> Tensor:

@@ -1,14 +1,15 @@
 """A shallow copy of a model's module tree, so that we can tune it without touching the user's model.
 
 It shares weights, buffers and hooks with the original, and takes a few milliseconds to make. So each call
-makes its own, and none is ever out of date.
+makes its own, and sees whatever was changed before it.
 """
 
 import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator, MutableMapping
-from typing import Any
+from types import FunctionType
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -17,6 +18,7 @@ from transformers import PreTrainedModel
 Forward = Callable[..., Any]
 Tuner = Callable[[nn.Module, nn.Module], Forward | None]  # (original, copy) to the copy's forward
 
+_LIBRARIES = ("torch.", "transformers.", "peft.", "kernels.")
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 
 
@@ -34,13 +36,20 @@ def _has_compiled_forward(module: nn.Module) -> bool:
     return bound and inspect.unwrap(inside.__func__) is inspect.unwrap(type(module).forward)  # type: ignore[union-attr]
 
 
-def _is_from_a_library(forward: Any) -> bool:
+def is_from_a_library(function: Any) -> bool:
     # Not `__module__`, which a patch made with `functools.wraps` copies.
-    home = getattr(forward, "__globals__", {}).get("__name__", "")
-    inside = getattr(forward, "__wrapped__", None)
-    return home.startswith(("torch.", "transformers.", "peft.", "kernels.")) and (
-        not inside or _is_from_a_library(inside)
-    )
+    home = getattr(function, "__globals__", {}).get("__name__", "")
+    inside = getattr(function, "__wrapped__", None)
+    return home.startswith(_LIBRARIES) and (not inside or is_from_a_library(inside))
+
+
+def _runs_library_code(forward: Any) -> bool:
+    """Whether a forward, and the functions that it names, are unpatched."""
+    bare = inspect.unwrap(forward)
+    if not is_from_a_library(forward):
+        return False
+    named = (bare.__globals__.get(name) for name in bare.__code__.co_names)
+    return all(is_from_a_library(value) or value is cast for value in named if isinstance(value, FunctionType))
 
 
 @contextlib.contextmanager
@@ -59,7 +68,9 @@ class Twin:
     """`model` is the copy. With `muted`, the user's hooks do not fire on it."""
 
     def __init__(self, original: Any, tune: Tuner, muted: bool = False) -> None:
-        self.altering_hooks: set[int] = set()  # ids of the hooks seen to change what passes through them
+        self.steered = False  # whether a patch of the user's, or a hook, may change what passes through
+        self.observing = True  # whether to look for hooks that change tensors in place, which costs a copy
+        self._runs_library_code = functools.cache(_runs_library_code)
         self._tune, self._muted = tune, muted
         self._hooks = [nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks]
         self._foreign = False
@@ -67,9 +78,12 @@ class Twin:
         self._copies: dict[int, tuple[nn.Module, nn.Module, dict[str, Any]]] = {}
         self.model: Any = self._copy(original, inside=False)
 
+    def has_hooks(self) -> bool:
+        return any(self._hooks)
+
     def is_watched(self) -> bool:
         """Whether a pass runs code of the user's, which has to run in every pass."""
-        return self._foreign or any(self._hooks)
+        return self._foreign or self.has_hooks()
 
     def sync(self) -> None:
         """Some models keep state in attributes. Hand it to the original, where plain decoding leaves it."""
@@ -91,7 +105,8 @@ class Twin:
         aside = not inside and isinstance(module, PreTrainedModel) and self._decoder not in module.modules()
         # A forward of its own, as offloading installs, is bound to the original. Encoders run only once.
         wrapped = "forward" in vars(module) and not _has_compiled_forward(module)
-        self._foreign |= not aside and (wrapped or not _is_from_a_library(type(module).forward))
+        self._foreign |= not aside and (wrapped or not self._runs_library_code(type(module).forward))
+        self.steered |= wrapped and not aside and not hasattr(module, "_hf_hook")
         if aside or wrapped or isinstance(module, torch.jit.ScriptModule):
             return module
 
@@ -111,15 +126,16 @@ class Twin:
         self._copies[id(module)] = module, copy, dict(state)
         return copy
 
-    def _fire(self, original: nn.Module, key: int, hook: Forward, copy: nn.Module, *values: Any) -> Any:
+    def _fire(self, original: nn.Module, hook: Forward, copy: nn.Module, *values: Any) -> Any:
         # transformers gathers hidden states and router logits through hooks, which the model relies on.
         internal = getattr(hook, "__module__", "").startswith("transformers.")
         if self._muted and not internal:
             return None
-        before, attributes = _versions(values), dict(vars(original))
+        watched = _tensors(values) if self.observing and not internal else []
+        before, attributes = [tensor.clone() for tensor in watched], dict(vars(original))
         result = hook(original, *values)
-        if (result is not None and result is not values[-1]) or _versions(values) != before:
-            self.altering_hooks.add(key)
+        if (result is not None and result is not values[-1]) or not all(map(torch.equal, watched, before)):
+            self.steered = True
         _carry(original, copy, attributes, self._copies[id(original)][2])
         return result
 
@@ -131,12 +147,11 @@ def _carry(source: nn.Module, target: nn.Module, before: dict[str, Any], *also: 
                 state[name] = value
 
 
-def _versions(value: Any) -> list[int]:
-    """Counters that an operation in place moves on."""
+def _tensors(value: Any) -> list[torch.Tensor]:
     if isinstance(value, torch.Tensor):
-        return [] if value.is_inference() else [value._version]
+        return [] if value.is_meta else [value]
     parts = value.values() if isinstance(value, dict) else value if isinstance(value, tuple | list) else ()
-    return [version for part in parts for version in _versions(part)]
+    return [tensor for part in parts for tensor in _tensors(part)]
 
 
 class _LiveHooks(MutableMapping[int, Forward]):
@@ -152,7 +167,7 @@ class _LiveHooks(MutableMapping[int, Forward]):
         return iter(tuple(self._hooks))
 
     def __getitem__(self, key: int) -> Forward:
-        return functools.partial(self._fire, key, self._hooks[key])
+        return functools.partial(self._fire, self._hooks[key])
 
     def __setitem__(self, key: int, hook: Forward) -> None:
         self._hooks[key] = hook

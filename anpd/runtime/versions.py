@@ -73,6 +73,13 @@ def record_past(layer: Any, tokens: int) -> None:
         activate(**({"recurrent_states_to_keep": tokens} if takes_count else {}))
 
 
+def extent(layer: Any) -> Any:
+    """Something that changes when a recording layer takes in tokens. Not all have a length before 5.25."""
+    states = getattr(layer, "conv_states", {}).values()
+    length = int(layer.get_seq_length()) if hasattr(layer, "get_seq_length") else 0
+    return length, [state.shape for state in states if state is not None]
+
+
 def stop_recording(layer: Any) -> None:
     if getattr(layer, "record_past", False):
         layer.record_past = False
