@@ -50,10 +50,21 @@ def record(args):
             args.output.write_bytes(pickle.dumps(runs))
 
 
-def replay(context, results, memory):
+def garbled(answer, seed):
+    """A prediction of `answer`, with some of its tokens replaced, missing or added."""
+    source = random.Random(seed)
+    rate, prediction = source.choice([0.01, 0.03, 0.05, 0.1, 0.25]), []
+    for token in answer:
+        other = source.randrange(1000, 30_000)
+        prediction += source.choice([[other], [other], [], [other, token]]) if source.random() < rate else [token]
+    return prediction
+
+
+def replay(context, results, memory, predicted=False):
     """Yield the table as it stands before each token, with the tokens still to come."""
-    table = NgramTable(context.prompt, context.source, memory=memory)
     coming = [token for result in results for token in result.tokens.tolist()]
+    prediction = garbled(coming, len(context.prompt)) if predicted else ()
+    table = NgramTable(context.prompt, context.source, prediction, memory)
     for result in results:
         for token in result.tokens.tolist():
             yield table, coming
@@ -84,8 +95,10 @@ def score(runs, memory=None, budget=15):
 def fit(runs, memories):
     owners, features, values, groups, hits = [], [], [], [], []
     step = 0
-    for (_, context, results), memory in zip(runs, memories):
-        for table, coming in replay(context, results, memory):
+    cases = [(run, memory, False) for run, memory in zip(runs, memories)]
+    cases += [(run, memory and Memory(), True) for run, memory, _ in cases[::3]]
+    for (_, context, results), memory, predicted in cases:
+        for table, coming in replay(context, results, memory, predicted):
             table.grow(1)
             found, evidence = table._found[0], table._evidence[0]
             owners.append(evidence["candidate"][: evidence["count"]] + len(groups))
@@ -96,7 +109,7 @@ def fit(runs, memories):
             step += 1
     owners, features, values, hits = (torch.from_numpy(np.concatenate(a)) for a in (owners, features, values, hits))
     groups, weights = torch.tensor(groups), torch.zeros(chances.PRIORS["alone"].shape, requires_grad=True)
-    optimiser = torch.optim.LBFGS([weights], max_iter=300, line_search_fn="strong_wolfe")
+    optimiser = torch.optim.LBFGS([weights], max_iter=150, line_search_fn="strong_wolfe")
 
     def loss():
         optimiser.zero_grad()

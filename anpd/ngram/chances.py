@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from anpd.jit import as_bool, as_int, inner
 from anpd.ngram.archive import ORDERS, recall
 from anpd.ngram.entries import FOLLOWERS, Entries, Record, find
-from anpd.ngram.places import BREAK, COUNTED, GUESSED, ORDER, SKIPPED, Text, is_near, key_of
+from anpd.ngram.places import BREAK, COUNTED, GUESSED, ORDER, SKIPPED, Text, is_near, is_predicted, key_of
 
 GUESS_ORDER = 3
 # How many features each source has. The first is added to every candidate.
@@ -24,8 +24,8 @@ SOURCES = {
     "bias": 1,
     "counts": (ORDER + 1) * 6,
     "guesses": (GUESS_ORDER + 2) * 8,
-    "match": 27,
-    "resume": 12,
+    "match": 2 * 27,
+    "resume": 2 * 12,
     "remembered counts": len(ORDERS) * 6,
     "remembered guesses": GUESS_ORDER * 8,
 }
@@ -133,11 +133,12 @@ def gather(
     if place.cursor:
         n = place.length
         bucket = min(n, 4) - 1 + (n > 5) + (n > 8) + (n > 15) + (n > 31) + (n > 63)
+        bucket += 9 * is_predicted(place, place.cursor)
         kind = 0 if not is_near(place, place.cursor) else 1 if place.gap else 2
         _propose(found, evidence, as_int(text[place.cursor, 0]), _MATCH + bucket * 3 + kind, place.trust)
     if place.anchor and 0 < place.gap <= 8:  # The copying may resume after an insertion or a replacement.
         for skipped in range(min(3, len(text) - place.anchor)):
-            feature = _RESUME + skipped * 4 + min(place.gap, 4) - 1
+            feature = _RESUME + skipped * 4 + min(place.gap, 4) - 1 + 12 * is_predicted(place, place.anchor)
             _propose(found, evidence, as_int(text[place.anchor + skipped, 0]), feature, place.trust)
 
     for candidate in range(found.count):

@@ -22,6 +22,7 @@ PLACE = np.dtype(
         ("length", np.int64),  # tokens that match before the cursor
         ("anchor", np.int64),  # where the cursor was when it last had a long match
         ("gap", np.int64),  # tokens since then
+        ("predicted", np.int64, (2,)),  # where the prediction begins and ends in the text
         ("trust", np.float64),  # how often the cursor was right lately
     ],
     align=True,
@@ -54,6 +55,7 @@ def advance(entries: Entries, text: Text, before: Record, token: int, after: Rec
     push(before, token, after)
     after.trust = 0.8 * before.trust + 0.2 * hit
     after.cursor, after.length = (before.cursor + 1, before.length + 1) if hit else (0, 0)
+    after.predicted[0], after.predicted[1] = before.predicted[0], before.predicted[1]
     after.anchor, after.gap = before.anchor, before.gap + 1
     if text[after.cursor, 0] == BREAK:
         after.cursor = after.length = 0
@@ -66,6 +68,11 @@ def advance(entries: Entries, text: Text, before: Record, token: int, after: Rec
 @inner
 def is_near(place: Record, position: int) -> bool:
     return bool(place.anchor > 0 and 0 <= position - place.anchor <= NEAR)
+
+
+@inner
+def is_predicted(place: Record, position: int) -> bool:
+    return bool(place.predicted[0] <= position < place.predicted[1])
 
 
 @inner

@@ -58,6 +58,7 @@ class NgramTable:
         if len(prediction):
             start = RECENT + len(source) + 1
             self._places[["cursor", "length", "anchor", "trust"]] = start, RECENT, start, 1
+            self._places["predicted"] = start, start + len(prediction)
         elif len(source):
             self._places["anchor"] = RECENT
 

@@ -14,8 +14,9 @@ _TREND = 0.35**2  # with this variance in the power,
 _SHAPE = 0.25**2  # this more for each doubling of the width,
 _BUMPS = 0.06**2  # and this for each width on its own.
 _NOISE = 0.1**2  # of one timing
+_HICCUPS = 0.5  # the share of a slow surprise, squared, that is put down to noise
 _DRIFT = 0.04**2  # of all costs together, from pass to pass
-_AGEING = 5e-5  # the share of the first uncertainty that returns with each pass
+_AGEING = 3e-4  # the share of the first uncertainty that returns with each pass
 _OPTIMISM = 1.2  # standard deviations; a width is tried if it would pay at that much less than we think
 
 
@@ -28,6 +29,7 @@ class Costs:
         self._step = _DRIFT + _AGEING * shape
         self._mean: np.ndarray = like._mean if like else _GROWTH * logs
         self._covariance: np.ndarray = like._covariance + 0.03 * shape if like else shape
+        self.timed: set[int] = set(like.timed) if like else set()
         self._last: int = like._last if like else 0
 
     def hoped(self) -> list[float]:
@@ -35,18 +37,19 @@ class Costs:
         covariance, last = self._covariance, self._last
         doubt = np.sqrt(np.abs(covariance.diagonal() + covariance[last, last] - 2 * covariance[last]))
         first, *others = (self._mean - _OPTIMISM * doubt).tolist()
-        floor = float(self._mean[0]) + 0.04  # No draft makes a pass cheaper, and a tiny gain is not worth a try.
+        floor = first + 0.04  # No draft makes a pass cheaper, and a tiny gain is not worth a try.
         return [first, *(max(cost, floor) for cost in others)]
 
     def learn(self, width: int, seconds: float, afresh: bool) -> None:
         """With `afresh`, anything may have happened to the machine's speed since the last pass."""
+        self.timed.add(width)
         index = self._last = self._widths.index(width)
         mean, covariance = self._mean, self._covariance + self._step
         surprise = math.log(max(seconds, 1e-9)) - mean[index]
         if afresh:
             mean, covariance, surprise = mean + surprise, covariance + 100, 0.0
         shared = covariance[index]
-        variance = shared[index] + _NOISE
-        surprise = max(-4 * variance**0.5, min(surprise, 2.5 * variance**0.5))  # a hiccup
+        # A pass can be held up but never hurried, so a surprisingly slow one is believed less.
+        variance = shared[index] + _NOISE + _HICCUPS * max(surprise, 0) ** 2
         self._mean = mean + shared * (surprise / variance)
         self._covariance = covariance - shared[:, None] * (shared / variance)

@@ -24,7 +24,7 @@ class Sizer:
         self._widths, self._table = widths, table
         self._costs = Costs(widths)
         self._cold = set(widths) if warm_up else set()  # widths whose next pass will include compiling
-        self._last = self._passes = 0
+        self._last = self._passes = self._untimed = 0
         self._afresh = True
         self._novelty = dict.fromkeys(widths, novelty)  # log cost of setting a width up, spread over its uses
         self._expected = self._promised = self._delivered = 0.0
@@ -46,6 +46,9 @@ class Sizer:
                 best, best_worth = width, worth
             if width >= len(gains):
                 break
+        # A width's first passes set it up and say nothing of its cost, so stay until one has been timed.
+        if self._table is not None and 0 < self._last <= widest and self._untimed in (1, 2):
+            best = self._last
         self._expected = gains[min(best, len(gains)) - 1]
         return best
 
@@ -59,6 +62,7 @@ class Sizer:
         elif self._table is not None and seconds is not None:
             self._costs.learn(width, seconds, self._afresh)
             self._afresh = False
+        self._untimed = 0 if width in self._costs.timed else self._untimed + 1
 
     def _costs_at(self, context: int) -> Costs:
         if self._table is None:
