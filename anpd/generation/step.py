@@ -90,10 +90,12 @@ class Stepper:
 
 def _sizer(model: Any, session: Session, stretch: Stretch, rows: int) -> sizing.Sizer:
     widths: Sequence[int] = sizing.COMPILED_WIDTHS if stretch.compiled else sizing.WIDTHS
-    if session.chooser.native and not stretch.compiled:  # Lanes cost the same whether they are used or not.
-        widths = [width for width in widths if width == 1 or width * rows % linear.TOKENS == 0]
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return sizing.Sizer(widths, None)  # Ranks that sized by their own clocks would disagree, and hang.
+    knee = None
+    if session.chooser.on_lanes and not stretch.compiled:  # Lanes cost the same whether they are used or not.
+        widths = [width for width in widths if width == 1 or width * rows % linear.TOKENS == 0]
+        knee = linear.KNEE / rows
     machine = model.device, model.dtype, torch.get_num_threads(), tuple(widths), session.chooser.setting
     table = _costs.setdefault(model, {}).setdefault((machine, rows, stretch.runner.mode, stretch.compiled), {})
-    return sizing.Sizer(widths, table, warm_up=stretch.compiled, novelty=0.06 * session.chooser.native)
+    return sizing.Sizer(widths, table, warm_up=stretch.compiled, knee=knee)

@@ -37,8 +37,14 @@ class Chooser:
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.setting = setting()
+        self._balance = 0
         applies = AVAILABLE and device.type == "cpu" and dtype in KINDS and not torch.is_autocast_enabled("cpu")
         self.native = applies and self.setting != "torch"  # whether our kernels may run at all
+
+    @property
+    def on_lanes(self) -> bool:
+        """Whether narrow passes use the lanes, for most of the weights asked about so far."""
+        return self._balance > 0
 
     def linear(self, weight: Tensor, wide: bool) -> bool:
         def contest() -> bool:
@@ -46,7 +52,10 @@ class Chooser:
             x = part.new_ones((2 * NARROW if wide else 16, part.shape[1]))
             return _wins(lambda: linear.linear(x, part), lambda: F.linear(x, part))
 
-        return self._choose((weight.shape, weight.dtype, wide), contest)
+        chosen = self._choose((weight.shape, weight.dtype, wide), contest)
+        if not wide:
+            self._balance += weight.numel() if chosen else -weight.numel()
+        return chosen
 
     def attention(self, q: Tensor, k: Tensor, wide: bool) -> bool:
         heads, kv_heads, size = q.shape[1], k.shape[1], q.shape[3]

@@ -14,6 +14,7 @@ _BLOCK = 48  # outputs finished together: whole panels, and whole vectors
 _CHUNK = 256  # weights of a row widened at a time, so that a panel of them stays in the first cache
 _CHUNK_STEP = 4 * _CHUNK + 64
 TOKENS = LANES // 2  # in one vector: fewer cost the same
+KNEE = 3.25 * TOKENS  # at about so many, the arithmetic takes as long as reading the weights
 _GROUP = 64 // TOKENS  # vectors of tokens that share one reading of the weights
 _SUMS = _BLOCK * VECTOR
 _FIXED = PANEL * _CHUNK_STEP + 2 * _GROUP * _SUMS

@@ -1,5 +1,6 @@
 """Decide when a pass is recorded or replayed, and prove once for a model that a replay is the same."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -9,7 +10,8 @@ from torch import Tensor
 from anpd.runtime.tape import Tape
 
 _MOST_TAPES = 8
-_WORTH_RECORDING = 20  # tokens still to come; recording costs about as much as four replays save
+# Recording costs about what five replays save, so a width must be in use and the answer far from its limit.
+_USES_BEFORE, _TOKENS_AFTER = 3, 20
 
 
 @dataclass
@@ -23,7 +25,8 @@ class Replayer:
     def __init__(self, standing: Standing, is_watched: Callable[[], bool], tokens: int) -> None:
         self._standing, self._is_watched, self._tokens = standing, is_watched, tokens
         self._tapes: dict[int, Tape] = {}
-        self.steady = True  # whether the last pass cost what the next of its width will
+        self._uses = Counter[int]()
+        self.steady = True  # False after a pass that also recorded or compared
 
     def run(self, call: Callable[..., Tensor], fed: list[Tensor], masks: list[Tensor], done: int) -> Tensor:
         """`call(*fed)`, after `done` tokens. The first of `fed` is the token ids."""
@@ -39,8 +42,10 @@ class Replayer:
             real = call(*fed)
             standing.faithful = torch.equal(result, real)
             return real
-        if len(self._tapes) >= _MOST_TAPES or self._tokens - done < _WORTH_RECORDING:
-            self.steady = not self._tapes
+        self._uses[width] += 1
+        worthwhile = self._uses[width] > _USES_BEFORE and self._tokens - done >= _TOKENS_AFTER
+        self.steady = not worthwhile or len(self._tapes) >= _MOST_TAPES
+        if self.steady:
             return call(*fed)
         tape = Tape()
         result = tape.record(call, fed, masks, strict=standing.faithful is None)

@@ -41,7 +41,7 @@ class PlainRunner:
     """One token a pass on the real cache, just as `generate` does it."""
 
     mode = "plain"
-    steady = True  # whether the last pass cost what the next of its width will
+    steady = True  # False if the last pass did work that says nothing of its width's cost
 
     def __init__(self, state: State) -> None:
         self._state = state
@@ -184,6 +184,7 @@ class TreeRunner(PlainRunner):
         self._store.lengths[row] = min(self._store.lengths[row], self._entered + tokens)
 
     def close(self, tokens: int | None) -> None:
+        self._replayer = None  # Its tapes would keep the store's buffers alive beside the cache's.
         self._store.close(None if tokens is None else min(self._entered + tokens, *self._store.lengths))
         for _ in range(tokens or 0):
             self.kwargs = versions.one_token_on(self._state.model, self.kwargs)

@@ -95,6 +95,7 @@ class Twin:
         for _, copy, _ in self._copies.values():
             vars(copy).pop("forward", None)
         self._copies.clear()
+        self.model = None
 
     def _copy(self, module: Any, inside: bool) -> Any:
         if module is None or id(module) in self._copies:

@@ -13,6 +13,7 @@ _GROWTH = 0.3  # Before any pass, cost is taken to be width ** this,
 _TREND = 0.35**2  # with this variance in the power,
 _SHAPE = 0.25**2  # this more for each doubling of the width,
 _BUMPS = 0.06**2  # and this for each width on its own.
+_KNOWN = 0.06  # the share of those that is left where the shape is known
 _NOISE = 0.1**2  # of one timing
 _HICCUPS = 0.5  # the share of a slow surprise, squared, that is put down to noise
 _DRIFT = 0.04**2  # of all costs together, from pass to pass
@@ -21,15 +22,18 @@ _OPTIMISM = 1.2  # standard deviations; a width is tried if it would pay at that
 
 
 class Costs:
-    def __init__(self, widths: Sequence[int], like: "Costs | None" = None) -> None:
+    def __init__(self, widths: Sequence[int], knee: float | None = None, like: "Costs | None" = None) -> None:
+        """`knee` is the width at which arithmetic takes as long as reading the weights, if that is known."""
         self._widths = list(widths)
         logs, doublings = np.log(self._widths), np.log2(self._widths)
         shape = _SHAPE * np.minimum.outer(doublings, doublings) + _BUMPS * np.eye(len(logs))
         shape += _TREND * np.outer(logs, logs)
+        prior = _GROWTH * logs
+        if knee is not None:
+            prior, shape = np.log(np.hypot(1, np.divide(self._widths, knee))), _KNOWN * shape
         self._step = _DRIFT + _AGEING * shape
-        self._mean: np.ndarray = like._mean if like else _GROWTH * logs
+        self._mean: np.ndarray = like._mean if like else prior
         self._covariance: np.ndarray = like._covariance + 0.03 * shape if like else shape
-        self.timed: set[int] = set(like.timed) if like else set()
         self._last: int = like._last if like else 0
 
     def hoped(self) -> list[float]:
@@ -42,7 +46,6 @@ class Costs:
 
     def learn(self, width: int, seconds: float, afresh: bool) -> None:
         """With `afresh`, anything may have happened to the machine's speed since the last pass."""
-        self.timed.add(width)
         index = self._last = self._widths.index(width)
         mean, covariance = self._mean, self._covariance + self._step
         surprise = math.log(max(seconds, 1e-9)) - mean[index]

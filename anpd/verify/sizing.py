@@ -19,14 +19,13 @@ class Sizer:
         widths: Sequence[int],
         table: dict[int, Costs] | None,
         warm_up: bool = False,
-        novelty: float = 0.0,
+        knee: float | None = None,
     ) -> None:
-        self._widths, self._table = widths, table
-        self._costs = Costs(widths)
+        self._widths, self._table, self._knee = widths, table, knee
+        self._costs = Costs(widths, knee)
         self._cold = set(widths) if warm_up else set()  # widths whose next pass will include compiling
-        self._last = self._passes = self._untimed = 0
+        self._last = self._passes = 0
         self._afresh = True
-        self._novelty = dict.fromkeys(widths, novelty)  # log cost of setting a width up, spread over its uses
         self._expected = self._promised = self._delivered = 0.0
 
     def ceiling(self) -> int:
@@ -41,14 +40,11 @@ class Sizer:
         for width, cost in zip(self._widths, self._costs_at(context).hoped()):
             if width > widest:
                 break
-            worth = math.log1p(honesty * gains[min(width, len(gains)) - 1]) - cost - self._novelty[width]
+            worth = math.log1p(honesty * gains[min(width, len(gains)) - 1]) - cost
             if worth > best_worth:
                 best, best_worth = width, worth
             if width >= len(gains):
                 break
-        # A width's first passes set it up and say nothing of its cost, so stay until one has been timed.
-        if self._table is not None and 0 < self._last <= widest and self._untimed in (1, 2):
-            best = self._last
         self._expected = gains[min(best, len(gains)) - 1]
         return best
 
@@ -56,20 +52,18 @@ class Sizer:
         self._promised = self._promised * 0.97 + self._expected
         self._delivered = self._delivered * 0.97 + accepted
         self._last, self._passes = width, self._passes + 1
-        self._novelty[width] = 0
         if self._passes == 1 or width in self._cold:  # The first pass allocates.
             self._cold.discard(width)
         elif self._table is not None and seconds is not None:
             self._costs.learn(width, seconds, self._afresh)
             self._afresh = False
-        self._untimed = 0 if width in self._costs.timed else self._untimed + 1
 
     def _costs_at(self, context: int) -> Costs:
         if self._table is None:
             return self._costs
         band = max(context.bit_length() - 7, 0) // 2  # up to 255 tokens, 1023, 4095...
         if band not in self._table:
-            self._table[band] = Costs(self._widths, self._table.get(band - 1) or self._table.get(band + 1))
+            self._table[band] = Costs(self._widths, self._knee, self._table.get(band - 1) or self._table.get(band + 1))
         if self._costs is not self._table[band]:
             self._costs, self._afresh = self._table[band], True
         return self._costs
