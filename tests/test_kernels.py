@@ -207,5 +207,6 @@ sys.exit(pytest.main(["-qx", "-p", "no:cacheprovider", {__file__!r}]))
 """
     settings = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
     env = {**os.environ, **settings, "NUMBA_CACHE_DIR": str(tmp_path), "ANPD_TEST_LANES": str(lanes)}
-    result = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True)
+    # -P keeps a checkout in the working folder from hiding the installed package.
+    result = subprocess.run([sys.executable, "-P", "-c", script], env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr

@@ -41,7 +41,7 @@ def test_a_replay_is_the_real_pass_bit_for_bit(name, dtype, lengths, replays, mo
 
 def test_under_inference_mode(replays):
     with torch.inference_mode():
-        compare(build(dtype=torch.float32), max_new_tokens=100, **EVERYTHING)
+        compare(build(dtype=torch.float32), max_new_tokens=200, **EVERYTHING)
     assert len(replays) > 5
 
 

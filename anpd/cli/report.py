@@ -59,9 +59,9 @@ def show(setup: dict[str, Any], runs: Sequence[Run]) -> None:
     say(f"Plain generate: {figures[PLAIN]['tokens_per_second']:.1f} tokens a second.")
     others = [name for name in figures if name != PLAIN]
     for title, cell in (
-        ("Speed-up over plain", "{speed_up:.2f}x"),
+        ("Speed-up", "{speed_up:.2f}x"),
         ("Tokens a pass", "{tokens_per_pass:.2f}"),
-        ("Same output as plain", "{same} of {runs}"),
+        ("Same output", "{same} of {runs}"),
     ):
         table = Table(box=box.SIMPLE_HEAD, show_edge=False)
         table.add_column(title, overflow="fold")
