@@ -21,7 +21,7 @@ from anpd.verify.acceptance import walk
 from anpd.verify.stats import Stats
 
 _MODES = ("plain", "chain", "tree")
-_PROMPT_GUESSES = 48  # positions at the prompt's end whose logits are worth computing for the drafter
+_PROMPT_GUESSES = 96  # positions at the prompt's end whose logits are worth computing for the drafter
 _SPARE_LOGITS = 5 << 20  # numbers that we will hold for that, or for rows that are ahead
 _BRIEF = 10  # So few tokens in a lesser mode, as at a limit, are not worth a reason once drafts have run.
 _LEAD = 128  # columns that a row may be ahead
