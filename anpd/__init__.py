@@ -5,6 +5,7 @@ from anpd.assistants import Assistant, NGramAssistant
 from anpd.draft import Context, Drafter, DraftTree, Verified
 from anpd.drafters.candidates import NGramCandidateGenerator
 from anpd.generation import hook as _hook
+from anpd.model_assistants import DraftModelAssistant, LayerSkipAssistant, MedusaAssistant
 from anpd.ngram.memory import Memory
 from anpd.verify.stats import Stats
 
@@ -12,8 +13,11 @@ __version__ = "0.1.0"
 __all__ = [
     "Assistant",
     "Context",
+    "DraftModelAssistant",
     "DraftTree",
     "Drafter",
+    "LayerSkipAssistant",
+    "MedusaAssistant",
     "Memory",
     "NGramAssistant",
     "NGramCandidateGenerator",

@@ -116,7 +116,7 @@ def request_for(assistant: object) -> Request:
         else:
             given = f"a {type(assistant).__name__}"
         if hasattr(assistant, "generate"):
-            cure += " A draft model goes in assistant_model=."
+            cure += " A draft model goes in anpd.DraftModelAssistant(model)."
         elif hasattr(assistant, "draft"):
             cure = "Wrap a drafter's class: assistant=anpd.Assistant(YourDrafter)."
         raise TypeError(f"assistant= takes an anpd assistant, not {given}. {cure}")

@@ -111,6 +111,8 @@ class Context:
     temperature: float = 0.0  # 0 when greedy
     row: int = 0
     rows: int = 1  # before `num_return_sequences` multiplies them, as is `row`
+    features: Any = None  # an encoder's input if it is not text, as a batch of one
+    generation_config: Any = None
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -123,13 +125,15 @@ class Verified:
     top_ids: NDArray[np.int64]  # [nodes, top_guesses]: what the model would say after each node, best first
     top_chances: NDArray[np.float32]  # [nodes, top_guesses]
     branching: bool = True  # If not, only the next draft's best chain can be checked.
+    hidden_state: Any = None  # what the output layer read at path[-1], as a tensor, if the drafter wants it
 
 
 class Drafter(Protocol):
     """Guesses what comes next in one row of one call. A bad guess costs time and never changes the output.
 
-    A drafter with an attribute `top_guesses` is shown that many of the model's guesses at every node.
-    If it has a method `finish()`, that is called when the call has ended well.
+    A drafter with an attribute `top_guesses` is shown that many of the model's guesses at every node, and one
+    with `wants_hidden_state = True` the last hidden state. If it has a method `finish()`, that is called when
+    the call has ended well.
     """
 
     def start(self, context: Context) -> None:

@@ -122,7 +122,7 @@ def test_a_wrong_call_is_refused_before_the_cache_is_touched(model, monkeypatch)
     for assistant, options, error, words in [
         (NGramAssistant, {}, TypeError, r"Call it: assistant=NGramAssistant\(\)"),
         ("ngram", {}, TypeError, "not a str"),
-        (model, {}, TypeError, "assistant_model="),
+        (model, {}, TypeError, "DraftModelAssistant"),
         (zoo.Oracle([], {}), {}, TypeError, r"anpd.Assistant\("),
         (Assistant(object), {}, TypeError, "needs a method `start`"),
         (NGramAssistant(prediction="text"), {}, ValueError, "Pass tokenizer="),

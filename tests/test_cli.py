@@ -46,6 +46,12 @@ def plain_answer(turns, tokens):
     return tokenizer.decode(ids[0, -tokens:], skip_special_tokens=True)
 
 
+def bench(folder, prompts, tmp_path, *flags):
+    saved = tmp_path / "out.json"
+    assert main(["bench", folder, "--prompts", prompts, "--only", "anpd", "--json", str(saved), *flags]) == 0
+    return json.loads(saved.read_text())["summary"]
+
+
 @pytest.fixture
 def prompts(tmp_path):
     path = tmp_path / "prompts.jsonl"
@@ -153,24 +159,13 @@ def test_bench_with_a_llama_server_reports_where_it_differs(folder, prompts, tmp
         """)
     )
     server.chmod(0o755)
-    command = [
-        "bench",
-        folder,
-        "--prompts",
-        prompts,
-        "--only",
-        "anpd",
-        "--max-new-tokens",
-        "8",
-        "--json",
-        str(saved),
-    ]
-    assert main([*command, "--llama-server", str(server), "--gguf", prompts]) == 0
+    flags = "--llama-server", str(server), "--gguf", prompts
+    assert bench(folder, prompts, tmp_path, "--max-new-tokens", "8", *flags)["llama.cpp"]["runs"] == 2
     run = json.loads(saved.read_text())["runs"][2]
     assert (run["contender"], run["tokens"], run["passes"], run["first_difference"]) == ("llama.cpp", 8, 2, 0)
     assert run["logit_gap"] > 0
     server.write_text("#!/bin/sh\necho unknown flag; exit 1\n")
-    assert main([*command, "--llama-server", str(server), "--gguf", prompts]) == 2
+    assert main(["bench", folder, *flags]) == 2
     assert "unknown flag" in capsys.readouterr().err
 
 
@@ -280,23 +275,10 @@ def test_learn_reads_files_as_saved_and_counts_what_it_skips(folder, tmp_path, c
 
 
 def test_a_memory_learnt_from_the_model_helps_on_new_prompts(folder, prompts, tmp_path):
-    memory, saved = str(tmp_path / "memory"), tmp_path / "out.json"
+    memory = str(tmp_path / "memory")
     assert main(["learn", folder, "-o", memory, "--tokens", "1000"]) == 0
     before = learnt(memory)
-    command = [
-        "bench",
-        folder,
-        "--prompts",
-        prompts,
-        "--only",
-        "anpd",
-        "--draft-tokens",
-        "7",
-        "--json",
-        str(saved),
-    ]
-    assert main([*command, "--memory", memory]) == 0
-    summary = json.loads(saved.read_text())["summary"]
+    summary = bench(folder, prompts, tmp_path, "--draft-tokens", "7", "--memory", memory)
     assert summary["memory"]["tokens_per_pass"] > summary["anpd-7"]["tokens_per_pass"]
     assert summary["memory"]["same"] == 2 and learnt(memory) == before
 
@@ -312,3 +294,28 @@ def test_chat_reuses_its_cache_and_says_what_plain_decoding_says(folder, tmp_pat
     cached = [int(count) for count in re.findall(r"(\d+) prompt tokens were cached", printed.err)]
     assert cached[0] == cached[2] == 0 and cached[1] >= len("user.one two.assistant.")
     assert learnt(tmp_path / "memory")
+
+
+def test_heads_trained_on_the_models_own_output_and_the_other_drafters_can_be_timed(folder, prompts, tmp_path):
+    heads = str(tmp_path / "new" / "heads")
+    assert main(["train-heads", folder, "-o", heads, "--tokens", "2000"]) == 0
+    drafters = "--heads", heads, "--draft-model", folder, "--layer-skip", "1"
+    summary = bench(folder, prompts, tmp_path, *drafters, "--draft-tokens", "7", "--max-new-tokens", "40")
+    for name in ("medusa", "medusa+ngrams", "draft", "draft+ngrams", "stock-draft", "skip", "skip+ngrams"):
+        assert summary[name]["same"] == 2 and summary[name]["tokens_per_pass"] > 1.1
+
+
+def test_heads_train_on_files_and_overwrite_only_heads(folder, tmp_path, capsys):
+    (tmp_path / "text.txt").write_text("one two three four " * 20, encoding="utf-16")
+    (tmp_path / "empty.txt").touch()
+    for _ in range(2):
+        assert main(["train-heads", folder, str(tmp_path / "text.txt"), "-o", str(tmp_path / "heads")]) == 0
+    first, last = re.findall(r"378 tokens; the loss went from ([\d.]+) to ([\d.]+)\.", capsys.readouterr().out)[0]
+    assert float(last) < 0.7 * float(first)
+    for flags, words in (
+        (["-o", folder], "would be overwritten"),
+        (["-o", str(tmp_path / "text.txt")], "is a file"),
+        ([str(tmp_path / "empty.txt"), "-o", str(tmp_path / "none")], "no text"),
+    ):
+        assert main(["train-heads", folder, *flags]) == 2
+        assert words in capsys.readouterr().err

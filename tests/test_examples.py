@@ -9,6 +9,7 @@ CHECKS = {
     "chat": lambda names: len(names["messages"]) == 4 and names["assistant"].stats.accepted > 0,
     "code_edit": lambda names: names["assistant"].stats.tokens_per_pass > 3,
     "tool_loop": lambda names: names["passes"][-1] < names["passes"][0] and "unknown" not in names["results"],
+    "own_drafter": lambda names: names["assistant"].stats.tokens_per_pass > 3,
     "pipeline_batch": lambda names: len(names["answers"]) == 3 and names["assistant"].stats.accepted > 0,
 }
 

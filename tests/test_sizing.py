@@ -22,9 +22,9 @@ def simulate(cost, chances, truth=None, table=None, seed=0, passes=300):
     noise, sizer = random.Random(seed), Sizer(WIDTHS, table)
     widths, tokens, spent = [], 0.0, 0.0
     for step in range(passes):
-        size = sizer.ceiling()
+        size = sizer.ceiling(100)
         tree = DraftTree([0] * size, [-1] + [0] * (size - 1), [1, *chances[: size - 1]])
-        width = sizer.choose([tree], True, 100, size)
+        width = sizer.choose([tree], 1, size)
         accepted = sum((truth or chances)[: width - 1])
         drift, hiccup = 1 + step / passes, 3 if noise.random() < 0.03 else 1
         sizer.record(width, cost(width) * drift * hiccup * noise.uniform(0.9, 1.1), accepted)

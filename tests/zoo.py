@@ -1,5 +1,6 @@
 """Tiny seeded models whose text depends on mask, position and cache, and drafters to try them with."""
 
+import copy
 import functools
 import random
 import re
@@ -246,3 +247,26 @@ def tokenizer(reverse=False):
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend, pad_token="<pad>", bos_token="<s>", padding_side="left"
     )
+
+
+def blurred(model, noise=0.06):
+    """A copy that mostly agrees with `model`, as a draft model does."""
+    other, generator = copy.deepcopy(model), torch.Generator().manual_seed(2)
+    with torch.no_grad():
+        weight = other.get_output_embeddings().weight
+        weight += noise * torch.randn(weight.shape, generator=generator)
+    return other
+
+
+def check(model, assistant, inputs=None, speculates=True, **options):
+    """Generate plainly and with `assistant` under one seed, compare all that is returned, and return the stats."""
+    inputs = inputs_for(model) if inputs is None else inputs
+    options = {"max_new_tokens": 48, "return_dict_in_generate": True, "output_scores": True} | options
+    torch.manual_seed(1)
+    plain = model.generate(**inputs, **options)
+    torch.manual_seed(1)
+    ours = model.generate(**inputs, **options, assistant=assistant)
+    assert_same(ours, plain, 1e-4 if model.dtype is torch.float64 else 2e-3)
+    if speculates:
+        assert_speculated(assistant.stats)
+    return assistant.stats

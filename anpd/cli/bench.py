@@ -33,6 +33,8 @@ def bench(args: Namespace) -> None:
             if isinstance(given, Path) and given.resolve() == args.json.resolve():
                 raise UserError(f"--json would overwrite {given}. Name another file.")
     server = llama_server.command(args.llama_server, args.gguf, args.llama_args)
+    if args.heads and not (args.heads.count("/") == 1 or Path(args.heads).expanduser().exists()):
+        raise UserError(f"There are no heads at {args.heads}. `anpd train-heads` makes some.")
     if server and args.batch_size > 1:
         raise UserError("llama.cpp is timed one prompt at a time. Leave out --batch-size.")
     names = args.only or list(contenders.NAMES)
@@ -45,6 +47,11 @@ def bench(args: Namespace) -> None:
     batches = [prompts[at : at + args.batch_size] for at in range(0, len(prompts), args.batch_size)]
     calls = [loaded.inputs([p.text for p in batch], args.max_new_tokens) | options for batch in batches]
     field = contenders.in_process(loaded, names, args.draft_tokens)
+    small = models.load(args.draft_model, args.dtype, args.device) if args.draft_model else None
+    try:
+        field |= contenders.costly(loaded, small, args.layer_skip, args.heads, args.draft_tokens)
+    except (ValueError, OSError) as error:
+        raise UserError(str(error)) from error
     saved = memories.load(args.memory, loaded.tokenizer) if isinstance(args.memory, Path) else None
     setup = _setup(args, loaded)
     runs: list[Run] = []
@@ -72,9 +79,9 @@ def _warm_up(field: dict[str, Contender], call: dict[str, Any]) -> None:
         try:
             field[name](call | {"max_new_tokens": min(32, call["max_new_tokens"])}, 0)
         except (ValueError, RuntimeError) as error:
-            if name != "lookup":
-                raise
-            say(f"Stock prompt lookup fails on this model, and is left out: {error}", "dim", stderr=True)
+            if name not in contenders.STOCK:  # such as heads that do not fit
+                raise UserError(f"{name} cannot run. {error}") from error
+            say(f"Stock {contenders.STOCK[name]} fails here, and is left out: {error}", "dim", stderr=True)
             del field[name]
 
 

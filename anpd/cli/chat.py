@@ -59,7 +59,7 @@ def chat(args: Namespace) -> None:
     if not tokenizer.chat_template:
         raise UserError(f"{args.model} has no chat template. Choose an instruct model, or use `anpd generate`.")
     memory = memories.load_or_begin(args.memory, tokenizer) if args.memory else Memory()
-    loaded = models.load(args.model, args.dtype, args.device)
+    loaded = models.load(args.model, args.dtype, args.device, tokenizer)
     conversation, interactive, before = Chat(loaded, memory, args), sys.stdin.isatty(), memory._clock
     torch.manual_seed(args.seed)
     if interactive:

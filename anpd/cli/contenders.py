@@ -1,6 +1,7 @@
 """The ways to decode that `anpd bench` compares."""
 
 import copy
+import functools
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -11,10 +12,12 @@ import torch
 
 from anpd.assistants import Assistant, NGramAssistant
 from anpd.cli.models import Loaded
+from anpd.model_assistants import DraftModelAssistant, LayerSkipAssistant, MedusaAssistant
 from anpd.ngram.memory import Memory
 
 PLAIN = "plain"
 NAMES = ("lookup", "paper", "no-draft", "anpd")
+STOCK = {"lookup": "prompt lookup", "stock-draft": "assisted decoding"}  # transformers' own, which may fail
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,30 @@ def in_process(loaded: Loaded, names: list[str], draft_tokens: Any) -> dict[str,
     return chosen
 
 
+def costly(
+    loaded: Loaded, small: Loaded | None, skip: list[int] | None, heads: str | None, size: Any
+) -> dict[str, Contender]:
+    """Each drafter that was asked for, alone and with the n-gram table."""
+    makers: dict[str, Callable[..., Assistant]] = {}
+    field = {}
+    if small:
+        sizes = {side.model.config.get_text_config().vocab_size for side in (loaded, small)}
+        foreign = {"assistant_tokenizer": small.tokenizer} if len(sizes) > 1 else {}
+        own = copy.deepcopy(small.model) if foreign else small.model  # transformers may prune it in place.
+        field["stock-draft"] = _contender(loaded, assistant_model=own, **foreign)
+        makers["draft"] = functools.partial(DraftModelAssistant, small.model, draft_tokenizer=small.tokenizer)
+    if skip is not None:
+        makers["skip"] = functools.partial(LayerSkipAssistant, skip or None)
+    if heads is not None:
+        makers["medusa"] = functools.partial(MedusaAssistant, heads)
+    for name, make in makers.items():
+        for suffix, ngrams in (("", False), ("+ngrams", True)):
+            field[name + suffix] = _contender(
+                loaded, make(draft_tokens="auto" if size is None else size, ngrams=ngrams)
+            )
+    return field
+
+
 def remembering(loaded: Loaded, saved: Memory | None, draft_tokens: Any) -> Contender:
     """Each prompt starts from a copy of `saved`. With none, one memory is carried from prompt to prompt."""
     carried = Memory()
@@ -59,8 +86,6 @@ def remembering(loaded: Loaded, saved: Memory | None, draft_tokens: Any) -> Cont
 
 def _contender(loaded: Loaded, assistant: Assistant | None = None, **options: Any) -> Contender:
     model = loaded.model
-    listed = model.generation_config.eos_token_id
-    endings = set(listed) if isinstance(listed, list) else {listed}
 
     def run(call: dict[str, Any], seed: int) -> Answer:
         calls: list[None] = []
@@ -72,7 +97,7 @@ def _contender(loaded: Loaded, assistant: Assistant | None = None, **options: An
             skipped = 1 if model.config.is_encoder_decoder else call["input_ids"].shape[1]
             rows = getattr(result, "sequences", result)[:, skipped:].tolist()  # This also waits for a GPU.
             seconds = time.perf_counter() - start
-        rows = [row[: next((i + 1 for i, token in enumerate(row) if token in endings), None)] for row in rows]
+        rows = [loaded.until_end(row) for row in rows]
         passes = assistant.stats.passes if assistant else len(calls)
         declined = assistant and assistant.draft_tokens != 0 and assistant.stats.mode == "plain" and passes > 2
         reason = assistant.stats.reason if assistant and declined else None

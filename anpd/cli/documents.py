@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from anpd.cli.files import json_records, read_text
+from anpd.cli.files import NotText, json_records, read_text
 from anpd.cli.terminal import UserError, say
 
 _SPEAKERS = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
@@ -30,7 +30,24 @@ def files_in(paths: Sequence[Path]) -> list[Path]:
     return list(found.values())
 
 
-def texts_in(path: Path, tokenizer: Any) -> list[str]:
+def read_all(files: list[Path], tokenizer: Any) -> Iterator[list[str]]:
+    """Each file's texts, or none if it is skipped. At the end it says how many were."""
+    binary = unreadable = 0
+    for file in files:
+        texts = []
+        try:
+            texts = _texts_in(file, tokenizer)
+        except NotText:
+            binary += 1
+        except UserError as error:
+            unreadable += 1
+            say(f"Skipped: {error}", "yellow", stderr=True)
+        yield texts
+    skipped = f"skipped {binary} binary" + (f" and {unreadable} unreadable" if unreadable else "")
+    say(f"Read {len(files) - binary - unreadable} of {len(files)} files; {skipped}.")
+
+
+def _texts_in(path: Path, tokenizer: Any) -> list[str]:
     text = read_text(path)
     if path.suffix.lower() in (".jsonl", ".ndjson"):
         return [found for record in _sound_records(path, text) for found in _texts_of(record, tokenizer)]

@@ -10,7 +10,7 @@ from typing import Any
 
 from anpd import __version__
 from anpd.assistants import MOST_DRAFT_TOKENS
-from anpd.cli import bench, chat, contenders, generate, learn, llama_server
+from anpd.cli import bench, chat, contenders, generate, learn, llama_server, train_heads
 from anpd.cli.terminal import UserError, harmless, say
 
 
@@ -42,7 +42,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
 
     def command(run: Callable[[argparse.Namespace], None], summary: str, tokens: int = 128) -> Any:
-        own = commands.add_parser(run.__name__, help=summary, description=summary)
+        own = commands.add_parser(run.__name__.replace("_", "-"), help=summary, description=summary)
         own.set_defaults(run=run)
         add = own.add_argument
         if run is generate.demo:
@@ -86,6 +86,12 @@ def _parser() -> argparse.ArgumentParser:
     add("--tokens", type=_COUNT, default=learn.TOKENS, metavar="N", help="to generate; default: %(default)s")
     add("--max-megabytes", type=_number(int, 1, 2**20), metavar="N", help="the memory's limit; default: 256")
 
+    add = command(train_heads.train_heads, "train Medusa heads on files, or else on what the model says", tokens=0)
+    add("files", nargs="*", type=Path, metavar="FILE", help="text, code, chat logs, or folders of them")
+    add("-o", "--output", type=Path, required=True, metavar="DIR", help="the folder for the heads")
+    add("--tokens", type=_COUNT, default=train_heads.TOKENS, metavar="N", help="to train on; default: %(default)s")
+    add("--heads", type=_number(int, 1, 16), default=train_heads.HEADS, metavar="N", help="default: %(default)s")
+
     add = command(bench.bench, "time anpd against plain decoding and others")
     add(
         "--prompts",
@@ -100,6 +106,17 @@ def _parser() -> argparse.ArgumentParser:
         "--memory", type=Path, nargs="?", const=True, metavar="FILE",
         help="also time anpd with this memory, which is left as it is; with no FILE, one carried across the prompts",
     )  # fmt: skip
+    add(
+        "--draft-model", metavar="MODEL", help="also time drafting with this smaller model, by anpd and by transformers"
+    )
+    add(
+        "--layer-skip",
+        type=_number(int, 0),
+        nargs="*",
+        metavar="N",
+        help="also time skipping these layers; default: chosen",
+    )
+    add("--heads", metavar="DIR", help="also time these Medusa heads")
     add("--batch-size", type=_COUNT, default=1, metavar="N", help="prompts in one call; default: 1")
     add("--json", type=Path, metavar="FILE", help="save every measurement")
     add("--llama-server", type=Path, metavar="PATH", help="also time this llama.cpp server; needs --gguf")

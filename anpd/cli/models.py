@@ -25,6 +25,17 @@ class Loaded:
     model: Any
     tokenizer: Any
 
+    @property
+    def positions(self) -> int | None:
+        text = self.model.config.get_text_config(decoder=True)
+        return getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
+
+    def until_end(self, answer: list[int]) -> list[int]:
+        """Up to and with the first end-of-text token."""
+        listed = self.model.generation_config.eos_token_id
+        endings = set(listed) if isinstance(listed, list) else {listed}
+        return answer[: next((i + 1 for i, token in enumerate(answer) if token in endings), None)]
+
     def inputs(self, prompts: Sequence[str], new_tokens: int) -> dict[str, Any]:
         """Each prompt as a user's turn if the model has a chat template, and as it is if not."""
         texts, chat = list(prompts), bool(self.tokenizer.chat_template)
@@ -49,8 +60,7 @@ class Loaded:
         length = encoded["input_ids"].shape[1]
         if not length:
             raise UserError("The prompt has no tokens that this model knows. Give another.")
-        text = self.model.config.get_text_config(decoder=True)
-        limit = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
+        limit = self.positions
         needed = max(length, new_tokens) if self.model.config.is_encoder_decoder else length + new_tokens
         if limit and needed > limit:
             raise UserError(
@@ -80,7 +90,7 @@ def load_tokenizer(name: str) -> Any:
     return _fetch(transformers.AutoTokenizer, name)
 
 
-def load(name: str, dtype: str, device: str | None) -> Loaded:
+def load(name: str, dtype: str, device: str | None, tokenizer: Any = None) -> Loaded:
     try:
         choice.setting()
     except ValueError as error:
@@ -90,7 +100,7 @@ def load(name: str, dtype: str, device: str | None) -> Loaded:
         torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError) as error:
         raise UserError(f"The device {device!r} is not available ({_gist(error)}). Try --device cpu.") from error
-    tokenizer = load_tokenizer(name)
+    tokenizer = load_tokenizer(name) if tokenizer is None else tokenizer
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     config = _fetch(transformers.AutoConfig, name)
     kind = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM

@@ -66,7 +66,7 @@ def show(setup: dict[str, Any], runs: Sequence[Run]) -> None:
         table = Table(box=box.SIMPLE_HEAD, show_edge=False)
         table.add_column(title, overflow="fold")
         for name in others:
-            table.add_column(name, justify="right", no_wrap=True)
+            table.add_column(name.replace("+", "\n+"), justify="right", no_wrap=True)
         for category in figures[PLAIN]["categories"]:
             cells = (cell.format(**figures[name]["categories"][category]) for name in others)
             table.add_row(Text(harmless(category)), *cells)

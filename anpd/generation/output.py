@@ -9,6 +9,7 @@ import transformers
 from torch import Tensor
 
 from anpd.runtime import versions
+from anpd.verify.acceptance import Proposal, after_proposal
 
 # Processors whose result depends on nothing but one row's tokens, so that a row can ask them in advance.
 _PURE = {
@@ -63,6 +64,10 @@ class Output:
         return self._most - len(self.columns)
 
     @property
+    def length(self) -> int:
+        return self.prompt_length + len(self.columns)
+
+    @property
     def ids(self) -> Tensor:
         if new := self.columns[self._ids.shape[1] - self.prompt_length :]:
             self._ids = torch.cat((self._ids, torch.tensor(new, device=self._ids.device).T), dim=1)
@@ -81,8 +86,8 @@ class Output:
             scores = processor(ids, scores)
         return int(scores.argmax())
 
-    def pick(self, logits: Tensor) -> list[int]:
-        """The tokens for these logits, [rows, vocabulary]."""
+    def pick(self, logits: Tensor, proposals: Sequence[Proposal | None] = ()) -> list[int]:
+        """The tokens for these logits, [rows, vocabulary], given what each row's drafter drew."""
         ids, self.steps = self.ids, len(self.columns) + 1
         logits = logits.to(ids.device, torch.float32, copy=True)
         scores = self._processors(ids, logits)
@@ -91,7 +96,11 @@ class Output:
         if self._logits is not None:
             self._logits += (logits,)
         if self.sampling:
-            return torch.multinomial(scores.softmax(-1), num_samples=1)[:, 0].tolist()
+            chances = scores.softmax(-1)
+            for row, proposal in enumerate(proposals):
+                if proposal is not None:
+                    chances[row] = after_proposal(chances[row], proposal)
+            return torch.multinomial(chances, num_samples=1)[:, 0].tolist()
         return scores.argmax(-1).tolist()
 
     def emit(self, picks: Sequence[int]) -> list[int]:

@@ -1,16 +1,26 @@
 """One drafter for each row of the batch."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
 from anpd.draft import Context, DraftTree, Verified
+from anpd.drafters.costly import CostlyDrafter
 from anpd.generation.request import Request
+from anpd.verify.acceptance import Proposal
 
 Ids = NDArray[np.int64]
 _NONE = np.zeros(0, np.int64)
+
+
+class Seen(NamedTuple):
+    """What a pass showed of one row's nodes."""
+
+    ids: Ids  # [nodes, guesses]
+    chances: NDArray[np.float32]
+    hidden: Tensor | None = None  # [nodes, hidden]
 
 
 def contexts(request: Request, ids: Tensor, config: Any, kwargs: dict[str, Any]) -> list[Context]:
@@ -21,11 +31,14 @@ def contexts(request: Request, ids: Tensor, config: Any, kwargs: dict[str, Any])
     is_text = isinstance(source, Tensor) and source.dim() == 2 and not source.is_floating_point()
     if encoder_decoder and is_text and len(source) * copies == len(ids):
         sources = _unpadded(source.repeat_interleave(copies, dim=0), kwargs.get("attention_mask"))
+    has_features = encoder_decoder and isinstance(source, Tensor) and source.is_floating_point()
     temperature = float(config.temperature or 1) if config.do_sample else 0.0
-    shared = {"model": request.model, "tokenizer": request.tokenizer, "rows": len(ids) // copies}
+    shared = {"model": request.model, "tokenizer": request.tokenizer, "generation_config": config}
+    shared |= {"temperature": temperature, "rows": len(ids) // copies}
+    features = source.repeat_interleave(copies, dim=0).split(1) if has_features else [None] * len(ids)
     return [
-        Context(prompt=prompt, source=source, temperature=temperature, row=row // copies, **shared)
-        for row, (prompt, source) in enumerate(zip(prompts, sources))
+        Context(prompt=prompt, source=text, features=heard, row=row // copies, **shared)
+        for row, (prompt, text, heard) in enumerate(zip(prompts, sources, features))
     ]
 
 
@@ -45,30 +58,43 @@ class Row:
         if missing := [name for name in ("start", "observe", "draft") if not hasattr(drafter, name)]:
             raise TypeError(f"{type(drafter).__name__} is not a drafter: it needs a method `{missing[0]}`.")
         self.top_guesses = int(getattr(drafter, "top_guesses", 0))
+        self.wants_hidden_state = bool(getattr(drafter, "wants_hidden_state", False))
+        self.costly = drafter if isinstance(drafter, CostlyDrafter) else None
         self.root = -1
         drafter.start(context)
 
-    def observe_prompt(self, token: int, ids: Ids, chances: NDArray[np.float32]) -> None:
-        """`ids` and `chances` hold the model's guesses at the prompt's last positions."""
-        tail = self.context.prompt[-len(ids) :].tolist() or [-1]
+    def observe_prompt(self, token: int, seen: Seen) -> None:
+        """`seen` is of the prompt's last positions, and has the hidden state of the very last."""
+        tail = self.context.prompt[-len(seen.ids) :].tolist() or [-1]
         tree, path = DraftTree.chain(tail[0], tail[1:], 1), list(range(len(tail)))
-        self.observe([token], tree, path, ids[-len(tail) :], chances[-len(tail) :], True)
+        hidden = None if seen.hidden is None else seen.hidden[-1:].expand(len(tail), -1)
+        self.observe([token], tree, path, Seen(seen.ids[-len(tail) :], seen.chances[-len(tail) :], hidden), True)
 
-    def observe(
-        self,
-        tokens: list[int],
-        tree: DraftTree,
-        path: list[int],
-        ids: Ids,
-        chances: NDArray[np.float32],
-        branching: bool,
-    ) -> None:
+    def observe(self, tokens: list[int], tree: DraftTree, path: list[int], seen: Seen, branching: bool) -> None:
         self.root = tokens[-1]
-        ids, chances = ids[: len(tree), : self.top_guesses], chances[: len(tree), : self.top_guesses]
-        committed = np.array(tokens, np.int64)
-        self._drafter.observe(
-            Verified(tokens=committed, tree=tree, path=path, top_ids=ids, top_chances=chances, branching=branching)
+        result = Verified(
+            tokens=np.array(tokens, np.int64),
+            tree=tree,
+            path=path,
+            top_ids=seen.ids[: len(tree), : self.top_guesses],
+            top_chances=seen.chances[: len(tree), : self.top_guesses],
+            branching=branching,
+            hidden_state=None if seen.hidden is None else seen.hidden[path[-1]].clone(),
         )
+        self._drafter.observe(result)
+
+    @property
+    def proposals(self) -> list[Proposal]:
+        return self.costly.proposals if self.costly else []
+
+    def proposal_after(self, tokens: list[int]) -> Proposal | None:
+        """What the drafter drew after these tokens of the pass, if it drew them too."""
+        drawn = self.proposals[: len(tokens) + 1]
+        return drawn[-1] if drawn and [token for token, _ in drawn[:-1]] == tokens else None
+
+    def close(self) -> None:
+        if self.costly:
+            self.costly.close()
 
     def finish(self) -> None:
         if finish := getattr(self._drafter, "finish", None):

@@ -50,7 +50,7 @@ class Texts:
             end = start + _PIECE
             if end < len(row):  # Cut before a space, where tokens begin anyway.
                 end = max(row.rfind(" ", start, end), start + _PIECE // 2)
-            encoded = _of_text(tokenizer)(row[start:end], add_special_tokens=False, verbose=False)
+            encoded = of_text(tokenizer)(row[start:end], add_special_tokens=False, verbose=False)
             pieces.append(np.array(encoded["input_ids"], np.int64))
             start = end
         return np.concatenate(pieces)
@@ -84,14 +84,14 @@ def _plain(value: Any) -> Any:
     return list(value) if isinstance(value, tuple | range) else value
 
 
-def _of_text(tokenizer: Any) -> Any:
+def of_text(tokenizer: Any) -> Any:
     """A processor holds its tokenizer."""
     return tokenizer if hasattr(tokenizer, "get_vocab") else getattr(tokenizer, "tokenizer", tokenizer)
 
 
 def fingerprint(tokenizer: Any) -> str:
     """The same for tokenizers whose ordinary tokens have the same ids; empty if that cannot be known."""
-    tokenizer = _of_text(tokenizer)
+    tokenizer = of_text(tokenizer)
     if not hasattr(tokenizer, "get_vocab"):
         return ""
     size, known = _fingerprints.get(tokenizer, (None, ""))

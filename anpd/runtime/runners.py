@@ -1,6 +1,8 @@
 """Three ways to feed drafts to a model, from the most that it can allow to the least."""
 
 import contextlib
+import copy
+import dataclasses
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -37,6 +39,14 @@ class State:
         return torch.cat((ids, torch.tensor(tokens, dtype=torch.long, device=ids.device)), dim=1)
 
 
+@dataclass(frozen=True)
+class StandIn:
+    """A variant of the model that can run on its cache."""
+
+    model: Any
+    replayer: Replayer | None
+
+
 class PlainRunner:
     """One token a pass on the real cache, just as `generate` does it."""
 
@@ -54,6 +64,10 @@ class PlainRunner:
         outputs = state.model(**state.inputs(self._past, self.kwargs, 1), return_dict=True)
         self.kwargs = versions.one_token_on(state.model, self.kwargs, outputs)
         return outputs.logits[:, -1:]
+
+    def peek(self, stand_in: StandIn, trees: Sequence[DraftTree], width: int) -> Tensor:
+        """`run` on a stand-in, leaving the cache as it was."""
+        raise NotImplementedError("A plain pass cannot be undone.")
 
     def keep(self, paths: Paths) -> None:
         """Keep these nodes of the last pass, for each row, and forget the others."""
@@ -89,6 +103,18 @@ class ChainRunner(PlainRunner):
         if "logits_to_keep" in inputs:
             inputs["logits_to_keep"] = width
         return state.model(**inputs, return_dict=True).logits[:, -width:]
+
+    def peek(self, stand_in: StandIn, trees: Sequence[DraftTree], width: int) -> Tensor:
+        # Which recurrent layers a stand-in reaches is not known, so it is given copies.
+        layers = store.decoder_cache(versions.cache_in(self.kwargs)).layers
+        real, copies = list(layers), {id(layer): copy.deepcopy(layer) for layer in self._others}
+        other = copy.copy(self)
+        other._state, other._others = dataclasses.replace(self._state, model=stand_in.model), list(copies.values())
+        try:
+            layers[:] = [copies.get(id(layer), layer) for layer in real]
+            return other.run(trees, width)
+        finally:
+            layers[:] = real
 
     def keep(self, paths: Paths) -> None:
         kept, self._unkept = len(paths[0]), []
@@ -175,6 +201,11 @@ class TreeRunner(PlainRunner):
         logits = self._replayer.run(call, fed, all_masks, stored.span.shortest - self._entered)
         self.steady = self._replayer.steady
         return logits
+
+    def peek(self, stand_in: StandIn, trees: Sequence[DraftTree], width: int) -> Tensor:
+        other = copy.copy(self)
+        other._call, other._replayer = stand_in.model, None if self._fixed else stand_in.replayer
+        return other.run(trees, width)
 
     def keep(self, paths: Paths) -> None:
         self._store.keep(paths)

@@ -15,6 +15,7 @@ from anpd.runtime import probe, store, twin, versions
 from anpd.runtime.limits import Limits
 from anpd.runtime.replayer import Replayer, Standing
 from anpd.runtime.runners import ChainRunner, PlainRunner, State, TreeRunner
+from anpd.runtime.tap import Tap
 from anpd.runtime.tuning import Tuning
 from anpd.runtime.versions import Kwargs
 
@@ -45,14 +46,17 @@ class Stretch:
 
 
 class Session:
-    def __init__(self, model: Any, config: Any, kwargs: Kwargs, widest: int) -> None:
+    def __init__(self, model: Any, config: Any, kwargs: Kwargs, widest: int, tapped: bool = False) -> None:
+        """With `tapped`, passes keep their last hidden states, which a compiled pass cannot."""
         self._original, self._config, self._kwargs, self._widest = model, config, kwargs, widest
         self._limits = Limits.of(model.config)
         self.chooser = Chooser(model.device, model.dtype)
         self._compiled = versions.compiled_call(model, config, kwargs)
         if self._compiled is None and model.device.type != "cpu" and twin.is_compiled(model):
             self._compiled = model  # On a CPU our kernels do better than the user's compiled pass.
-        self._twin = twin.Twin(model, Tuning(self.chooser))
+        self._tap = Tap(model, Tuning(self.chooser), widest) if tapped else None
+        self._compiled = None if tapped else self._compiled
+        self._twin = twin.Twin(model, self._tap or Tuning(self.chooser))
         self._vocabulary = 0
         self._own_verdicts: dict[Any, _Verdict] = {}
         self._stretches = 0
@@ -65,8 +69,14 @@ class Session:
     def may_draft(self, token: int) -> bool:
         return 0 <= token < self._vocabulary and token not in self._limits.placeholders
 
+    def hidden_states(self, width: int) -> Tensor | None:
+        """[rows, width, hidden]: what the output layer read in the last pass."""
+        return self._tap.last(width) if self._tap else None
+
     def prefill(self, ids: Tensor, wanted: int) -> Tensor:
         """The logits of up to `wanted` last positions."""
+        if self._tap:
+            self._tap.open()
         kwargs = dict(self._kwargs)
         if kwargs.get("logits_to_keep") == 1 and self._config.prefill_chunk_size is None:
             kwargs["logits_to_keep"] = wanted
@@ -77,7 +87,7 @@ class Session:
         if "logits_to_keep" in kwargs:
             kwargs["logits_to_keep"] = self._kwargs["logits_to_keep"]
         self._kwargs = versions.one_token_on(self._original, kwargs, outputs)
-        self._vocabulary = min(outputs.logits.shape[-1], _embedded_ids(self._original))
+        self._vocabulary = min(outputs.logits.shape[-1], embedded_ids(self._original))
         return outputs.logits[:, -wanted:]
 
     def open(self, ids: Tensor, left: int) -> Stretch:
@@ -130,6 +140,8 @@ class Session:
         self._kwargs = stretch.runner.kwargs
 
     def close(self) -> None:
+        if self._tap:
+            self._tap.close()
         self._twin.sync()
         self._twin.close()
 
@@ -237,7 +249,7 @@ def _random_state(device: torch.device) -> Tensor:
     return torch.cat((torch.get_rng_state(), torch.get_device_module(device).get_rng_state(device)))
 
 
-def _embedded_ids(model: Any) -> int:
+def embedded_ids(model: Any) -> int:
     try:
         return int(model.get_decoder().get_input_embeddings().num_embeddings)
     except (AttributeError, NotImplementedError):

@@ -1,8 +1,35 @@
 """Which nodes of a draft are accepted: those that plain decoding would have walked through."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch.nn.functional as F
+from torch import Tensor
 
 from anpd.draft import DraftTree
+
+
+class Proposal(NamedTuple):
+    """A drafted token that was drawn from `q`."""
+
+    token: int
+    q: Tensor
+
+
+def after_proposal(p: Tensor, proposal: Proposal) -> Tensor:
+    """What to draw from in place of `p`: the proposal with chance p / q, or else what p has beyond q.
+
+    Over all proposals that comes to `p` (arXiv 2302.01318), provided that whether the rule is applied does
+    not depend on the proposal or on those after it.
+    """
+    size = max(len(p), len(proposal.q))  # Either vocabulary may be padded.
+    target, q = (F.pad(chances.to(p), (0, size - len(chances))) for chances in (p, proposal.q))
+    accept = (target[proposal.token] / q[proposal.token]).clamp(max=1)
+    beyond = (target - q).clamp(min=0)
+    beyond = beyond.where(beyond.sum() > 0, target)  # Only rounding can leave nothing.
+    result = (1 - accept) * beyond / beyond.sum()
+    result[proposal.token] += accept
+    return result[: len(p)]
 
 
 def admit(tree: DraftTree, nodes: int, depth: int, allowed: Callable[[int], bool], branching: bool) -> DraftTree:

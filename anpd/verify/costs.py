@@ -35,6 +35,11 @@ class Costs:
         self._mean: np.ndarray = like._mean if like else prior
         self._covariance: np.ndarray = like._covariance + 0.03 * shape if like else shape
         self._last: int = like._last if like else 0
+        self._timed: bool = like._timed if like else False
+
+    def seconds(self) -> float | None:
+        """For the narrowest pass, once any has been timed."""
+        return math.exp(self._mean[0]) if self._timed else None
 
     def hoped(self) -> list[float]:
         """For each width, the least that its log cost may plausibly be, beside the last pass's."""
@@ -47,6 +52,7 @@ class Costs:
     def learn(self, width: int, seconds: float, afresh: bool) -> None:
         """With `afresh`, anything may have happened to the machine's speed since the last pass."""
         index = self._last = self._widths.index(width)
+        self._timed = True
         mean, covariance = self._mean, self._covariance + self._step
         surprise = math.log(max(seconds, 1e-9)) - mean[index]
         if afresh:

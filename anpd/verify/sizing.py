@@ -1,14 +1,17 @@
 """How wide a pass should be: the width with the most expected tokens for its measured cost."""
 
 import math
+from collections import deque
 from collections.abc import Sequence
 from itertools import accumulate
+from statistics import median
 
 from anpd.draft import DraftTree
 from anpd.verify.costs import Costs
 
 WIDTHS = (1, 2, 3, 4, 6, 8, 12, 16, 20, 24, 32, 48, 64)  # nodes a row, with the root
 COMPILED_WIDTHS = (1, 4, 16, 32, 64)  # few, as each is compiled
+_PATIENCE = 60  # A costly drafter that does not pay is tried again after so many times its cost.
 
 
 class Sizer:
@@ -20,43 +23,84 @@ class Sizer:
         table: dict[int, Costs] | None,
         warm_up: bool = False,
         knee: float | None = None,
+        together: bool = True,  # whether a draft counts only if every row's is right
     ) -> None:
-        self._widths, self._table, self._knee = widths, table, knee
+        self._widths, self._table, self._knee, self._together = widths, table, knee, together
         self._costs = Costs(widths, knee)
         self._cold = set(widths) if warm_up else set()  # widths whose next pass will include compiling
         self._last = self._passes = 0
         self._afresh = True
         self._expected = self._promised = self._delivered = 0.0
+        # Time is counted in narrowest passes.
+        self._tokens = self._time = 2.0  # of late
+        self._spent = self._idle = 0.0  # on this pass, and since a costly drafter's last step
+        self._step_costs = deque([1.0] * 3, maxlen=15)  # over the guess; a median ignores the steps that catch up
 
-    def ceiling(self) -> int:
-        """The widest draft that is worth asking for."""
+    def ceiling(self, context: int) -> int:
+        """Begin a pass after `context` tokens. Returns the widest draft that is worth asking for."""
+        self._hoped = self._costs_at(context).hoped()
+        self._spent = 0.0
         return min(self._widths[-1], max(16, 2 * self._last))
 
-    def choose(self, trees: Sequence[DraftTree], together: bool, context: int, widest: int) -> int:
-        gains = _gains(trees, together)
-        # A drafter's chances count for as much as they have lately come true.
-        honesty = min(1.0, (self._delivered + 2) / (self._promised + 2))
-        best, best_worth = 1, -math.inf
-        for width, cost in zip(self._widths, self._costs_at(context).hoped()):
-            if width > widest:
-                break
-            worth = math.log1p(honesty * gains[min(width, len(gains)) - 1]) - cost
-            if worth > best_worth:
-                best, best_worth = width, worth
-            if width >= len(gains):
-                break
-        self._expected = gains[min(best, len(gains)) - 1]
-        return best
+    def wants_step(
+        self, trees: Sequence[DraftTree], outlooks: Sequence[list[list[float]]], guess: float, widest: int
+    ) -> bool:
+        """Whether some run of a costly drafter's next steps would earn more than decoding does in that time."""
+        cost, rate = guess * median(self._step_costs), self._tokens / self._time
+
+        def surplus(rows: list[list[float]]) -> float:
+            return max(self._honesty() * gain - rate * price for _, gain, price in self._offers(rows, 1, widest))
+
+        rows = _chances(trees)
+        now = surplus(rows)
+        for steps in range(1, 1 + max(map(len, outlooks))):
+            added = [outlook[steps - 1] if steps <= len(outlook) else [] for outlook in outlooks]
+            rows = [sorted(row + more, reverse=True) for row, more in zip(rows, added)]
+            if surplus(rows) - rate * cost * steps > now:
+                return True
+        return self._idle > _PATIENCE * cost
+
+    def record_step(self, seconds: float, guess: float) -> None:
+        """A step that was guessed to cost `guess` passes took `seconds` for each of them."""
+        if unit := self._costs.seconds():
+            self._step_costs.append(seconds / unit)
+        self._spent += guess * median(self._step_costs)
+        self._idle = 0.0
+
+    def choose(self, trees: Sequence[DraftTree], least: int, widest: int) -> int:
+        def worth(offer: tuple[int, float, float]) -> float:
+            return (1 + self._honesty() * offer[1]) / (offer[2] + self._spent)
+
+        width, self._expected, price = max(self._offers(_chances(trees), least, widest), key=worth)
+        self._spent += price
+        return width
 
     def record(self, width: int, seconds: float | None, accepted: float) -> None:
         self._promised = self._promised * 0.97 + self._expected
         self._delivered = self._delivered * 0.97 + accepted
-        self._last, self._passes = width, self._passes + 1
+        self._tokens, self._time = self._tokens * 0.8 + 1 + accepted, self._time * 0.8 + self._spent
+        self._last, self._passes, self._idle = width, self._passes + 1, self._idle + self._spent
         if self._passes == 1 or width in self._cold:  # The first pass allocates.
             self._cold.discard(width)
-        elif self._table is not None and seconds is not None:
+        elif self._table is not None and seconds is not None and width in self._widths:
             self._costs.learn(width, seconds, self._afresh)
             self._afresh = False
+
+    def _honesty(self) -> float:
+        """A drafter's chances count for as much as they have lately come true."""
+        return min(1.0, (self._delivered + 2) / (self._promised + 2))
+
+    def _offers(self, rows: list[list[float]], least: int, widest: int) -> list[tuple[int, float, float]]:
+        """Widths, each with the drafted tokens that it is expected to accept, and its cost in narrowest passes."""
+        gains = _gains(rows, self._together)
+        offers: list[tuple[int, float, float]] = []
+        for width, cost in zip(self._widths, self._hoped):
+            if width >= least and (width <= widest or not offers):
+                width = min(width, widest)
+                offers.append((width, gains[min(width, len(gains)) - 1], math.exp(cost - self._hoped[0])))
+                if width >= len(gains):
+                    break
+        return offers
 
     def _costs_at(self, context: int) -> Costs:
         if self._table is None:
@@ -69,10 +113,13 @@ class Sizer:
         return self._costs
 
 
-def _gains(trees: Sequence[DraftTree], together: bool) -> list[float]:
+def _chances(trees: Sequence[DraftTree]) -> list[list[float]]:
+    return [[min(p, 1.0) if p > 0 else 0.0 for p in tree.chances.tolist()[1:]] for tree in trees]
+
+
+def _gains(rows: list[list[float]], together: bool) -> list[float]:
     """[width - 1]: the drafted tokens that a row is expected to accept."""
-    width = max(map(len, trees))
-    rows = [[min(p, 1.0) if p > 0 else 0.0 for p in tree.chances.tolist()[1:]] for tree in trees]
+    width = 1 + max(map(len, rows))
     if len(rows) == 1:
         return [0.0, *accumulate(rows[0])]
     columns = zip(*(row + [0.0] * (width - 1 - len(row)) for row in rows))

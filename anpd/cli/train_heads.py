@@ -1,0 +1,120 @@
+"""`anpd train-heads`: train Medusa heads on a frozen model, from files or from what the model says."""
+
+import itertools
+import random
+from argparse import Namespace
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from anpd.assistants import Assistant
+from anpd.cli import documents, models, self_talk
+from anpd.cli.files import check_writable
+from anpd.cli.terminal import Progress, UserError, say
+from anpd.draft import Context, DraftTree, Verified
+from anpd.medusa import checkpoint, training
+
+TOKENS, HEADS = 60_000, 3
+_ROWS, _ANSWER_TOKENS, _PASSAGE = 32, 128, 512
+
+Passage = tuple[Tensor, Tensor]  # token ids, and what the output layer read at each
+
+
+def train_heads(args: Namespace) -> None:
+    files = documents.files_in(args.files)
+    _check_folder(args.output)
+    loaded = models.load(args.model, args.dtype, args.device)
+    head = loaded.model.get_output_embeddings()
+    if loaded.model.config.is_encoder_decoder or type(getattr(head, "weight", None)) is not torch.nn.Parameter:
+        raise UserError(f"{args.model} is not a decoder with a plain output layer. Use NGramAssistant for it.")
+    torch.manual_seed(args.seed)
+    passages = _from_files(loaded, files, args.seed) if args.files else _from_model(loaded, args.tokens)
+    hidden, targets = _examples(passages, args.tokens, args.heads)
+
+    heads = training.untrained(args.heads, head.weight, args.model)
+    losses = []
+    with Progress("training steps", training.steps_for(len(hidden))) as progress:
+        for loss in training.train(heads, hidden, targets, head.weight.detach()):
+            losses.append(loss)
+            progress.advance(1)
+    checkpoint.save(heads, args.output)
+    say(f"Trained {len(heads)} heads on {len(hidden):,} tokens; the loss went from {losses[0]:.1f} to {loss:.1f}.")
+    say(f"Use them with assistant=MedusaAssistant({str(args.output)!r}).")
+
+
+def _check_folder(folder: Path) -> None:
+    """Before the long work. The heads' config.json must not replace a model's."""
+    if folder.exists() and not folder.is_dir():
+        raise UserError(f"{folder} is a file. Name a folder for the heads.")
+    config = folder / checkpoint.CONFIG
+    if config.exists() and (not (folder / checkpoint.WEIGHTS).exists() or b"model_type" in config.read_bytes()):
+        raise UserError(f"{config} would be overwritten, and is not from `train-heads`. Name another folder.")
+    nearest = next(path for path in (folder, *folder.parents) if path.exists())
+    check_writable(nearest / checkpoint.WEIGHTS)
+
+
+class _Listener:
+    """A drafter that guesses nothing, and keeps each token with the hidden state that led to it."""
+
+    wants_hidden_state = True
+
+    def start(self, context: Context) -> None:
+        self.ids = [0]  # stands for the token before the answer
+        self.states: list[Tensor] = []
+
+    def observe(self, result: Verified) -> None:
+        if result.hidden_state is not None:
+            self.ids += result.tokens.tolist()
+            self.states.append(result.hidden_state.cpu())
+
+    def draft(self, budget: int) -> DraftTree:
+        return DraftTree.chain(self.ids[-1])
+
+
+def _from_model(loaded: models.Loaded, tokens: int) -> Iterator[Passage]:
+    listeners: list[_Listener] = []
+
+    def listen() -> _Listener:
+        listeners.append(_Listener())
+        return listeners[-1]
+
+    assistant = Assistant(listen, draft_tokens=0)
+    for call in self_talk.requests(loaded, min(_ROWS, 1 + tokens // _ANSWER_TOKENS), _ANSWER_TOKENS):
+        # A row that ended early would cost as much as the others, and teach nothing.
+        loaded.model.generate(**call, min_new_tokens=_ANSWER_TOKENS, assistant=assistant)
+        heard = [listener for listener in listeners if len(listener.states) > 1]
+        if not heard:
+            raise UserError(f"The model's hidden states cannot be read ({assistant.stats.reason}). Give it files.")
+        yield from ((torch.tensor(listener.ids), torch.stack(listener.states)) for listener in heard)
+        listeners.clear()
+
+
+def _from_files(loaded: models.Loaded, files: list[Path], seed: int) -> Iterator[Passage]:
+    model, length = loaded.model, min(_PASSAGE, loaded.positions or _PASSAGE)
+    seen: list[Tensor] = []
+    random.Random(seed).shuffle(files)  # There may be more text than is wanted.
+    with model.get_output_embeddings().register_forward_pre_hook(lambda _, given: seen.append(given[0])):
+        for text in itertools.chain.from_iterable(documents.read_all(files, loaded.tokenizer)):
+            for ids in loaded.encode([text], templated=False)["input_ids"][0].split(length):
+                if len(ids) > 2:
+                    with torch.no_grad():
+                        model(input_ids=ids[None], use_cache=False)
+                    yield ids.cpu(), seen.pop().reshape(len(ids), -1).cpu()
+
+
+def _examples(passages: Iterator[Passage], tokens: int, heads: int) -> tuple[Tensor, Tensor]:
+    """Hidden states, and what the heads should guess from each."""
+    hidden, targets = [], []
+    with Progress("tokens", tokens) as progress:
+        for ids, states in passages:
+            useful = min(len(ids) - 2, tokens - progress.done)
+            hidden.append(states[:useful])
+            targets.append(training.targets_of(ids, heads)[:useful])
+            progress.advance(useful)
+            if progress.done >= tokens:
+                break
+    if not hidden:
+        raise UserError("There was no text to train on. Give text, code or JSON Lines files, or none at all.")
+    return torch.cat(hidden), torch.cat(targets)

@@ -1,0 +1,97 @@
+"""Speculative sampling (arXiv 2302.01318): a small model drafts for a large one."""
+
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from anpd.draft import Context, DraftTree, Verified
+from anpd.drafters import vocabularies
+from anpd.drafters.costly import Peek
+from anpd.drafters.odds import Odds
+from anpd.drafters.paths import tree_of
+from anpd.drafters.stepwise import StepwiseDrafter
+from anpd.runtime.follower import CannotFollow, Follower
+from anpd.verify.acceptance import Proposal
+
+_OVERHEAD = 0.04  # of a pass, in a step of the smallest model
+
+
+class DraftModelDrafter(StepwiseDrafter):
+    def __init__(self, odds: Odds, model: Any, own_tokenizer: Any, tokenizer: Any) -> None:
+        super().__init__(odds)
+        self._model, self._own_tokenizer, self._tokenizer = model, own_tokenizer, tokenizer
+        self._follower: Follower | None = None
+
+    def start(self, context: Context) -> None:
+        super().start(context)
+        tokenizer = context.tokenizer if self._tokenizer is None else self._tokenizer
+        self._translator = vocabularies.bridge(context.model, tokenizer, self._model, self._own_tokenizer)
+        self._vocabulary = None if self._translator else vocabularies.size_of(context.model)
+        self._text, self._own_text = context.prompt.tolist(), list[int]()
+        self.step_cost = _OVERHEAD + min(1.0, _weights(self._model) / _weights(context.model))
+        self.samples = context.temperature > 0 and self._translator is None
+        if self.samples:
+            self._odds, self._warpers = Odds(), _warpers(context)  # Earlier calls must not change a seed's tokens.
+        source = context.features
+        if source is None and len(context.source):
+            ids = context.source.tolist()
+            source = torch.tensor([self._translator.source(ids) if self._translator else ids])
+        self._follower = Follower(self._model, source)
+
+    def observe(self, result: Verified) -> None:
+        self._text += result.tokens.tolist()
+        super().observe(result)
+
+    def draft(self, budget: int) -> DraftTree:
+        if self._translator is None or not self._steps:
+            return super().draft(budget)
+        return tree_of(self._root, self._translator.back(self._text, self._own_text, self._paths()), budget)
+
+    def close(self) -> None:
+        if self._follower:
+            self._follower.close()
+
+    def _logits_after(self, chain: list[int], peek: Peek) -> Tensor | None:
+        assert self._follower is not None
+        if not chain:
+            self._own_text = self._translator.forth(self._text) if self._translator else self._text
+        # A token to come may join the last ones into another word.
+        settled = len(self._own_text) - (vocabularies.UNSETTLED if self._translator else 0)
+        try:
+            return self._follower.logits(self._own_text + chain, settled)[: self._vocabulary]
+        except CannotFollow as error:
+            self.reason = f"the draft model cannot draft: {error}"
+            return None
+
+    def _guess(self, logits: Tensor) -> tuple[list[int], list[float]]:
+        if not self.samples:
+            return super()._guess(logits)
+        q = torch.softmax(self._warpers(None, (logits - logits.max())[None]), -1)[0]
+        token = int(torch.multinomial(q, 1))
+        self.proposals.append(Proposal(token, q))
+        return [token], [0.6 + 0.4 * float(q[token])]
+
+    def _outcome(self, result: Verified) -> list[int]:
+        if self._translator is None:
+            return super()._outcome(result)
+        before, now = self._own_text, self._translator.forth(self._text)
+        return now[len(before) :] if now[: len(before)] == before else [-1]
+
+
+def _weights(model: Any) -> int:
+    return max(1, sum(weight.numel() for weight in model.parameters()))
+
+
+def _warpers(context: Context) -> Any:
+    """Any q keeps the distribution. One that is cut as p is gets accepted more often."""
+    config = context.generation_config
+    warpers = [transformers.TemperatureLogitsWarper(context.temperature)]
+    if config.top_k:
+        warpers.append(transformers.TopKLogitsWarper(config.top_k))
+    if config.top_p is not None and config.top_p < 1:
+        warpers.append(transformers.TopPLogitsWarper(config.top_p))
+    if config.min_p:
+        warpers.append(transformers.MinPLogitsWarper(config.min_p))
+    return transformers.LogitsProcessorList(warpers)

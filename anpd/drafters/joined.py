@@ -1,0 +1,82 @@
+"""A costly drafter and the n-gram table in one tree."""
+
+from collections import defaultdict
+
+from anpd.draft import Context, DraftTree, Verified
+from anpd.drafters.costly import CostlyDrafter, Peek
+from anpd.drafters.ngram import NGramDrafter
+from anpd.drafters.paths import Paths, steps_of, tree_of
+
+_LONG_MATCH = 0.75  # the table's chance for a path three tokens deep
+
+
+class JoinedDrafter(CostlyDrafter):
+    top_guesses = NGramDrafter.top_guesses
+
+    def __init__(self, costly: CostlyDrafter) -> None:
+        super().__init__()
+        self._costly, self._ngrams = costly, NGramDrafter()
+        self.wants_hidden_state = costly.wants_hidden_state
+
+    def start(self, context: Context) -> None:
+        self._ngrams.start(context)
+        self._costly.start(context)
+        self.samples, self.step_cost = self._costly.samples, self._costly.step_cost
+
+    def observe(self, result: Verified) -> None:
+        self._ngrams.observe(result)
+        self._costly.observe(result)
+        self._free: DraftTree | None = None
+        self._branching, self._steps = result.branching, 0
+        self._follow()
+
+    def outlook(self, budget: int) -> list[list[float]]:
+        """The costly drafter earns only what the table would not have got."""
+        free = self._from_table(budget)
+        covered, likeliest = [0.0] * (budget + 1), [0.0] * (budget + 1)
+        for depth, chance in zip(free.depths, free.chances.tolist()):
+            covered[depth], likeliest[depth] = covered[depth] + chance, max(likeliest[depth], chance)
+        if likeliest[min(3, budget)] >= _LONG_MATCH:
+            return []
+        steps = zip(self._costly.outlook(budget), covered[self._steps + 1 :])
+        return [[chance * max(0, 1 - mass) for chance in chances] for chances, mass in steps]
+
+    def step(self, peek: Peek) -> None:
+        self._costly.step(peek)
+        self._steps += 1
+        self._follow()
+
+    def draft(self, budget: int) -> DraftTree:
+        free, paid = self._from_table(budget), self._costly.draft(budget)
+        if len(paid) == 1:
+            return free
+        if self.proposals and not self._branching:
+            return paid
+        return tree_of(paid.tokens[0], _union(paid, free), budget, [token for token, _ in self.proposals])
+
+    def close(self) -> None:
+        self._costly.close()
+
+    def _from_table(self, budget: int) -> DraftTree:
+        if self._free is None:
+            self._free = self._ngrams.draft(budget)
+        return self._free
+
+    def _follow(self) -> None:
+        self.proposals = self._costly.proposals
+        self.reason = self._costly.reason and f"only the n-gram table drafts, as {self._costly.reason}"
+
+
+def _union(*trees: DraftTree) -> Paths:
+    """Agreement raises a token's chance, and rivals share what there is."""
+    steps: Paths = {}
+    for tree in trees:
+        for path, chance in steps_of(tree).items():
+            steps[path] = 1 - (1 - steps.get(path, 0)) * (1 - chance)
+    totals = defaultdict[tuple[int, ...], float](float)
+    for path, chance in steps.items():
+        totals[path[:-1]] += chance
+    paths: Paths = {}
+    for path, chance in steps.items():
+        paths[path] = paths.get(path[:-1], 1) * chance / max(1, totals[path[:-1]])
+    return paths

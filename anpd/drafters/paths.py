@@ -1,0 +1,30 @@
+"""Drafts as dictionaries from each path below the root to its chance, which are easy to build and to join."""
+
+from collections.abc import Sequence
+
+from anpd.draft import DraftTree
+
+Paths = dict[tuple[int, ...], float]  # Every path comes after its parent, and is no likelier.
+
+
+def tree_of(root: int, paths: Paths, budget: int, first: Sequence[int] = ()) -> DraftTree:
+    """The likeliest `budget` paths, after the chain `first`."""
+    chain = [tuple(first[:depth]) for depth in range(1, len(first) + 1)]
+    likeliest = sorted((path for path in paths if paths[path] > 0), key=paths.__getitem__, reverse=True)
+    chosen = list(dict.fromkeys(chain + likeliest))[:budget]
+    places = {(): 0} | {path: node for node, path in enumerate(chosen, start=1)}
+    return DraftTree(
+        [root, *(path[-1] for path in chosen)],
+        [-1, *(places[path[:-1]] for path in chosen)],
+        [1, *(paths.get(path, 0) for path in chosen)],
+    )
+
+
+def steps_of(tree: DraftTree) -> Paths:
+    """For each path, its chance if its parent is right."""
+    chances, steps = tree.chances.tolist(), {}
+    paths: list[tuple[int, ...]] = [()]
+    for token, parent, chance in zip(tree.tokens.tolist()[1:], tree.parents.tolist()[1:], chances[1:]):
+        paths.append((*paths[parent], token))
+        steps[paths[-1]] = min(1.0, chance / max(chances[parent], 1e-30))
+    return steps

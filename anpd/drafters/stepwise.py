@@ -1,0 +1,80 @@
+"""Draft with a cheaper model, one token a step. Its runners-up join the tree as leaves."""
+
+from abc import abstractmethod
+
+import torch
+from torch import Tensor
+
+from anpd.draft import Context, DraftTree, Verified
+from anpd.drafters.costly import CostlyDrafter, Peek
+from anpd.drafters.odds import Guess, Odds
+from anpd.drafters.paths import Paths, tree_of
+
+_USUAL = (0.65, 0.12, 0.05)  # how often its first, second and third guesses are right, before any trial
+_SHARPNESS = 0.7  # A greedy model agrees with a guess more often than the guess's own probability says.
+_LOOKAHEAD = 6  # steps
+
+
+class StepwiseDrafter(CostlyDrafter):
+    def __init__(self, odds: Odds) -> None:
+        super().__init__()
+        self._odds = odds
+        self._steps: list[list[Guess]] = []  # The chain runs through the first of each.
+        self._stuck = False
+
+    @abstractmethod
+    def _logits_after(self, chain: list[int], peek: Peek) -> Tensor | None:
+        """The cheaper model's logits after the text and `chain`."""
+
+    def start(self, context: Context) -> None:
+        self._temperature = context.temperature or _SHARPNESS
+
+    def observe(self, result: Verified) -> None:
+        for guesses, token in zip(self._steps, self._outcome(result) if self._steps else ()):
+            self._odds.learn(self.samples, guesses, token, _USUAL)
+            if token != guesses[0].token:
+                break
+        self._root, self._branching = int(result.tokens[-1]), result.branching
+        self._steps, self.proposals, self._stuck = [], [], False
+
+    def outlook(self, budget: int) -> list[list[float]]:
+        if self.reason or self._stuck:
+            return []
+        paths = self._paths()
+        reach = paths[tuple(self._chain())] if self._steps else 1.0
+        usual = self._odds.usual(self.samples, _USUAL)[: self._rivals()]
+        if sum(chance > reach * usual[0] for chance in paths.values()) >= budget:
+            return []  # The tree is full of likelier nodes.
+        further = range(min(_LOOKAHEAD, budget - len(self._steps)))
+        return [[reach * usual[0] ** ahead * chance for chance in usual] for ahead in further]
+
+    def step(self, peek: Peek) -> None:
+        logits = self._logits_after(self._chain(), peek)
+        self._stuck = logits is None
+        if logits is not None:
+            self._steps.append(self._odds.weigh(self.samples, *self._guess(logits.float().nan_to_num())))
+
+    def draft(self, budget: int) -> DraftTree:
+        return tree_of(self._root, self._paths(), budget, self._chain() if self.samples else ())
+
+    def _guess(self, logits: Tensor) -> tuple[list[int], list[float]]:
+        claims, tokens = torch.softmax(logits / self._temperature, -1).topk(min(self._rivals(), len(logits)))
+        return tokens.tolist(), claims.tolist()
+
+    def _outcome(self, result: Verified) -> list[int]:
+        """What followed the text that the steps began from."""
+        return list(result.tokens.tolist())
+
+    def _rivals(self) -> int:
+        return len(_USUAL) if self._branching and not self.samples else 1
+
+    def _chain(self) -> list[int]:
+        return [guesses[0].token for guesses in self._steps]
+
+    def _paths(self) -> Paths:
+        paths: Paths = {}
+        stem: tuple[int, ...] = ()
+        for guesses in self._steps:
+            paths |= {(*stem, guess.token): paths.get(stem, 1) * guess.chance for guess in guesses}
+            stem += (guesses[0].token,)
+        return paths

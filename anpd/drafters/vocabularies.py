@@ -1,0 +1,101 @@
+"""Whether two models mean the same by their token ids, and translation through text if they do not."""
+
+import functools
+import weakref
+from typing import Any
+
+import transformers
+
+from anpd.drafters.paths import Paths
+from anpd.ngram.text import fingerprint, of_text
+
+UNSETTLED = 4  # tokens at a text's end that may yet be cut another way
+_PADDING = 512  # the most ids that a padded vocabulary is taken to add
+_WINDOW = 1024  # The last one to two times so many tokens are translated.
+_ANCHOR = 8  # tokens before a draft that are decoded with it, for the spaces between words
+
+_agreements: weakref.WeakKeyDictionary[Any, dict[str, bool]] = weakref.WeakKeyDictionary()
+
+
+def size_of(model: Any) -> int:
+    listed = getattr(model.config.get_text_config(decoder=True), "vocab_size", None)
+    return int(listed or len(model.get_output_embeddings().weight))
+
+
+def bridge(model: Any, tokenizer: Any, small: Any, own_tokenizer: Any) -> "Translator | None":
+    """None if no translation is needed."""
+    if own_tokenizer is not None:
+        if tokenizer is None:
+            raise ValueError(
+                "draft_tokenizer= translates through text, which needs the main model's tokenizer too. "
+                "Pass tokenizer= to DraftModelAssistant or to generate."
+            )
+        tokenizer, own_tokenizer = of_text(tokenizer), of_text(own_tokenizer)
+        return None if _agree(tokenizer, own_tokenizer) else Translator(tokenizer, own_tokenizer, small)
+    sizes = size_of(small), size_of(model)
+    known = _saved_with(small.name_or_path, sizes[0]), of_text(tokenizer) or _saved_with(model.name_or_path, sizes[1])
+    alike = _agree(*known) if all(known) else abs(sizes[0] - sizes[1]) <= min(_PADDING, *sizes)
+    if not alike:
+        raise ValueError(
+            f"The draft model has another vocabulary ({sizes[0]} tokens) than the main model ({sizes[1]}). "
+            "Pass both draft_tokenizer= and tokenizer=, or use a draft model of the same family."
+        )
+    return None
+
+
+@functools.lru_cache(maxsize=4)
+def _saved_with(name: str, size: int) -> Any:
+    """The tokenizer that came with a model, if it is on this machine. Sizes alone can mislead."""
+    try:
+        found = transformers.AutoTokenizer.from_pretrained(name, local_files_only=True, trust_remote_code=False)
+    except Exception:  # Each kind of tokenizer fails in its own way.
+        return None
+    return found if 2 * len(found) >= size else None  # Without its files, it is an empty one.
+
+
+def _agree(one: Any, other: Any) -> bool:
+    """Nearly all is enough: models of a family rename a few special tokens."""
+    known, key = _agreements.setdefault(one, {}), fingerprint(other)
+    if key not in known:
+        ours, theirs = one.get_vocab().items(), other.get_vocab().items()
+        known[key] = len(ours & theirs) >= 0.9 * min(len(ours), len(theirs))
+    return known[key]
+
+
+class Translator:
+    def __init__(self, tokenizer: Any, own_tokenizer: Any, small: Any) -> None:
+        self._theirs, self._own = tokenizer, own_tokenizer
+        first = small.generation_config.decoder_start_token_id if small.config.is_encoder_decoder else None
+        first = own_tokenizer.bos_token_id if first is None else first
+        self._opening = [first or 0]
+
+    def source(self, ids: list[int]) -> list[int]:
+        return list(self._own(_decode(self._theirs, ids), verbose=False)["input_ids"])
+
+    def forth(self, ids: list[int]) -> list[int]:
+        """The main model's text in the draft model's ids."""
+        start = max(0, len(ids) // _WINDOW - 1) * _WINDOW
+        return self._opening + _encode(self._own, _decode(self._theirs, ids[start:]))
+
+    def back(self, ids: list[int], own_ids: list[int], drafted: Paths) -> Paths:
+        """Paths after `own_ids`, as paths after `ids`."""
+        before, own_before = _decode(self._theirs, ids[-_ANCHOR:]), _decode(self._own, own_ids[-_ANCHOR:])
+        anchor = _encode(self._theirs, before)
+        paths: Paths = {}
+        for path, chance in drafted.items():
+            added = _decode(self._own, own_ids[-_ANCHOR:] + list(path))[len(own_before) :].rstrip("\ufffd")
+            whole = _encode(self._theirs, before + added)
+            tokens = whole[len(anchor) :] if whole[: len(anchor)] == anchor else _encode(self._theirs, added)
+            for depth in range(1, len(tokens) + 1):
+                paths[tuple(tokens[:depth])] = max(chance, paths.get(tuple(tokens[:depth]), 0))
+        return paths
+
+
+def _decode(tokenizer: Any, ids: list[int]) -> str:
+    known = len(tokenizer)
+    ids = [token for token in ids if token < known]
+    return str(tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+
+
+def _encode(tokenizer: Any, text: str) -> list[int]:
+    return list(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])

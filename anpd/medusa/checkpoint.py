@@ -1,0 +1,132 @@
+"""Read the published layouts of Medusa heads, and write the smallest of them."""
+
+import json
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+from transformers.utils import cached_file
+
+from anpd.atomic import write_atomically
+from anpd.medusa.heads import Heads
+
+WEIGHTS, CONFIG = "medusa_lm_head.safetensors", "config.json"
+_FILES = (
+    WEIGHTS, "medusa_lm_head.pt",
+    "model.safetensors.index.json", "model.safetensors", "pytorch_model.bin.index.json", "pytorch_model.bin",
+)  # fmt: skip
+_PREFIX = "medusa_head."  # in a whole model
+_KEY = re.compile(rf"({re.escape(_PREFIX)})?(\d{{1,3}}\.\d{{1,3}}\.(linear\.weight|linear\.bias|weight))")
+_CURE = "Give the folder or Hub name of Medusa heads, or make some with `anpd train-heads`."
+
+
+def load(source: str | os.PathLike[str]) -> Heads:
+    """`source` is a folder, a weights file or a name on the Hub."""
+    name = os.path.expanduser(source)
+    if os.path.isfile(name):
+        find = _finder(str(Path(name).parent))
+        path: Path | None = Path(name)
+    else:
+        find = _finder(name)
+        path = next(filter(None, map(find, _FILES)), None)
+    if path is None:
+        raise ValueError(f"{name} holds neither {WEIGHTS}, {_FILES[1]} nor a whole model. {_CURE}")
+    try:
+        tensors = {key: tensor for part in _parts(path, find) for key, tensor in _read(part).items()}
+    except Exception as error:  # JSON, safetensors and the restricted unpickler each raise their own kinds.
+        raise ValueError(
+            f"Cannot read {path}: it is damaged, or holds more than weights ({type(error).__name__}). "
+            "Download or train the heads again."
+        ) from error
+    return _assemble(tensors, name, _base_model(find(CONFIG)))
+
+
+def save(heads: Heads, folder: Path) -> None:
+    """For heads that project through the model's own output layer."""
+    tensors = {
+        f"{head}.{block}.linear.{kind}": tensor.detach().cpu()
+        for head, blocks in enumerate(heads.blocks)
+        for block, pair in enumerate(blocks)
+        for kind, tensor in zip(("weight", "bias"), pair)
+    }
+    config = {
+        "base_model_name_or_path": heads.base_model,
+        "medusa_num_heads": len(heads),
+        "medusa_num_layers": len(heads.blocks[0]),
+        "version": "2",
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    write_atomically(folder / WEIGHTS, safetensors.torch.save(tensors))
+    write_atomically(folder / CONFIG, json.dumps(config, indent=2).encode() + b"\n")
+
+
+def _finder(name: str) -> Callable[[str], Path | None]:
+    if os.path.isdir(name):
+        return lambda file: Path(name, file) if Path(name, file).is_file() else None
+    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
+        raise FileNotFoundError(f"There is no folder {name}. {_CURE}")
+
+    def download(file: str) -> Path | None:
+        try:
+            found = cached_file(name, file, _raise_exceptions_for_missing_entries=False)
+        except (OSError, ValueError) as error:
+            raise FileNotFoundError(f"{name} is no folder, and cannot be fetched from the Hub. {_CURE}") from error
+        return Path(found) if found else None
+
+    return download
+
+
+def _parts(path: Path, find: Callable[[str], Path | None]) -> list[Any]:
+    """Of a whole model, only the shards that hold heads."""
+    if not path.name.endswith(".index.json"):
+        return [path]
+    places = json.loads(path.read_bytes())["weight_map"]
+    return [find(Path(shard).name) for shard in {shard for key, shard in places.items() if key.startswith(_PREFIX)}]
+
+
+def _read(path: Path) -> dict[str, Tensor]:
+    if path.suffix == ".safetensors":
+        with safetensors.safe_open(path, "pt") as file:
+            # A copy, since the file may be replaced while the heads are in use.
+            return {key[2]: file.get_tensor(key[0]).clone() for key in map(_KEY.fullmatch, file.keys()) if key}
+    state = torch.load(path, map_location="cpu", weights_only=True)
+    return {key[2]: state[key[0]].detach().contiguous() for key in map(_KEY.fullmatch, state) if key}
+
+
+def _assemble(tensors: dict[str, Tensor], name: str, base_model: str) -> Heads:
+    """Heads are counted from the keys: published configs give wrong numbers."""
+    if not tensors:
+        raise ValueError(f"{name} holds no Medusa heads. {_CURE}")
+    places = [(*map(int, key.split(".")[:2]), ".linear." in key) for key in tensors]
+    count = 1 + max(head for head, _, _ in places)
+    depth = 1 + max((block for _, block, residual in places if residual), default=-1)
+    first = next(iter(tensors.values()))
+    size = first.shape[-1] if first.dim() else 0
+
+    def take(key: str, *shape: int) -> Tensor:
+        tensor = tensors.get(key)
+        if tensor is None or tensor.shape != shape or not tensor.is_floating_point():
+            found = "is missing" if tensor is None else f"is {tensor.dtype} {list(tensor.shape)}, not {list(shape)}"
+            raise ValueError(f"In the Medusa heads in {name}, {key} {found}. Download or train them again.")
+        return tensor
+
+    blocks = [
+        [(take(f"{k}.{j}.linear.weight", size, size), take(f"{k}.{j}.linear.bias", size)) for j in range(depth)]
+        for k in range(count)
+    ]
+    rows = [tensor.numel() // max(size, 1) for key, tensor in tensors.items() if ".linear." not in key]
+    projections = [take(f"{k}.{depth}.weight", rows[0], size) for k in range(count)] if rows else []
+    return Heads(blocks, projections, name, base_model)
+
+
+def _base_model(config: Path | None) -> str:
+    """It only goes into messages, so a config that cannot be read is no fault."""
+    try:
+        return str(json.loads(config.read_bytes())["base_model_name_or_path"]) if config else ""
+    except (OSError, ValueError, KeyError, TypeError):
+        return ""

@@ -1,0 +1,119 @@
+"""The assistants that draft with weights: a draft model, the model's own layers, or Medusa heads."""
+
+import os
+from collections.abc import Callable, Iterable
+from numbers import Integral
+from typing import Any
+
+import torch
+
+from anpd.assistants import Assistant, DraftTokens
+from anpd.draft import Drafter
+from anpd.drafters.costly import CostlyDrafter
+from anpd.drafters.joined import JoinedDrafter
+from anpd.drafters.medusa import MedusaDrafter
+from anpd.drafters.ngram import NGramDrafter
+from anpd.drafters.odds import Odds
+from anpd.medusa import checkpoint
+from anpd.medusa.heads import Heads
+from anpd.ngram.text import Texts
+
+
+class _CostlyAssistant(Assistant):
+    def __init__(self, draft_tokens: DraftTokens, ngrams: bool) -> None:
+        super().__init__(NGramDrafter, draft_tokens=draft_tokens)
+        self.ngrams = ngrams
+        self._odds = Odds()
+        self._drafter_maker()  # A wrong setting fails here, and not in the first call.
+
+    def _costly(self, odds: Odds) -> CostlyDrafter:
+        raise NotImplementedError
+
+    def _new_drafter(self) -> Drafter:
+        # How well the drafter does is kept for "auto", as costs are. A fixed size must repeat exactly.
+        drafter = self._costly(self._odds if self.draft_tokens == "auto" else Odds())
+        return JoinedDrafter(drafter) if self.ngrams else drafter
+
+    def _drafter_maker(self) -> Callable[[], Drafter]:
+        if not isinstance(self.ngrams, bool):
+            raise TypeError(f"ngrams is {self.ngrams!r}. Give True, or False to draft without the n-gram table.")
+        self._costly(self._odds)
+        return self._new_drafter
+
+
+class DraftModelAssistant(_CostlyAssistant):
+    """Drafts with a smaller model, which is never altered.
+
+    Sampled output keeps its distribution, but not a seed's tokens. A model of another family needs its
+    `draft_tokenizer`, and the main model's `tokenizer` here or in `generate`.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        *,
+        draft_tokenizer: Any = None,
+        tokenizer: Any = None,
+        draft_tokens: DraftTokens = "auto",
+        ngrams: bool = True,
+    ) -> None:
+        self.model, self.draft_tokenizer, self.tokenizer = model, draft_tokenizer, tokenizer
+        super().__init__(draft_tokens, ngrams)
+
+    def _costly(self, odds: Odds) -> CostlyDrafter:
+        # Imported late, as the loop is: a transformers that we do not support must not break `import anpd`.
+        from anpd.drafters.draft_model import DraftModelDrafter
+
+        if not (isinstance(self.model, torch.nn.Module) and hasattr(self.model, "generate")):
+            raise TypeError(
+                f"DraftModelAssistant needs a loaded model that can generate, not a {type(self.model).__name__}. "
+                "Pass AutoModelForCausalLM.from_pretrained(name)."
+            )
+        Texts.check_tokenizer(self.draft_tokenizer)
+        Texts.check_tokenizer(self.tokenizer)
+        return DraftModelDrafter(odds, self.model, self.draft_tokenizer, self.tokenizer)
+
+
+class LayerSkipAssistant(_CostlyAssistant):
+    """The model drafts for itself without the layers in `skip`. By default they are chosen by a short trial."""
+
+    def __init__(
+        self, skip: Iterable[int] | None = None, *, draft_tokens: DraftTokens = "auto", ngrams: bool = True
+    ) -> None:
+        self.skip = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else skip
+        super().__init__(draft_tokens, ngrams)
+
+    def _costly(self, odds: Odds) -> CostlyDrafter:
+        from anpd.drafters.layer_skip import LayerSkipDrafter
+
+        if self.skip is None:
+            return LayerSkipDrafter(odds, None)
+        cure = "Give a list of layer indices from 0 up, such as [12, 15], or None to have them chosen."
+        if not isinstance(self.skip, Iterable) or any(
+            isinstance(n, bool) or not isinstance(n, Integral) for n in self.skip
+        ):
+            raise TypeError(f"skip is {self.skip!r}. {cure}")
+        if min(skip := frozenset(map(int, self.skip)), default=-1) < 0:
+            raise ValueError(f"skip is {self.skip!r}. {cure}")
+        return LayerSkipDrafter(odds, skip)
+
+
+class MedusaAssistant(_CostlyAssistant):
+    """Drafts a tree with Medusa heads, from a folder, a weights file or a name on the Hugging Face Hub."""
+
+    def __init__(
+        self, heads: str | os.PathLike[str], *, draft_tokens: DraftTokens = "auto", ngrams: bool = True
+    ) -> None:
+        if not isinstance(heads, str | os.PathLike):
+            raise TypeError(f"heads must be a folder or a Hub name, not a {type(heads).__name__}. Pass the path.")
+        self._heads = checkpoint.load(heads)
+        self._copies: dict[tuple[torch.device, torch.dtype], Heads] = {}
+        super().__init__(draft_tokens, ngrams)
+
+    def _costly(self, odds: Odds) -> CostlyDrafter:
+        return MedusaDrafter(odds, self._heads, self._placed)
+
+    def _placed(self, device: torch.device, dtype: torch.dtype) -> Heads:
+        heads = self._copies.get((device, dtype)) or self._heads.to(device, dtype)
+        self._copies = {(device, dtype): heads}
+        return heads

@@ -1,0 +1,123 @@
+"""Run a draft model along a text that grows and is cut back."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, GenerationMixin
+
+from anpd.draft import DraftTree
+from anpd.runtime import probe
+from anpd.runtime.limits import Limits
+from anpd.runtime.runners import TreeRunner
+from anpd.runtime.session import TOO_SHORT, Session, Stretch, embedded_ids
+
+_WIDEST = 64  # tokens fed in one pass
+_LONGEST = 1 << 15  # tokens of context, for a model that names no limit
+
+
+class CannotFollow(Exception):
+    pass
+
+
+class Follower:
+    """It does nothing until it is asked, and then catches up. `source` is an encoder's input, for one row."""
+
+    def __init__(self, model: Any, source: Tensor | None) -> None:
+        self._model = model if isinstance(model, GenerationMixin) else model.get_base_model()  # peft wraps it.
+        self._source, self._ids = source, embedded_ids(self._model)
+        self._window = min(Limits.of(model.config).switches, default=_LONGEST)
+        self._open: tuple[Session, Stretch] | None = None
+        self._start = self._entered = 0  # in the text: where the model's context begins, and the stretch
+        self._fed: list[int] = []  # the text, as far as the cache holds it
+
+    def logits(self, text: list[int], settled: int) -> Tensor:
+        """The logits after `text`. Its first `settled` tokens are not expected to change."""
+        if len(text) < 2:  # The prefill needs a token of its own.
+            text = [0, 0, *text][-2:]
+        held = min(_shared(self._fed, text), len(text) - 1)
+        if self._open is None or not self._can_resume(held, len(text)):
+            self._open = self._begin(text, max(1, min(settled, len(text)) - 1))
+            held = self._entered
+        runner = self._open[1].runner
+        if isinstance(runner, TreeRunner):
+            runner.rewind(0, held - self._entered)
+            settled = len(text)  # Otherwise what is unsettled is fed again in each pass.
+        while True:
+            end = min(len(text), held + _WIDEST)
+            tokens = self._known(text[held:end])
+            logits = runner.run([DraftTree.chain(tokens[0], tokens[1:])], len(tokens))
+            kept = len(tokens) if end < len(text) else max(0, min(settled, end) - held)
+            runner.keep([range(kept)])
+            held += kept
+            if end == len(text):
+                self._fed = text[:held]
+                return logits[0, -1]
+
+    def close(self) -> None:
+        if self._open:
+            (session, stretch), self._open = self._open, None
+            session.end(stretch, None)
+            session.close()
+
+    def _can_resume(self, held: int, length: int) -> bool:
+        assert self._open is not None
+        stretch = self._open[1]
+        floor = self._entered if isinstance(stretch.runner, TreeRunner) else len(self._fed)
+        return held >= floor and length - self._entered <= stretch.tokens
+
+    def _begin(self, text: list[int], length: int) -> tuple[Session, Stretch]:
+        """Prefill up to `length`. Near the model's last position, go on with the latter half of the text."""
+        self.close()
+        if len(text) - self._start > self._window - 2 * probe.ROOM or self._start >= length:
+            self._start = max(0, min(len(text) - self._window // 2, length - 1))
+        ids = torch.tensor([self._known(text[self._start : length + 1])], device=self._model.device)
+        config, kwargs = self._prepared(ids[:, :-1])
+        session = Session(self._model, config, kwargs, _WIDEST)
+        try:
+            session.prefill(ids[:, :-1], 1)
+            stretch = session.open(ids, self._window)
+            if stretch.reason == TOO_SHORT:  # The first step of a model with hooks is a plain one.
+                stretch = session.open(ids, self._window)
+            if stretch.runner.mode == "plain":
+                raise CannotFollow(stretch.reason)
+        except BaseException:
+            session.close()
+            raise
+        self._entered = length
+        if len(text) - length > stretch.tokens:
+            self._open = session, stretch
+            raise CannotFollow(f"its {self._window} positions are too few")
+        return session, stretch
+
+    def _prepared(self, ids: Tensor) -> tuple[Any, dict[str, Any]]:
+        """Have `generate` make the cache, positions and encoder output, and hand them over unused."""
+        model, inputs = self._model, {"inputs": ids, "attention_mask": torch.ones_like(ids)}
+        if model.config.is_encoder_decoder:
+            if self._source is None:
+                raise CannotFollow("it has an encoder, and the main model has no source to give it")
+            source = self._source.to(model.device)
+            source = source.to(model.dtype) if source.is_floating_point() else source.clamp(max=self._ids - 1)
+            inputs = {"inputs": source, "decoder_input_ids": ids}
+        settings = GenerationConfig(
+            do_sample=False, num_beams=1, num_return_sequences=1, use_cache=True, max_length=ids.shape[1] + 1,
+            cache_implementation="dynamic", output_attentions=False, output_hidden_states=False, pad_token_id=0,
+        )  # fmt: skip
+        return GenerationMixin.generate(model, **inputs, generation_config=settings, custom_generate=_handed_over)
+
+    def _known(self, tokens: list[int]) -> list[int]:
+        return [token if token < self._ids else 0 for token in tokens]
+
+
+def _handed_over(
+    model: Any, input_ids: Tensor, logits_processor: Any, stopping_criteria: Any, generation_config: Any, **kwargs: Any
+) -> tuple[Any, dict[str, Any]]:
+    return generation_config, kwargs
+
+
+def _shared(one: list[int], other: list[int]) -> int:
+    """How many tokens two texts begin with alike. They nearly always part near the end."""
+    length = min(len(one), len(other))
+    alike = max(0, length - _WIDEST)
+    alike = alike if one[:alike] == other[:alike] else 0
+    return next((at for at in range(alike, length) if one[at] != other[at]), length)
