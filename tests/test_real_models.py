@@ -10,7 +10,7 @@ from transformers import (
     AutoTokenizer,
 )
 
-from anpd import NGramAssistant
+from anpd import DraftModelAssistant, NGramAssistant
 
 pytestmark = pytest.mark.weights
 STORY = "The old bridge was closed in March. The new bridge, which is wider than the old bridge, opened in May."
@@ -55,3 +55,14 @@ def test_whisper():
     beeps = np.sin(2 * np.pi * 440 * seconds) * (seconds % 0.5 < 0.2)
     inputs = AutoProcessor.from_pretrained(name)(beeps, sampling_rate=16_000, return_tensors="pt")
     check(AutoModelForSpeechSeq2Seq.from_pretrained(name), inputs, language="en", min_new_tokens=40)
+
+
+def test_gpt2_drafts_for_smollm2():
+    names = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
+    model, small = (AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32) for name in names)
+    tokenizer, theirs = map(AutoTokenizer.from_pretrained, names)
+    inputs = tokenizer("At the café by the old bridge,", return_tensors="pt")
+    assistant = DraftModelAssistant(small, draft_tokenizer=theirs, tokenizer=tokenizer, draft_tokens=5, ngrams=False)
+    assert zoo.check(model, assistant, inputs, max_new_tokens=24).tokens_per_pass > 1.4
+    with pytest.raises(ValueError, match="another vocabulary"):
+        model.generate(**inputs, max_new_tokens=4, assistant=DraftModelAssistant(small))
