@@ -1,0 +1,1 @@
+"""`transformers serve`, with drafts and predicted outputs. Needs the `serve` extra."""

@@ -1,0 +1,40 @@
+"""OpenAI's predicted outputs: the request's field, and the two counts in the answer's usage."""
+
+from collections.abc import Sequence
+from typing import Any
+
+_FORM = (
+    'Give {"type": "content", "content": TEXT}, where TEXT is a string or a list of {"type": "text", "text": "..."}.'
+)
+
+
+def predicted_text(field: Any) -> str:
+    if not isinstance(field, dict) or field.get("type") != "content":
+        raise ValueError(f'prediction is not an object of type "content". {_FORM}')
+    content = field.get("content")
+    if isinstance(content, str):
+        return content
+    if isinstance(content, list) and all(_is_text(part) for part in content):
+        return "".join(part["text"] for part in content)
+    raise ValueError(f"The prediction's content is not text. {_FORM}")
+
+
+def _is_text(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)
+
+
+def counts(prediction: Sequence[int], answer: Sequence[int]) -> dict[str, int]:
+    """Accepted tokens are the most of the prediction's that the answer has in the same order.
+
+    That depends on the two texts alone, so it tells a client nothing about the memory or the machine.
+    """
+    places: dict[int, int] = {}
+    for place, token in enumerate(answer):
+        places[token] = places.get(token, 0) | 1 << place
+    # A row of the longest-common-subsequence table, as bits: a 0 marks each place where the length goes up.
+    row = every = (1 << len(answer)) - 1
+    for token in prediction:
+        if hits := row & places.get(token, 0):
+            row = ((row + hits) | (row - hits)) & every
+    accepted = len(answer) - row.bit_count()
+    return {"accepted_prediction_tokens": accepted, "rejected_prediction_tokens": len(prediction) - accepted}

@@ -1,0 +1,115 @@
+"""What runs in the model's process, which transformers spawns: loading, drafting, and keeping the memory."""
+
+import logging
+import signal
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from anpd.assistants import DraftTokens, NGramAssistant
+from anpd.ngram.memory import Memory
+from anpd.serving.stock import ModelLoader
+
+_SAVE_EVERY = 300  # seconds
+_NO_RIVALS = {"prompt_lookup_num_tokens": None, "assistant_early_exit": None}  # A model's config may set them.
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: str
+    device: str
+    dtype: str
+    draft_tokens: DraftTokens
+    memory: Path | None
+
+
+class Loader(ModelLoader):
+    """Is pickled across to the model's process, and so takes anpd there."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(device=settings.device, dtype=settings.dtype, trust_remote_code=False)
+        self._settings = settings
+
+    def load_model_and_processor(self, model_id: str, on_progress: Any = None) -> tuple[Any, Any]:
+        transformers.logging.set_verbosity_error()
+        try:
+            # A thread that has used torch keeps its OpenMP team until it ends. With a second team, however idle,
+            # there are more threads than cores, and the generating thread's team sleeps between kernels.
+            with ThreadPoolExecutor(1) as brief:
+                model, processor = brief.submit(super().load_model_and_processor, model_id, on_progress).result()
+            model.generate = _Drafting(model.generate, processor, self._settings)
+        except Exception:
+            logging.disable()  # The command reports the cause, without transformers' traceback.
+            raise
+        # A service manager signals every process at once, and this one must live until it has saved.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        return model, processor
+
+
+class _Drafting:
+    """Stands in for `model.generate`. Each request gets a new assistant, so only the memory outlives it."""
+
+    def __init__(self, generate: Any, tokenizer: Any, settings: Settings) -> None:
+        self._generate, self._draft_tokens, self._path = generate, settings.draft_tokens, settings.memory
+        self._memory: Memory | None = None
+        self._unsaved, self._saving = False, threading.Lock()
+        if self._path is not None:
+            exists = self._path.exists()
+            self._memory = Memory.load(self._path, tokenizer=tokenizer) if exists else Memory(tokenizer=tokenizer)
+            threading.Thread(target=self._keep_saving, daemon=True).start()
+
+    def __call__(self, prediction: list[int] | None = None, **options: Any) -> Any:
+        # The guesses that a memory keeps are keyed by drafted tokens, and so would give a prediction away.
+        memory = None if prediction else self._memory
+        assistant = NGramAssistant(draft_tokens=self._draft_tokens, prediction=prediction, memory=memory)
+        try:
+            result = self._generate(**options | _NO_RIVALS, assistant=assistant)
+        finally:
+            if assistant.stats.passes:
+                print(f"anpd: {assistant.stats}", file=sys.stderr, flush=True)
+        self._unsaved |= memory is not None
+        return result
+
+    def warm_up(self, ids: torch.Tensor) -> None:
+        assistant = NGramAssistant(draft_tokens=self._draft_tokens)
+        options = {"max_new_tokens": 16, "do_sample": False, "eos_token_id": None, "stop_strings": None}
+        self._generate(ids, attention_mask=torch.ones_like(ids), **options | _NO_RIVALS, assistant=assistant)
+
+    def save(self) -> str | None:
+        """What went wrong, if anything."""
+        with self._saving:
+            if self._memory is not None and self._path is not None and self._unsaved:
+                self._unsaved = False
+                try:
+                    self._memory.save(self._path)
+                except OSError as error:
+                    self._unsaved = True
+                    return f"Cannot write {self._path}: {error.strerror}. Check its folder, and that there is space."
+        return None
+
+    def _keep_saving(self) -> None:
+        while True:
+            time.sleep(_SAVE_EVERY)
+            if failure := self.save():
+                print(f"anpd: {failure}", file=sys.stderr, flush=True)
+
+
+# The server sends these two to the thread that generates.
+
+
+def warm_up(model: Any, processor: Any) -> None:
+    """Compile, time the kernels and prove drafts safe now, and not while the first client waits."""
+    tokenizer = getattr(processor, "tokenizer", processor)
+    ids = tokenizer("one two three one two three one", return_tensors="pt")["input_ids"]
+    model.generate.warm_up(ids.to(model.device))
+
+
+def save_memory(model: Any, processor: Any) -> str | None:
+    return model.generate.save()
