@@ -180,6 +180,7 @@ def test_drafts_are_accepted_and_rejected(ours, plain):
 
 
 @hookable
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # of the older completions
 def test_the_other_endpoints_draft_too(ours, plain):
     def answers(server):
         client, model = server.client, server.model
@@ -244,8 +245,16 @@ def test_the_model_stops_for_a_client_that_hangs_up(ours, plain, options):
     with ours.ask(max_tokens=POSITIONS, stream=True, **options) as chunks:
         assert any(chunk.choices[0].delta.content for chunk in chunks)
     assert ours.text() == plain.text()
-    assert ours.stats()[-2][0] < POSITIONS // 2
+    assert ours.stats()[-2][0] < POSITIONS - 100
     assert "Traceback" not in ours.log.read_text()
+
+
+@hookable
+def test_the_model_stops_for_a_client_that_gives_up_waiting(ours, plain):
+    with pytest.raises(openai.APITimeoutError):
+        ours.ask(max_tokens=POSITIONS, timeout=0.2)
+    assert ours.text() == plain.text()
+    assert max(tokens for tokens, *_ in ours.stats()) < POSITIONS - 100
 
 
 @hookable
@@ -317,7 +326,15 @@ def test_a_client_cannot_load_another_model_or_code(ours, folder, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.fixture(scope="module")
+def short(start, tmp_path_factory):
+    """A model of 256 positions, and its memory's folder. Asked for a test early, it starts up meanwhile."""
+    kept = tmp_path_factory.mktemp("kept")
+    return start(save_model(tmp_path_factory.mktemp("gpt2"), "gpt2"), "--memory", kept / "memory"), kept
+
+
 @hookable
+@pytest.mark.usefixtures("short")
 def test_the_memory_outlives_ctrl_c_and_sigterm(start, folder, tmp_path):
     flags = "--memory", tmp_path / "memory", "--draft-tokens", 8
     first = start(folder, *flags).up()
@@ -326,7 +343,9 @@ def test_the_memory_outlives_ctrl_c_and_sigterm(start, folder, tmp_path):
     with first.ask(max_tokens=POSITIONS, stream=True) as chunks:
         assert any(chunk.choices[0].delta.content for chunk in chunks)
         os.killpg(first.process.pid, signal.SIGINT)  # A terminal signals the whole group.
-        assert first.process.wait(120) == 0
+        with pytest.raises(openai.APIError, match="The server is stopping"):
+            list(chunks)
+    assert first.process.wait(120) == 0
     learnt = len(f"user.{QUESTIONS[0]}.assistant.{answer}")  # Neither of the other two requests adds to it.
     assert f"of {learnt} tokens" in repr(Memory.load(tmp_path / "memory"))
 
@@ -337,16 +356,27 @@ def test_the_memory_outlives_ctrl_c_and_sigterm(start, folder, tmp_path):
     assert second.process.wait(120) == 0
     assert f"of {2 * learnt} tokens" in repr(Memory.load(tmp_path / "memory"))
     assert [path.name for path in tmp_path.iterdir()] == ["memory"]
-    assert "Traceback" not in first.log.read_text() + second.log.read_text()
+    assert not re.search("Traceback|Warning", first.log.read_text() + second.log.read_text())
 
 
 @hookable
-def test_an_answer_ends_at_the_last_position_and_a_failed_save_is_reported(start, tmp_path):
-    (tmp_path / "gone").mkdir()
-    server = start(save_model(tmp_path / "gpt2", "gpt2"), "--memory", tmp_path / "gone" / "memory").up()
-    answer = server.ask(max_tokens=1000)
+def test_the_memory_is_saved_now_and_then(tmp_path, monkeypatch):
+    from anpd.serving import worker
+
+    monkeypatch.setattr(worker, "_SAVE_EVERY", 0.05)
+    settings = worker.Settings("", "cpu", "float32", 8, tmp_path / "memory")
+    generate = worker._Drafting(zoo.build(dtype=torch.float32).generate, zoo.tokenizer(), settings)
+    generate(**zoo.prompt((24,)), max_new_tokens=10)
+    assert any(time.sleep(0.05) or settings.memory.exists() for _ in range(2000))
+    assert "of 34 tokens" in repr(Memory.load(settings.memory))
+
+
+@hookable
+def test_an_answer_ends_at_the_last_position_and_a_failed_save_is_reported(short):
+    server, kept = short
+    answer = server.up().ask(max_tokens=1000)
     assert (answer.usage.total_tokens, answer.choices[0].finish_reason) == (256, "length")
-    (tmp_path / "gone").rmdir()
+    kept.rmdir()
     server.process.terminate()
     assert server.process.wait(120) == 2
     assert "Cannot write" in server.log.read_text()

@@ -33,18 +33,22 @@ class Gate:
             if len(body) > MOST_BYTES:
                 too_large = f"The request is larger than {MOST_BYTES >> 20} MiB. Shorten the prompt or the prediction."
                 return await refusal(413, too_large)(scope, receive, send)
-        unread, begun = [{"type": "http.request", "body": bytes(body)}], False
+        unread = [{"type": "http.request", "body": bytes(body)}]
+        begun = streaming = False
 
         async def replay() -> Message:
             return unread.pop() if unread else await receive()
 
         async def answer(message: Message) -> None:
-            nonlocal begun
-            begun = True
+            nonlocal begun, streaming
+            begun, streaming = True, message.get("more_body", False)
             await send(message)
 
         try:
             await self._app(scope, replay, answer)
         except asyncio.CancelledError:  # uvicorn would print a traceback for each request that it cuts short.
+            stopping = refusal(503, "The server is stopping. Ask again once it is back.")
             if not begun:
-                await refusal(503, "The server is stopping. Ask again once it is back.")(scope, receive, send)
+                await stopping(scope, receive, send)
+            elif streaming:
+                await send({"type": "http.response.body", "body": b"data: %s\n\n" % stopping.body})

@@ -86,8 +86,17 @@ async def _serve(
             task.cancel()  # The model drops these requests, so that saving need not wait for them.
         if engine.is_dead:
             raise Failed(f"{engine.fatal_error} If the system ran out of memory, try a smaller model or --dtype.")
-        if settings.memory is not None and (failure := await engine.submit(worker.save_memory)):
-            raise Failed(failure)
+        if settings.memory is not None:
+            await _save(engine)
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
+
+
+async def _save(engine: Any) -> None:
+    try:
+        failure = await engine.submit(worker.save_memory)
+    except RuntimeError as error:  # Saving takes memory, for which the system may end the process.
+        failure = f"The memory was not saved, and its file is as it was. {error}"
+    if failure:
+        raise Failed(failure)

@@ -39,6 +39,7 @@ class Loader(ModelLoader):
 
     def load_model_and_processor(self, model_id: str, on_progress: Any = None) -> tuple[Any, Any]:
         transformers.logging.set_verbosity_error()
+        transformers.logging.tqdm.set_lock(threading.RLock())  # Its own is a semaphore, which a killed process leaks.
         try:
             # A thread that has used torch keeps its OpenMP team until it ends. With a second team, however idle,
             # there are more threads than cores, and the generating thread's team sleeps between kernels.
