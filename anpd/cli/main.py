@@ -10,7 +10,7 @@ from typing import Any
 
 from anpd import __version__
 from anpd.assistants import MOST_DRAFT_TOKENS
-from anpd.cli import bench, chat, contenders, generate, learn, llama_server, train_heads
+from anpd.cli import bench, chat, contenders, generate, learn, llama_server, serve, train_heads
 from anpd.cli.terminal import UserError, harmless, say
 
 
@@ -51,11 +51,12 @@ def _parser() -> argparse.ArgumentParser:
             add("model", metavar="MODEL", help="a model's folder, or its name on the Hugging Face Hub")
         add("--dtype", choices=_DTYPES, default="auto", help="default: float32 on a CPU, else the model's")
         add("--device", help="default: cuda if there is one, else cpu")
-        add("--seed", type=_number(int, 0, 2**31 - 1), default=0, metavar="N", help="for sampling; default: 0")
+        if run is not serve.serve:
+            add("--seed", type=_number(int, 0, 2**31 - 1), default=0, metavar="N", help="for sampling; default: 0")
         if tokens:
             add("--max-new-tokens", type=_COUNT, default=tokens, metavar="N", help="default: %(default)s")
             add("--temperature", type=_number(float, 0), default=0.0, metavar="T", help="default: 0, greedy")
-        if run in (generate.generate, chat.chat):
+        if run in (generate.generate, chat.chat, serve.serve):
             add("--draft-tokens", type=_DRAFT_TOKENS, default="auto", metavar="N", help="default: auto")
             add(
                 "--memory",
@@ -72,6 +73,10 @@ def _parser() -> argparse.ArgumentParser:
     add("--prediction", type=Path, metavar="FILE", help="what the answer will probably look like")
 
     command(chat.chat, "chat with a model", tokens=512)
+
+    add = command(serve.serve, "serve a model through OpenAI's API", tokens=0)
+    add("--host", default="127.0.0.1", help="default: %(default)s, this machine only")
+    add("--port", type=_number(int, 0, 65535), default=8000, metavar="N", help="default: 8000; 0 picks a free one")
 
     add = command(learn.learn, "fill a memory from files, or else from what the model says", tokens=0)
     add("files", nargs="*", type=Path, metavar="FILE", help="text, code, chat logs, or folders of them")

@@ -79,7 +79,7 @@ class Loaded:
             return self.tokenizer.apply_chat_template(chats, tokenize=False, **options)
         except Exception as error:  # A template raises what it likes.
             raise UserError(
-                f"The model's chat template failed: {_gist(error)}. Mend it, or use another model."
+                f"The model's chat template failed: {gist(error)}. Mend it, or use another model."
             ) from error
 
 
@@ -87,7 +87,7 @@ def load_tokenizer(name: str) -> Any:
     transformers.logging.set_verbosity_error()
     if not os.path.isdir(name) and (name.startswith((".", "/", "~")) or os.path.exists(name)):
         raise UserError(f"There is no model folder at {name}. Give a folder, or a name on the Hugging Face Hub.")
-    return _fetch(transformers.AutoTokenizer, name)
+    return fetch(transformers.AutoTokenizer, name)
 
 
 def load(name: str, dtype: str, device: str | None, tokenizer: Any = None) -> Loaded:
@@ -99,27 +99,27 @@ def load(name: str, dtype: str, device: str | None, tokenizer: Any = None) -> Lo
     try:
         torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError) as error:
-        raise UserError(f"The device {device!r} is not available ({_gist(error)}). Try --device cpu.") from error
+        raise UserError(f"The device {device!r} is not available ({gist(error)}). Try --device cpu.") from error
     tokenizer = load_tokenizer(name) if tokenizer is None else tokenizer
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    config = _fetch(transformers.AutoConfig, name)
+    config = fetch(transformers.AutoConfig, name)
     kind = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
     if dtype == "auto" and device == "cpu":
         dtype = "float32"  # Many processors have no fast half precision.
-    model = _fetch(kind, name, dtype=dtype).to(device)
+    model = fetch(kind, name, dtype=dtype).to(device)
     model.generation_config.update(**_ONE_ANSWER)
     return Loaded(model, tokenizer)
 
 
-def _fetch(kind: Any, name: str, **options: Any) -> Any:
+def fetch(kind: Any, name: str, **options: Any) -> Any:
     try:
         return kind.from_pretrained(name, trust_remote_code=False, **options)
     except Exception as error:  # The hub, JSON, safetensors and tokenizers each raise their own kinds.
         raise UserError(
-            f"Cannot load {name!r}: {_gist(error)}. Give the folder of a text model, or its name on the "
+            f"Cannot load {name!r}: {gist(error)}. Give the folder of a text model, or its name on the "
             "Hugging Face Hub, such as HuggingFaceTB/SmolLM2-135M-Instruct."
         ) from error
 
 
-def _gist(error: BaseException) -> str:
+def gist(error: BaseException) -> str:
     return (str(error).strip().partition("\n")[0][:200] or type(error).__name__).rstrip(".")

@@ -28,7 +28,7 @@ def serve(args: Namespace) -> None:
 
     with _listen(args.host, args.port) as listener:
         tokenizer = models.load_tokenizer(args.model)
-        if models._fetch(transformers.AutoConfig, args.model).is_encoder_decoder:
+        if models.fetch(transformers.AutoConfig, args.model).is_encoder_decoder:
             raise UserError(f"{args.model} is an encoder-decoder, which cannot be served. Use `anpd generate`.")
         if args.memory:
             memories.load_or_begin(args.memory, tokenizer)  # to fail before the weights load
@@ -39,7 +39,7 @@ def serve(args: Namespace) -> None:
             server.run(settings, listener, lambda: _announce(args.model, listener))
         except server.CannotLoad as error:
             raise UserError(
-                f"Cannot run {args.model!r} on {device!r}: {models._gist(error)}. "
+                f"Cannot run {args.model!r} on {device!r}: {models.gist(error)}. "
                 "Check that the model is whole and generates text, and check --device and --dtype."
             ) from error
         except server.Failed as error:
@@ -54,7 +54,7 @@ def _listen(host: str, port: int) -> socket.socket:
         if getattr(error, "errno", None) == errno.EADDRINUSE:
             raise UserError(f"Port {port} is in use. Stop what is using it, or choose another with --port.") from error
         raise UserError(
-            f"Cannot listen on {host}, port {port}: {models._gist(error)}. "
+            f"Cannot listen on {host}, port {port}: {models.gist(error)}. "
             "Give --host an address of this machine, and --port a number above 1023."
         ) from error
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Tokens go out as they come.
