@@ -7,7 +7,7 @@ from torch import Tensor
 from anpd.jit import inner
 from anpd.kernels import vectors as v
 from anpd.kernels.launch import KINDS, Kernel, dense, scratch
-from anpd.kernels.tiles import PANEL, multiply_pairs, padded, widen
+from anpd.kernels.tiles import PANEL, multiply_pairs, multiply_short_pairs, padded, widen
 from anpd.kernels.vectors import LANES, VECTOR
 
 _BLOCK = 48  # outputs finished together: whole panels, and whole vectors
@@ -16,6 +16,7 @@ _CHUNK_STEP = 4 * _CHUNK + 64
 TOKENS = LANES // 2  # in one vector: fewer cost the same
 KNEE = 3.25 * TOKENS  # at about so many, the arithmetic takes as long as reading the weights
 _GROUP = 64 // TOKENS  # vectors of tokens that share one reading of the weights
+_SHORT_VECTORS = 2  # With more, it is quicker to widen bfloat16 once, in memory.
 _SUMS = _BLOCK * VECTOR
 _FIXED = PANEL * _CHUNK_STEP + 2 * _GROUP * _SUMS
 _WORK_PER_THREAD = 1 << 15  # weights; less than this is not worth waking a thread
@@ -130,16 +131,20 @@ def _panel(
     size = v.size_of(kind)
     step = width * size
     # Twelve rows a multiple of 4 KB apart evict each other from the first cache, so those are copied too.
-    in_place = kind == v.FLOAT32 and rows == PANEL and width % 2 == 0 and (vectors > 1 or step % 4096 != 0)
+    in_place = rows == PANEL and width % 2 == 0 and (vectors > 1 or step % 4096 != 0)
+    short = in_place and kind == v.BFLOAT16 and vectors <= _SHORT_VECTORS
     for k in range(0, width, _CHUNK):
         depth = min(_CHUNK, width - k)
         source, source_step = w + k * size, step
-        if not in_place:
-            widen(spare, _CHUNK_STEP, source, step, kind, rows, depth)
-            source, source_step = spare, _CHUNK_STEP
         lanes, pairs = packed + k // 2 * VECTOR, (depth + 1) // 2
         half = PANEL // 2
         ahead = w + PANEL * step + half * k * size, half * depth * size, half * step
+        if short:
+            multiply_short_pairs(source, step, 4, pairs, lanes, stride, vectors, sums, _SUMS, k, *ahead)
+            continue
+        if not in_place or kind != v.FLOAT32:
+            widen(spare, _CHUNK_STEP, source, step, kind, rows, depth)
+            source, source_step = spare, _CHUNK_STEP
         multiply_pairs(source, source_step, 8, pairs, lanes, stride, vectors, sums, _SUMS, k, *ahead)
 
 

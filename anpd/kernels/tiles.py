@@ -23,7 +23,7 @@ def _at(b: Builder, base: Value, *terms: tuple[Value, Value]) -> Value:
     return base
 
 
-def _tile(b: Builder, unit: int, rows: int, vectors: int, args: list[Value], ahead: Value) -> None:
+def _tile(b: Builder, unit: int, kind: int, rows: int, vectors: int, args: list[Value], ahead: Value) -> None:
     """`rows` x `vectors` sums, held in registers over the whole depth."""
     w, row_step, depth_step, depth, x, x_stride, sums, sums_stride, resume, pace, apart = args
 
@@ -39,7 +39,7 @@ def _tile(b: Builder, unit: int, rows: int, vectors: int, args: list[Value], ahe
         v.prefetch(b, _at(b, b.add(ahead, apart), (k, pace)))
         lanes = [v.emit_load(b, _at(b, x, (I64(j), x_stride), (k, I64(VECTOR)))) for j in range(vectors)]
         for row in range(rows):
-            weight = v.emit_broadcast(b, _at(b, w, (I64(row), row_step), (k, depth_step)), unit)
+            weight = v.emit_broadcast(b, _at(b, w, (I64(row), row_step), (k, depth_step)), unit, kind)
             for j in range(vectors):
                 b.store(v.fma(b, weight, lanes[j], b.load(held[row, j])), held[row, j])
     for key in grid:
@@ -50,7 +50,7 @@ def _rows_for(vectors: int) -> int:
     return max(n for n in (12, 6, 4) if (n + 1) * vectors < v.REGISTERS)
 
 
-def _multiply(b: Builder, unit: int, args: tuple[Value, ...]) -> None:
+def _multiply(b: Builder, unit: int, kind: int, args: tuple[Value, ...]) -> None:
     w, row_step, depth_step, depth, x, x_stride, vectors, sums, sums_stride, resume = args[:10]
     ahead, ahead_size, apart = args[10:]
     sweeps = b.lshr(b.add(b.mul(vectors, I64(PANEL // _rows_for(2))), I64(1)), I64(1))
@@ -72,20 +72,8 @@ def _multiply(b: Builder, unit: int, args: tuple[Value, ...]) -> None:
                 first = b.mul(loop.index, I64(rows))
                 weights, lanes = _at(b, w, (first, row_step)), _at(b, x, (done, x_stride))
                 to = _at(b, sums, (done, sums_stride), (first, I64(VECTOR)))
-                part = [
-                    weights,
-                    row_step,
-                    depth_step,
-                    depth,
-                    lanes,
-                    x_stride,
-                    to,
-                    sums_stride,
-                    resume,
-                    pace,
-                    apart,
-                ]
-                _tile(b, unit, rows, count, part, b.load(reached))
+                part = [weights, row_step, depth_step, depth, lanes, x_stride, to, sums_stride, resume, pace, apart]
+                _tile(b, unit, kind, rows, count, part, b.load(reached))
                 b.store(_at(b, b.load(reached), (depth, pace)), reached)
 
 
@@ -98,7 +86,7 @@ def multiply(b: Builder, *args: Value) -> None:
     Meanwhile `size` bytes at `ahead`, and as many `apart` from those, are prefetched at an even pace.
     Memory then never idles, and two streams draw more from it than one.
     """
-    _multiply(b, 1, args)
+    _multiply(b, 1, v.FLOAT32, args)
 
 
 @v.instruction(types.void(*[v.integer] * 13))
@@ -107,7 +95,13 @@ def multiply_pairs(b: Builder, *args: Value) -> None:
 
     That halves the loads for each multiplication, and the number of tokens that a pass is rounded up to.
     """
-    _multiply(b, 2, args)
+    _multiply(b, 2, v.FLOAT32, args)
+
+
+@v.instruction(types.void(*[v.integer] * 13))
+def multiply_short_pairs(b: Builder, *args: Value) -> None:
+    """The same for rows of bfloat16, which are widened in registers."""
+    _multiply(b, 2, v.BFLOAT16, args)
 
 
 @inner

@@ -281,8 +281,14 @@ def add_pairs(b: Builder, x: Value, y: Value) -> Value:
     return b.fadd(*(b.shuffle_vector(x, y, ir.Constant(WORDS, [i + odd for i in evens])) for odd in (0, 1)))
 
 
-def emit_broadcast(b: Builder, address: Value, unit: int) -> Value:
-    """The `unit` floats at `address`, repeated across a vector."""
+def emit_broadcast(b: Builder, address: Value, unit: int, number: int = FLOAT32) -> Value:
+    """The `unit` numbers at `address`, repeated across a vector. Of bfloat16, only a pair."""
+    if number == BFLOAT16:  # One shuffle of bytes puts each number above sixteen zero bits.
+        first = b.insert_element(WORDS(None), b.load(pointer(b, address, I32), align=2), I32(0))
+        octets = ir.VectorType(ir.IntType(8), VECTOR)
+        pairs = b.bitcast(b.shuffle_vector(first, first, WORDS(None)), octets)
+        picks = [VECTOR if at % 4 < 2 else at if at // 4 % 2 else at - 2 for at in range(VECTOR)]
+        return b.bitcast(b.shuffle_vector(pairs, octets(None), ir.VectorType(I32, VECTOR)(picks)), FLOATS)
     kind = ir.VectorType(ir.DoubleType() if unit == 2 else ir.FloatType(), LANES // unit)
     first = b.insert_element(kind(None), b.load(pointer(b, address, kind.element), align=4), I32(0))
     return b.bitcast(b.shuffle_vector(first, first, ir.VectorType(I32, kind.count)(None)), FLOATS)
