@@ -277,7 +277,7 @@ def test_an_interruption_leaves_the_cache_as_plain_decoding_would(name, lengths,
     compare(model, inputs)
 
 
-@pytest.mark.parametrize("name", ["llama", "lfm2", "qwen3_5_text"] if zoo.ROLLS_BACK_RECURRENCE else ["llama", "lfm2"])
+@pytest.mark.parametrize("name", [n for n in ("llama", "lfm2", "qwen3_5_text", "jamba") if zoo.ZOO[n][0] != "plain"])
 def test_an_interruption_inside_a_pass_leaves_a_cache_to_go_on_from(name):
     model, calls = zoo.build(name), []
     plain = model.generate(**prompt(), max_new_tokens=48)
@@ -300,6 +300,8 @@ def test_an_interruption_inside_a_pass_leaves_a_cache_to_go_on_from(name):
     assert cache.get_seq_length(1) == so_far.shape[1] - 1
     resumed = model.generate(so_far, attention_mask=torch.ones_like(so_far), max_length=72, **{CACHE: cache})
     assert_same(resumed, plain)
+    whole = model.generate(**prompt(), max_new_tokens=48, return_dict_in_generate=True)
+    assert_same_cache(cache, zoo.cache_of(whole))
 
 
 @given(

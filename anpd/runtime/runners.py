@@ -85,7 +85,7 @@ class ChainRunner(PlainRunner):
         super().__init__(state)
         cache = versions.cache_in(state.kwargs)
         self._others = store.other_layers(cache)
-        self._unkept: list[tuple[Any, Any, int]] = []
+        self._unkept: list[tuple[Any, Any, int, Callable[[], None]]] = []
         self._store = store.Store(cache, len(state.ids), room, state.native)
         self._store.open()
 
@@ -98,7 +98,7 @@ class ChainRunner(PlainRunner):
         self._store.prepare(width)
         for layer in self._others:
             versions.record_past(layer, width)
-        self._unkept = [(layer, versions.extent(layer), width) for layer in self._others]
+        self._unkept = [(layer, versions.extent(layer), width, versions.snapshot(layer)) for layer in self._others]
         inputs = state.inputs(self._fed, self._steps[-2], width)
         if "logits_to_keep" in inputs:
             inputs["logits_to_keep"] = width
@@ -124,10 +124,11 @@ class ChainRunner(PlainRunner):
         self._past, self.kwargs = self._fed[:, : self._past.shape[1] + kept], self._steps[kept]
 
     def close(self, tokens: int | None) -> None:
-        for layer, extent, width in self._unkept:  # A pass was interrupted: undo the layers that it reached.
+        for layer, extent, width, restore in self._unkept:  # A pass was interrupted: undo the layers that it reached.
             if versions.extent(layer) != extent:
                 with contextlib.suppress(IndexError, RuntimeError):  # The one that it stopped in is past help.
                     layer.crop(-width)
+            restore()
         for layer in self._others:
             versions.stop_recording(layer)
         self._store.close(None if tokens is None else min(self._store.lengths))

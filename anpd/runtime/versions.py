@@ -80,6 +80,13 @@ def extent(layer: Any) -> Any:
     return length, [state.shape for state in states if state is not None]
 
 
+def snapshot(layer: Any) -> Callable[[], None]:
+    """A way back to a layer's recurrent states. Mamba changes its own before the cache has recorded them."""
+    states = getattr(layer, "recurrent_states", {})
+    saved = {index: state.clone() for index, state in states.items() if state is not None}
+    return lambda: states.update(saved)
+
+
 def stop_recording(layer: Any) -> None:
     if getattr(layer, "record_past", False):
         layer.record_past = False
