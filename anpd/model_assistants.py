@@ -80,6 +80,7 @@ class LayerSkipAssistant(_CostlyAssistant):
     def __init__(
         self, skip: Iterable[int] | None = None, *, draft_tokens: DraftTokens = "auto", ngrams: bool = True
     ) -> None:
+        skip = skip.tolist() if isinstance(skip, torch.Tensor) else skip
         self.skip = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else skip
         super().__init__(draft_tokens, ngrams)
 

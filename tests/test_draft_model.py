@@ -72,6 +72,15 @@ def test_a_perfect_draft_model_is_always_accepted_when_sampling(lengths):
     assert assistant.stats.accepted == assistant.stats.drafted > 20
 
 
+@pytest.mark.parametrize("name", ["gemma3_text", "bloom", "lfm2", "qwen3_5_text", "mamba", "jamba", "t5"])
+def test_a_model_that_drafts_for_itself_is_never_wrong(name):
+    model = zoo.shared(name)
+    assistant = DraftModelAssistant(model, draft_tokens=4)
+    model.generate(**zoo.prompt((9, 9)), max_new_tokens=26, do_sample=True, top_k=1, assistant=assistant)
+    # A chain ends at a pad token, and then the other row's does too.
+    assert zoo.ZOO[name][0] == "plain" or assistant.stats.accepted >= 0.9 * assistant.stats.drafted > 30
+
+
 def test_sampled_drafts_repeat_under_a_seed_whatever_the_clock_says(monkeypatch):
     model = zoo.shared("llama")
     small = zoo.blurred(model)
@@ -129,6 +138,9 @@ def test_a_vocabulary_that_differs_is_a_clear_error(tmp_path):
     same_size = DraftModelAssistant(type(model).from_pretrained(tmp_path), tokenizer=zoo.tokenizer())
     with pytest.raises(ValueError, match="another vocabulary"):
         model.generate(**call, assistant=same_size)
+    same_size.draft_tokenizer = zoo.tokenizer()
+    with pytest.raises(ValueError, match="not the tokenizer of"):
+        model.generate(**call, assistant=same_size)
     with pytest.raises(TypeError, match="loaded model"):
         DraftModelAssistant("gpt2")
 
@@ -156,9 +168,21 @@ def test_a_quantised_draft_model_of_another_dtype_drafts_and_is_not_altered():
 
 
 def test_a_draft_model_that_cannot_draft_says_why():
-    small = zoo.build(attention_dropout=0.5).train()
+    model, small = zoo.shared("llama"), zoo.build(attention_dropout=0.5).train()
+    state = torch.get_rng_state()
+    model.generate(**zoo.prompt(), max_new_tokens=9, assistant=DraftModelAssistant(small, draft_tokens=4))
+    assert torch.equal(torch.get_rng_state(), state)
     stats = zoo.check(zoo.shared("llama"), DraftModelAssistant(small, draft_tokens=4, ngrams=False), speculates=False)
     assert stats.mode == "plain" and "model.eval()" in stats.reason
+    deaf = DraftModelAssistant(zoo.build("whisper", num_mel_bins=16), draft_tokens=4)
+    assert "only the n-gram table drafts" in zoo.check(zoo.shared("whisper"), deaf, speculates=False).reason
+
+
+def test_a_compiled_draft_model_with_settings_of_its_own_drafts():
+    small = zoo.blurred(zoo.shared("llama"))
+    small.generation_config.update(stop_strings=["a"], num_beams=2, use_cache=False, cache_implementation="static")
+    assistant = DraftModelAssistant(torch.compile(small, backend="eager"), draft_tokens=4, ngrams=False)
+    zoo.check(zoo.shared("llama"), assistant)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")

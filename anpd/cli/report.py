@@ -1,5 +1,6 @@
 """Sum up a benchmark's runs, and print them."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import geometric_mean
@@ -11,6 +12,9 @@ from rich.text import Text
 
 from anpd.cli.contenders import PLAIN
 from anpd.cli.terminal import console, harmless, say
+
+_TABLES = {"Speed-up": "{speed_up:.2f}x", "Tokens a pass": "{tokens_per_pass:.2f}", "Same output": "{same} of {runs}"}
+_COLUMNS = 4  # contenders in one table, so that it fits 80 characters
 
 
 @dataclass(frozen=True)
@@ -58,24 +62,23 @@ def show(setup: dict[str, Any], runs: Sequence[Run]) -> None:
     say(f"{setup['hardware']}. Geometric means, prefill included.")
     say(f"Plain generate: {figures[PLAIN]['tokens_per_second']:.1f} tokens a second.")
     others = [name for name in figures if name != PLAIN]
-    for title, cell in (
-        ("Speed-up", "{speed_up:.2f}x"),
-        ("Tokens a pass", "{tokens_per_pass:.2f}"),
-        ("Same output", "{same} of {runs}"),
-    ):
+    groups = [others[at : at + _COLUMNS] for at in range(0, len(others), _COLUMNS)]
+    for (title, cell), names in itertools.product(_TABLES.items(), groups):
         table = Table(box=box.SIMPLE_HEAD, show_edge=False)
         table.add_column(title, overflow="fold")
-        for name in others:
-            table.add_column(name.replace("+", "\n+"), justify="right", no_wrap=True)
+        for name in names:
+            table.add_column(name, justify="right", no_wrap=True)
         for category in figures[PLAIN]["categories"]:
-            cells = (cell.format(**figures[name]["categories"][category]) for name in others)
+            cells = (cell.format(**figures[name]["categories"][category]) for name in names)
             table.add_row(Text(harmless(category)), *cells)
-        table.add_row("all", *(cell.format(**figures[name]) for name in others), style="bold")
+        table.add_row("all", *(cell.format(**figures[name]) for name in names), style="bold")
         if "speed_up" in cell:
-            table.add_row("worst prompt", *(f"{figures[name]['worst_speed_up']:.2f}x" for name in others))
+            table.add_row("worst prompt", *(f"{figures[name]['worst_speed_up']:.2f}x" for name in names))
         say("")
         console().print(table)
 
+    if setup["temperature"] and {"draft", "llama.cpp"} & figures.keys():
+        say("A draft model and llama.cpp use a seed in their own ways, so their sampled output differs.", "dim")
     for run in runs:
         if run.logit_gap is not None and not setup["temperature"]:
             where = f"{run.contender}, prompt {run.prompt}"

@@ -33,6 +33,12 @@ def train_heads(args: Namespace) -> None:
     passages = _from_files(loaded, files, args.seed) if args.files else _from_model(loaded, args.tokens)
     hidden, targets = _examples(passages, args.tokens, args.heads)
 
+    if len(hidden) < args.tokens // 10:
+        say(
+            f"The files hold only {len(hidden):,} tokens. Heads need tens of thousands to guess well.",
+            "yellow",
+            stderr=True,
+        )
     heads = training.untrained(args.heads, head.weight, args.model)
     losses = []
     with Progress("training steps", training.steps_for(len(hidden))) as progress:

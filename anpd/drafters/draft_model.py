@@ -61,8 +61,11 @@ class DraftModelDrafter(StepwiseDrafter):
         settled = len(self._own_text) - (vocabularies.UNSETTLED if self._translator else 0)
         try:
             return self._follower.logits(self._own_text + chain, settled)[: self._vocabulary]
-        except CannotFollow as error:
-            self.reason = f"the draft model cannot draft: {error}"
+        except (torch.OutOfMemoryError, MemoryError):
+            raise
+        except Exception as error:  # as when it takes other audio features than the main model
+            kind = "" if isinstance(error, CannotFollow) else f"{type(error).__name__}: "
+            self.reason = f"the draft model cannot draft ({kind}{str(error).partition(chr(10))[0][:150]})"
             return None
 
     def _guess(self, logits: Tensor) -> tuple[list[int], list[float]]:

@@ -22,6 +22,8 @@ class JoinedDrafter(CostlyDrafter):
         self._ngrams.start(context)
         self._costly.start(context)
         self.samples, self.step_cost = self._costly.samples, self._costly.step_cost
+        # Drawn drafts in a batch are checked without the table's, so no row may rest on those.
+        self._aside = self.samples and context.rows * (context.generation_config.num_return_sequences or 1) > 1
 
     def observe(self, result: Verified) -> None:
         self._ngrams.observe(result)
@@ -32,6 +34,8 @@ class JoinedDrafter(CostlyDrafter):
 
     def outlook(self, budget: int) -> list[list[float]]:
         """The costly drafter earns only what the table would not have got."""
+        if self._aside:
+            return self._costly.outlook(budget)
         free = self._from_table(budget)
         covered, likeliest = [0.0] * (budget + 1), [0.0] * (budget + 1)
         for depth, chance in zip(free.depths, free.chances.tolist()):

@@ -31,6 +31,8 @@ def bridge(model: Any, tokenizer: Any, small: Any, own_tokenizer: Any) -> "Trans
                 "Pass tokenizer= to DraftModelAssistant or to generate."
             )
         tokenizer, own_tokenizer = of_text(tokenizer), of_text(own_tokenizer)
+        if (saved := _saved_with(small.name_or_path, size_of(small))) and not _agree(saved, own_tokenizer):
+            raise ValueError(f"draft_tokenizer= is not the tokenizer of {small.name_or_path}. Load it from there.")
         return None if _agree(tokenizer, own_tokenizer) else Translator(tokenizer, own_tokenizer, small)
     sizes = size_of(small), size_of(model)
     known = _saved_with(small.name_or_path, sizes[0]), of_text(tokenizer) or _saved_with(model.name_or_path, sizes[1])

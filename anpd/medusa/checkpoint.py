@@ -29,6 +29,8 @@ def load(source: str | os.PathLike[str]) -> Heads:
     """`source` is a folder, a weights file or a name on the Hub."""
     name = os.path.expanduser(source)
     if os.path.isfile(name):
+        if not name.endswith((".safetensors", ".pt", ".pth", ".bin", ".index.json")):
+            raise ValueError(f"{name} is not a weights file. {_CURE}")
         find = _finder(str(Path(name).parent))
         path: Path | None = Path(name)
     else:

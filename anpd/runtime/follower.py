@@ -1,5 +1,6 @@
 """Run a draft model along a text that grows and is cut back."""
 
+import copy
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from transformers import GenerationConfig, GenerationMixin
 from anpd.draft import DraftTree
 from anpd.runtime import probe
 from anpd.runtime.limits import Limits
-from anpd.runtime.runners import TreeRunner
+from anpd.runtime.runners import StandIn, TreeRunner
 from anpd.runtime.session import TOO_SHORT, Session, Stretch, embedded_ids
 
 _WIDEST = 64  # tokens fed in one pass
@@ -24,6 +25,7 @@ class Follower:
     """It does nothing until it is asked, and then catches up. `source` is an encoder's input, for one row."""
 
     def __init__(self, model: Any, source: Tensor | None) -> None:
+        model = getattr(model, "_orig_mod", model)  # from torch.compile
         self._model = model if isinstance(model, GenerationMixin) else model.get_base_model()  # peft wraps it.
         self._source, self._ids = source, embedded_ids(self._model)
         self._window = min(Limits.of(model.config).switches, default=_LONGEST)
@@ -37,7 +39,9 @@ class Follower:
             text = [0, 0, *text][-2:]
         held = min(_shared(self._fed, text), len(text) - 1)
         if self._open is None or not self._can_resume(held, len(text)):
-            self._open = self._begin(text, max(1, min(settled, len(text)) - 1))
+            device = self._model.device  # A model in training mode draws numbers before it is found out.
+            with torch.random.fork_rng([device] if device.type == "cuda" else []):
+                self._open = self._begin(text, max(1, min(settled, len(text)) - 1))
             held = self._entered
         runner = self._open[1].runner
         if isinstance(runner, TreeRunner):
@@ -46,9 +50,12 @@ class Follower:
         while True:
             end = min(len(text), held + _WIDEST)
             tokens = self._known(text[held:end])
-            logits = runner.run([DraftTree.chain(tokens[0], tokens[1:])], len(tokens))
-            kept = len(tokens) if end < len(text) else max(0, min(settled, end) - held)
-            runner.keep([range(kept)])
+            chain = [DraftTree.chain(tokens[0], tokens[1:])]
+            if kept := len(tokens) if end < len(text) else max(0, min(settled, end) - held):
+                logits = runner.run(chain, len(tokens))
+                runner.keep([range(kept)])
+            else:  # Not every recurrent layer can undo a whole pass.
+                logits = runner.peek(StandIn(self._open[0].twin, None), chain, len(tokens))
             held += kept
             if end == len(text):
                 self._fed = text[:held]
@@ -97,13 +104,15 @@ class Follower:
             if self._source is None:
                 raise CannotFollow("it has an encoder, and the main model has no source to give it")
             source = self._source.to(model.device)
-            source = source.to(model.dtype) if source.is_floating_point() else source.clamp(max=self._ids - 1)
+            source = (
+                source.to(model.dtype)
+                if source.is_floating_point()
+                else source[:, : self._window].clamp(max=self._ids - 1)
+            )
             inputs = {"inputs": source, "decoder_input_ids": ids}
-        settings = GenerationConfig(
-            do_sample=False, num_beams=1, num_return_sequences=1, use_cache=True, max_length=ids.shape[1] + 1,
-            cache_implementation="dynamic", output_attentions=False, output_hidden_states=False, pad_token_id=0,
-        )  # fmt: skip
-        return GenerationMixin.generate(model, **inputs, generation_config=settings, custom_generate=_handed_over)
+        bare, first = copy.copy(model), int(ids[0, 0])  # The model's own settings are for other work.
+        bare.generation_config = GenerationConfig(use_cache=True, pad_token_id=0, decoder_start_token_id=first)
+        return GenerationMixin.generate(bare, **inputs, max_new_tokens=1, custom_generate=_handed_over)
 
     def _known(self, tokens: list[int]) -> list[int]:
         return [token if token < self._ids else 0 for token in tokens]

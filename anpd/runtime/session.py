@@ -64,6 +64,10 @@ class Session:
         self._pad = getattr(model.config.get_text_config(decoder=True), "pad_token_id", None)
 
     @property
+    def twin(self) -> Any:
+        return self._twin.model
+
+    @property
     def cache(self) -> Any:
         return versions.cache_in(self._kwargs)
 

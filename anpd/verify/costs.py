@@ -36,6 +36,7 @@ class Costs:
         self._covariance: np.ndarray = like._covariance + 0.03 * shape if like else shape
         self._last: int = like._last if like else 0
         self._timed: bool = like._timed if like else False
+        self.idle = 0.0  # narrowest passes' time since a costly drafter's last step, in this call or earlier ones
 
     def seconds(self) -> float | None:
         """For the narrowest pass, once any has been timed."""

@@ -33,7 +33,7 @@ class Sizer:
         self._expected = self._promised = self._delivered = 0.0
         # Time is counted in narrowest passes.
         self._tokens = self._time = 2.0  # of late
-        self._spent = self._idle = 0.0  # on this pass, and since a costly drafter's last step
+        self._spent = 0.0  # on this pass
         self._step_costs = deque([1.0] * 3, maxlen=15)  # over the guess; a median ignores the steps that catch up
 
     def ceiling(self, context: int) -> int:
@@ -58,14 +58,14 @@ class Sizer:
             rows = [sorted(row + more, reverse=True) for row, more in zip(rows, added)]
             if surplus(rows) - rate * cost * steps > now:
                 return True
-        return self._idle > _PATIENCE * cost
+        return self._costs.idle > _PATIENCE * cost
 
     def record_step(self, seconds: float, guess: float) -> None:
         """A step that was guessed to cost `guess` passes took `seconds` for each of them."""
         if unit := self._costs.seconds():
             self._step_costs.append(seconds / unit)
         self._spent += guess * median(self._step_costs)
-        self._idle = 0.0
+        self._costs.idle = 0.0
 
     def choose(self, trees: Sequence[DraftTree], least: int, widest: int) -> int:
         def worth(offer: tuple[int, float, float]) -> float:
@@ -79,7 +79,8 @@ class Sizer:
         self._promised = self._promised * 0.97 + self._expected
         self._delivered = self._delivered * 0.97 + accepted
         self._tokens, self._time = self._tokens * 0.8 + 1 + accepted, self._time * 0.8 + self._spent
-        self._last, self._passes, self._idle = width, self._passes + 1, self._idle + self._spent
+        self._last, self._passes = width, self._passes + 1
+        self._costs.idle += self._spent
         if self._passes == 1 or width in self._cold:  # The first pass allocates.
             self._cold.discard(width)
         elif self._table is not None and seconds is not None and width in self._widths:
