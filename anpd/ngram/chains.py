@@ -1,0 +1,172 @@
+"""Tokens so far in, a chain out, for many texts in one call: what an inference engine needs of a drafter.
+
+Engines do not say which text is which, so an index is matched to its text by content. An index depends on
+its text alone, not on how that arrived, and nothing is learnt. So keeping one only saves building it again.
+"""
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from anpd.jit import as_int, entry, inner
+from anpd.ngram.archive import Archive
+from anpd.ngram.entries import Entries
+from anpd.ngram.matches import (
+    LONG,
+    LONGEST,
+    MATCHES,
+    ORDERS,
+    REACH,
+    Heads,
+    Links,
+    Tokens,
+    begin,
+    index,
+    narrow,
+    search,
+)
+from anpd.ngram.memory import Memory
+from anpd.ngram.votes import RECALLED, TRAITS, VOTES, WEIGHTS, Weights, elect, poll_memory, poll_text
+
+CHECKED = 1024  # tokens compared a step to recognise a text that stayed in its row. Any other is compared whole.
+_NO_MEMORY = Archive.empty(0)
+_SLOT = np.dtype([("length", np.int64), ("step", np.int64), ("row", np.int64)])  # as of its last use
+
+
+class Chains:
+    """Drafts up to `draft_tokens` for each of up to `rows` texts, and never past `max_length` tokens in all.
+
+    A chain ends before its chance of being right falls under `least_chance`. `memory` is only read.
+    """
+
+    def __init__(
+        self,
+        rows: int,
+        max_length: int,
+        draft_tokens: int,
+        least_chance: float,
+        vocabulary_size: int = 2**31,
+        memory: Memory | None = None,
+    ) -> None:
+        reach = min(1 << max(max_length - 1, 63).bit_length(), REACH)
+        self._limits = max_length, vocabulary_size, float(least_chance)
+        self._memory = memory
+        self._step = 1
+        self._slots = np.zeros(rows, _SLOT)
+        self._slot_of = np.zeros(rows, np.int64)
+        self._copies = np.zeros((rows, reach), np.int32)  # rings, only ever compared with
+        self._heads = np.zeros((rows, len(ORDERS), reach // 2), np.int32)
+        self._links = np.zeros((rows, reach, len(ORDERS)), np.int16)
+        self._tail = np.zeros(LONGEST + draft_tokens, np.int32)
+        self._found, self._votes = np.zeros(1, MATCHES), np.zeros(1, VOTES)
+        self._drafts = np.zeros((rows, draft_tokens), np.int32)
+        self._sizes = np.zeros(rows, np.int64)
+        self.draft(np.zeros((0, 0), np.int32), [])  # Compile now, not in someone's first request.
+
+    def draft(self, tokens: Tokens, lengths: ArrayLike) -> list[list[int]]:
+        """A chain to follow each tokens[row, :lengths[row]]. A row of length 0 is skipped."""
+        tokens, lengths = np.require(tokens, np.int32, "CW"), np.array(lengths, np.int64)
+        rows = len(lengths)
+        if tokens.ndim != 2 or rows > min(len(tokens), len(self._slots)) or lengths.max(initial=0) > tokens.shape[1]:
+            raise ValueError(
+                f"{rows} texts of up to {lengths.max(initial=0)} tokens do not fit a buffer shaped {tokens.shape} "
+                f"and a drafter for {len(self._slots)}. Make the drafter from the settings of the engine that calls it."
+            )
+        self._step += 1
+        stride = self._drafts.shape[1] + 1
+        _assign(tokens, lengths, self._slots, self._slot_of, self._copies, self._step, stride)
+        _draft(
+            tokens, lengths, self._slots, self._slot_of, self._copies, self._heads, self._links,
+            *(_NO_MEMORY if self._memory is None else self._memory._archive), WEIGHTS,
+            self._tail, self._found, self._votes, *self._limits, self._drafts, self._sizes,
+        )  # fmt: skip
+        return [chain[:size] for chain, size in zip(self._drafts[:rows].tolist(), self._sizes[:rows].tolist())]
+
+    def recheck(self, row: int) -> None:
+        """Compare this row's next text whole, however much its end looks like that of the last."""
+        self._slots["row"][self._slot_of[row]] = -1
+
+
+@inner
+def _continues(text: Tokens, copy: Tokens, known: int, checked: int, stride: int) -> bool:
+    """Whether `text` is at most one step on from the `known` tokens in `copy`, by the last `checked` of those."""
+    if not (known and 0 <= len(text) - known <= stride):
+        return False
+    end, start = known, max(known - min(checked, len(copy)), 0)
+    while end > start:  # In blocks that never straddle the ring's end, so that the comparison is vectorised.
+        block = max(end - 1 & -min(256, len(copy)), start)
+        ours, theirs, differ = text[block:end], copy[block & len(copy) - 1 :], False
+        for at in range(len(ours)):
+            differ |= ours[at] != theirs[at]
+        if differ:
+            return False
+        end = block
+    return True
+
+
+@entry
+def _assign(
+    tokens: Tokens, lengths: NDArray[np.int64], slots: Entries, slot_of: NDArray[np.int64], copies: Tokens,
+    step: int, stride: int,
+) -> None:  # fmt: skip
+    """Give each text the slot that it had, or else the one longest unused, emptied."""
+    for row in range(len(lengths)):
+        text, slot = tokens[row, : max(lengths[row], 0)], slot_of[row]
+        stayed = slots[slot].row == row and slots[slot].step == step - 1
+        if stayed and _continues(text, copies[slot], slots[slot].length, as_int(CHECKED), stride):
+            slots[slot].step = step
+        else:
+            slot_of[row] = -1
+    for row in range(len(lengths)):
+        for slot in range(len(slots) if slot_of[row] < 0 and lengths[row] > 0 else 0):
+            text = tokens[row, : lengths[row]]
+            if slots[slot].step < step and _continues(text, copies[slot], slots[slot].length, len(text), stride):
+                slot_of[row], slots[slot].row, slots[slot].step = slot, row, step
+                break
+    for row in range(len(lengths)):
+        if slot_of[row] < 0 and lengths[row] > 0:
+            oldest = 0
+            for slot in range(len(slots)):
+                if slots[slot].step < slots[oldest].step:
+                    oldest = slot
+            slot_of[row], slots[oldest].row, slots[oldest].step, slots[oldest].length = oldest, row, step, 0
+
+
+@entry
+def _draft(
+    tokens: Tokens, lengths: NDArray[np.int64], slots: Entries, slot_of: NDArray[np.int64],
+    copies: Tokens, all_heads: Heads, all_links: Links, buckets: Entries, archived: Entries, weights: Weights,
+    tail: Tokens, matches: Entries, polls: Entries, max_length: int, vocabulary_size: int, least_chance: float,
+    drafts: Tokens, sizes: NDArray[np.int64],
+) -> None:  # fmt: skip
+    found, votes = matches[0], polls[0]
+    for row in range(len(lengths)):
+        sizes[row] = 0
+        if lengths[row] <= 0:
+            continue
+        text, slot = tokens[row, : lengths[row]], slot_of[row]
+        heads, links, copy, known = all_heads[slot], all_links[slot], copies[slot], slots[slot].length
+        for level in range(0 if known else len(heads)):
+            for bucket in range(heads.shape[1]):
+                heads[level, bucket] = 0
+        index(heads, links, text, known)
+        for at in range(max(known, len(text) - len(copy)), len(text)):
+            copy[at & len(copy) - 1] = text[at]
+        slots[slot].length = len(text)
+
+        for back in range(1, LONGEST + 1):
+            tail[LONGEST - back] = text[len(text) - back] if back <= len(text) else -1
+        begin(links, text, found)
+        chance = 1.0
+        for end in range(LONGEST, LONGEST + min(drafts.shape[1], max_length - len(text))):
+            if found.longest < LONG:
+                search(heads, links, text, tail, end, found)
+            poll_text(text, tail, end, found, votes)
+            if len(buckets):
+                poll_memory(buckets, archived, tail, end, votes)
+            token, share = elect(weights, votes, TRAITS + RECALLED * (len(buckets) > 0))
+            chance *= share
+            if chance < least_chance or not 0 <= token < vocabulary_size:
+                break
+            tail[end] = drafts[row, end - LONGEST] = token
+            sizes[row] += 1
+            narrow(text, tail, token, found)

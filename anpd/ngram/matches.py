@@ -1,0 +1,144 @@
+"""An index of one text that holds positions only, and the search for passages that end as the text does.
+
+Tokens are always read from the caller's text. So even the index of another text could only point at
+passages of this one.
+"""
+
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from anpd.jit import as_int, inner
+from anpd.ngram.entries import Record
+
+ORDERS = (1, 2, 4, 8)
+LONG = ORDERS[-1]
+LONGEST = 32  # the longest match that a search can tell from a longer one
+REACH = 1 << 15  # tokens back that an index covers, at most
+NEAR = 32  # how far past a departure the copying is likely to resume
+_VISITS = (8, 6, 4, 4)  # occurrences tried for each order, which keeps the cost flat as the text grows
+MOST = sum(_VISITS) + 10
+
+MATCHES = np.dtype(
+    [
+        ("count", np.int64),
+        ("longest", np.int64),
+        ("anchor", np.int64),  # where the last copied passage would have gone on; 0 for none
+        ("departure", np.int64),  # where the text left that passage
+        ("positions", np.int32, (MOST,)),  # of the token that follows each match
+        ("lengths", np.int32, (MOST,)),
+        ("agreement", np.int32, (MOST,)),  # how many of the LONG tokens before the mismatch agree
+    ],
+    align=True,
+)
+
+Tokens: TypeAlias = NDArray[np.int32]
+# [orders, buckets]: the latest position that follows a context with this hash; 0 for none.
+Heads: TypeAlias = NDArray[np.int32]
+# [reach, orders], a ring: the distance back to the bucket's previous position, negative if its context differs.
+Links: TypeAlias = NDArray[np.int16]
+
+
+@inner
+def _bucket(tokens: Tokens, end: int, order: int, buckets: int) -> int:
+    key = 0
+    for back in range(order):
+        key = (key + tokens[end - 1 - back] + 1) * 0x2545F4914F6CDD1D
+    return key >> 40 & buckets - 1
+
+
+@inner
+def floor_of(links: Links, length: int) -> int:
+    """The first position that counts. What an index holds from before it must make no difference."""
+    return length - len(links) + LONG if length > len(links) else 1
+
+
+@inner
+def index(heads: Heads, links: Links, text: Tokens, start: int) -> None:
+    """Take in text[start:]."""
+    for at in range(max(start, floor_of(links, len(text))), len(text)):
+        for level in range(len(ORDERS)):
+            order, link = ORDERS[level], 0
+            if order <= at:
+                bucket = _bucket(text, at, order, heads.shape[1])
+                before, heads[level, bucket] = heads[level, bucket], at
+                if before and at - before < len(links):
+                    link = at - before
+                    for back in range(1, order + 1):
+                        if text[at - back] != text[before - back]:
+                            link = before - at
+                            break
+            links[at & len(links) - 1, level] = link
+
+
+@inner
+def begin(links: Links, text: Tokens, found: Record) -> None:
+    """Clear `found`, and note the passage that the text was copying until lately."""
+    found.count = found.longest = found.anchor = found.departure = 0
+    floor = floor_of(links, len(text))
+    for level in range(len(ORDERS) - 1, 1, -1):
+        for at in range(len(text) - 1, max(len(text) - ORDERS[level] ** 2 // 2, floor) - 1, -1):
+            link = links[at & len(links) - 1, level]
+            if link > 0 and at - link >= floor:
+                found.anchor, found.departure = at - link, at
+                return
+
+
+@inner
+def _add(text: Tokens, tail: Tokens, end: int, position: int, least: int, found: Record) -> None:
+    for match in range(found.count):
+        if found.positions[match] == position:
+            return
+    length, limit = 0, min(position, LONGEST)
+    while length < limit and text[position - 1 - length] == tail[end - 1 - length]:
+        length += 1
+    if length >= least and found.count < MOST:
+        agreement = 0
+        for back in range(length + 1, min(length + 1 + LONG, limit)):
+            agreement += text[position - 1 - back] == tail[end - 1 - back]
+        found.positions[found.count], found.lengths[found.count] = position, length
+        found.agreement[found.count] = agreement
+        found.count += 1
+        found.longest = max(found.longest, length)
+
+
+@inner
+def search(heads: Heads, links: Links, text: Tokens, tail: Tokens, end: int, found: Record) -> None:
+    """Add passages that end as tail[:end] does: the text's last LONGEST tokens, then the draft so far."""
+    floor = floor_of(links, len(text))
+    for level in range(len(ORDERS) - 1, -1, -1):
+        position = as_int(heads[level, _bucket(tail, end, ORDERS[level], heads.shape[1])])
+        for _ in range(_VISITS[level]):
+            if position < floor:
+                break
+            _add(text, tail, end, position, ORDERS[level], found)
+            link = abs(links[position & len(links) - 1, level])
+            position = position - link if link else 0
+        if found.longest >= LONG:
+            return
+    if found.anchor:
+        gap = len(text) + end - LONGEST - found.departure
+        for position in range(found.anchor, min(found.anchor + NEAR, len(text))):
+            # Copying may resume after an insertion or a replacement, with no token matching yet.
+            if text[position - 1] == tail[end - 1] or (gap <= 4 and position - found.anchor in (0, gap)):
+                _add(text, tail, end, position, as_int(0), found)
+
+
+@inner
+def follower(text: Tokens, tail: Tokens, position: int) -> int:
+    """A match that runs off the end of the text goes on into the draft."""
+    return as_int(text[position] if position < len(text) else tail[LONGEST + position - len(text)])
+
+
+@inner
+def narrow(text: Tokens, tail: Tokens, token: int, found: Record) -> None:
+    """Keep the matches that go on with `token`."""
+    kept = found.longest = 0
+    for match in range(found.count):
+        if follower(text, tail, as_int(found.positions[match])) == token:
+            found.positions[kept], found.lengths[kept] = found.positions[match] + 1, found.lengths[match] + 1
+            found.agreement[kept] = found.agreement[match]
+            found.longest = max(found.longest, found.lengths[kept])
+            kept += 1
+    found.count = kept
