@@ -1,0 +1,1 @@
+"""Adapters for other inference engines. `import anpd` loads none of them."""

@@ -1,0 +1,84 @@
+"""anpd's drafter in vLLM: `Proposer` for 0.22 to 0.33, and the method "anpd" from 0.35."""
+
+import importlib.util
+import os
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from transformers import AutoTokenizer
+
+from anpd.ngram.chains import Chains
+from anpd.ngram.memory import Memory
+
+__all__ = ["Proposer"]
+
+_LEAST_CHANCE = 0.1
+_EXAMPLE = '{"anpd": {"memory": "work.memory", "least_chance": 0.1}}'
+
+
+class Proposer:
+    """For `speculative_config={"method": "custom_class", "model": "anpd.engines.vllm.Proposer", ...}`."""
+
+    def __init__(self, vllm_config: Any) -> None:
+        if getattr(vllm_config.model_config, "enable_prompt_embeds", False):
+            raise ValueError(
+                "anpd cannot draft with enable_prompt_embeds: vLLM leaves an earlier request's tokens where such a "
+                "prompt would stand, and does not say which rows those are. Turn off one or the other."
+            )
+        self._chains = _chains_for(vllm_config, _LEAST_CHANCE)
+
+    def propose(
+        self,
+        sampled_token_ids: list[list[int]],
+        num_tokens_no_spec: NDArray[np.int32],
+        token_ids_cpu: NDArray[np.int32],
+        slot_mappings: Any = None,
+    ) -> list[list[int]]:
+        """A chain for each live row, and none for a row that sampled nothing, as in an unfinished prefill."""
+        sampled = np.fromiter(map(bool, sampled_token_ids), bool, len(sampled_token_ids))
+        return self._chains.draft(token_ids_cpu, num_tokens_no_spec[: len(sampled)] * sampled)
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        """vLLM offers the target model, which n-grams do not need."""
+
+
+def _chains_for(config: Any, least_chance: float) -> Chains:
+    """A drafter by vLLM's settings, and by ours in `additional_config`."""
+    model, draft_tokens = config.model_config, config.speculative_config.num_speculative_tokens
+    if not isinstance(draft_tokens, int) or draft_tokens < 1:
+        raise ValueError(f"num_speculative_tokens is {draft_tokens!r}. Give 1 or more, such as 5.")
+    additional = getattr(config, "additional_config", None)
+    options = additional.get("anpd", {}) if isinstance(additional, dict) else {}
+    if not isinstance(options, dict) or not set(options) <= {"memory", "least_chance"}:
+        raise ValueError(f"additional_config has {options!r} for anpd. Write it like {_EXAMPLE}; both are optional.")
+    least_chance = options.get("least_chance", least_chance)
+    if isinstance(least_chance, bool) or not isinstance(least_chance, int | float) or not 0 <= least_chance <= 1:
+        raise ValueError(f"anpd's least_chance is {least_chance!r}. Give a number from 0 to 1, such as 0.1.")
+    memory = None if options.get("memory") is None else _load(options["memory"], model)
+    rows = config.scheduler_config.max_num_seqs
+    return Chains(rows, model.max_model_len, draft_tokens, least_chance, model.get_vocab_size(), memory)
+
+
+def _load(path: Any, model: Any) -> Memory:
+    if not isinstance(path, str) or not os.path.isfile(path):
+        raise ValueError(f"anpd's memory is {path!r}, which is not a file. Give the path of one from `anpd learn`.")
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(
+            model.tokenizer, revision=model.tokenizer_revision, trust_remote_code=model.trust_remote_code
+        )
+    except (OSError, ValueError):  # One of vLLM's own formats. Unchecked, a wrong memory only costs speed.
+        tokenizer = None
+    return Memory.load(path, tokenizer=tokenizer)
+
+
+def _register() -> None:
+    """The plugin that every vLLM process calls as it starts. Before 0.35 there is no registry to join."""
+    package = importlib.util.find_spec("vllm")
+    folders = package.submodule_search_locations if package else None
+    # Importing to find out would load the GPU worker's package into releases that have no use for it.
+    if any(os.path.isfile(f"{folder}/v1/worker/gpu/spec_decode/speculator_config.py") for folder in folders or ()):
+        from vllm.v1.worker.gpu.spec_decode import speculator_config
+
+        if hasattr(speculator_config, "register_speculative_method"):
+            speculator_config.register_speculative_method("anpd", "anpd.engines.vllm_config.Config")
