@@ -1,6 +1,5 @@
 """anpd's drafter in vLLM: `Proposer` for 0.22 to 0.33, and the method "anpd" from 0.35."""
 
-import importlib.util
 import os
 from typing import Any
 
@@ -70,15 +69,3 @@ def _load(path: Any, model: Any) -> Memory:
     except (OSError, ValueError):  # One of vLLM's own formats. Unchecked, a wrong memory only costs speed.
         tokenizer = None
     return Memory.load(path, tokenizer=tokenizer)
-
-
-def _register() -> None:
-    """The plugin that every vLLM process calls as it starts. Before 0.35 there is no registry to join."""
-    package = importlib.util.find_spec("vllm")
-    folders = package.submodule_search_locations if package else None
-    # Importing to find out would load the GPU worker's package into releases that have no use for it.
-    if any(os.path.isfile(f"{folder}/v1/worker/gpu/spec_decode/speculator_config.py") for folder in folders or ()):
-        from vllm.v1.worker.gpu.spec_decode import speculator_config
-
-        if hasattr(speculator_config, "register_speculative_method"):
-            speculator_config.register_speculative_method("anpd", "anpd.engines.vllm_config.Config")

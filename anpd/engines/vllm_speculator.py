@@ -1,0 +1,65 @@
+"""The method "anpd" in vLLM 0.35's model runner, which keeps tokens on the device and verifies full-length drafts."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
+
+from anpd.engines.vllm import _chains_for
+
+
+class Speculator(BaseSpeculator):
+    """Keeps a copy of each request's tokens on the host, by its slot, and drafts from that."""
+
+    def __init__(self, vllm_config: Any, device: torch.device, req_states: Any) -> None:
+        self._chains = _chains_for(vllm_config, least_chance=0)  # A shorter draft would save nothing here.
+        self._states, self._device = req_states, device
+        self._width = vllm_config.speculative_config.num_speculative_tokens
+        self._tokens = np.zeros(req_states.all_token_ids.gpu.shape, np.int32)
+        self._known = np.zeros(len(self._tokens), np.int64)
+        self._backs = torch.arange(-1 - self._width, 0, device=device)
+
+    def init_cudagraph_manager(self, cudagraph_mode: Any) -> None:
+        """Nothing here runs in a graph."""
+
+    def capture(self) -> None:
+        """Nothing here runs in a graph."""
+
+    def add_request(self, req_index: int, new_req_data: Any) -> None:
+        self._known[req_index] = 0
+        self._chains.recheck(req_index)
+
+    def propose(
+        self, input_batch: Any, attn_metadata: Any, slot_mappings: Any, last_hidden_states: Any,
+        aux_hidden_states: Any, num_sampled: Tensor, *args: Any, dummy_run: bool = False, **kwargs: Any,
+    ) -> Tensor:  # fmt: skip
+        """[requests, num_speculative_tokens]. A short chain is filled up with the request's last token."""
+        requests = input_batch.num_reqs
+        if dummy_run or not requests:
+            return torch.zeros(requests, self._width, dtype=torch.int64, device=self._device)
+        slots = input_batch.idx_mapping_np[:requests]
+        sampled = self._catch_up(slots, input_batch.idx_mapping[:requests].long(), num_sampled[:requests])
+        lengths = np.zeros_like(self._known)
+        lengths[slots] = self._known[slots] * sampled
+        chains = self._chains.draft(self._tokens, lengths)
+        drafts = self._tokens[slots, np.maximum(lengths[slots] - 1, 0), None].repeat(self._width, 1)
+        for row, slot in enumerate(slots.tolist()):
+            drafts[row, : len(chains[slot])] = chains[slot]
+        return torch.from_numpy(drafts).to(self._device, torch.int64)
+
+    def _catch_up(self, slots: np.ndarray, device_slots: Tensor, num_sampled: Tensor) -> np.ndarray:
+        """Copy what is new, in one transfer unless a request is too. Returns which rows sampled a token."""
+        tokens, totals = self._states.all_token_ids.gpu, self._states.total_len.gpu[device_slots, None]
+        totals = totals.clamp(max=tokens.shape[1])
+        places = (totals + self._backs).clamp(min=0)
+        parts = totals, num_sampled[:, None].to(totals.dtype), tokens[device_slots[:, None], places]
+        fetched = torch.cat(parts, dim=1).cpu().numpy()
+        lengths, ends = fetched[:, 0], fetched[:, 2:]
+        for row in np.flatnonzero(lengths - self._known[slots] > ends.shape[1]):
+            missing = slots[row], slice(self._known[slots[row]], lengths[row])
+            self._tokens[missing] = tokens[missing].cpu().numpy()
+        self._tokens[slots[:, None], np.maximum(lengths[:, None] + np.arange(-ends.shape[1], 0), 0)] = ends
+        self._known[slots] = lengths
+        return fetched[:, 1] > 0
