@@ -36,7 +36,7 @@ def passages(length, random):
 
 def steps(args):
     random, clock = np.random.default_rng(0), time.process_time if args.cpu_time else time.perf_counter
-    contexts, count, rows = (256, 2048, 16_384, 100_000), 200, args.rows
+    contexts, count, rows = (256, 2048, 16_384, 100_000), 100, args.rows
     longest = contexts[-1] + 3 * count + rows
     config = SimpleNamespace(
         speculative_config=SimpleNamespace(num_speculative_tokens=args.draft_tokens),
@@ -56,7 +56,10 @@ def steps(args):
             drafts = proposer.propose(sampled, lengths, tokens)
             costs[context].append(1000 * (clock() - start))
             drafted[context] += sum(map(len, drafts))
-    for context, (first, *rest) in costs.items():
+    for context, (_, *rest) in costs.items():
+        start = clock()
+        proposers[context].propose(sampled, np.full(rows, context, np.int32), tokens)  # all new
+        first = 1000 * (clock() - start)
         print(
             f"{rows} rows of {context} tokens: median {median(rest):.2f} ms a step, 95th centile "
             f"{np.percentile(rest, 95):.2f}; {drafted[context] / rows / count:.1f} drafted a row; "

@@ -11,7 +11,7 @@ from anpd.jit import as_int, entry, inner
 from anpd.ngram.archive import Archive
 from anpd.ngram.entries import Entries
 from anpd.ngram.matches import (
-    LONG,
+    ENOUGH,
     LONGEST,
     MATCHES,
     ORDERS,
@@ -23,11 +23,12 @@ from anpd.ngram.matches import (
     index,
     narrow,
     search,
+    warm,
 )
 from anpd.ngram.memory import Memory
 from anpd.ngram.votes import RECALLED, TRAITS, VOTES, WEIGHTS, Weights, elect, poll_memory, poll_text
 
-CHECKED = 1024  # tokens compared a step to recognise a text that stayed in its row. Any other is compared whole.
+CHECKED = 256  # tokens compared a step to recognise a text that stayed in its row. Any other is compared whole.
 _NO_MEMORY = Archive.empty(0)
 _SLOT = np.dtype([("length", np.int64), ("step", np.int64), ("row", np.int64)])  # as of its last use
 
@@ -148,6 +149,7 @@ def _draft(
         for level in range(0 if known else len(heads)):
             for bucket in range(heads.shape[1]):
                 heads[level, bucket] = 0
+        tail[0] = warm(heads, links, text, known)  # kept for a moment, or the reads would be optimised away
         index(heads, links, text, known)
         for at in range(max(known, len(text) - len(copy)), len(text)):
             copy[at & len(copy) - 1] = text[at]
@@ -158,7 +160,7 @@ def _draft(
         begin(links, text, found)
         chance = 1.0
         for end in range(LONGEST, LONGEST + min(drafts.shape[1], max_length - len(text))):
-            if found.longest < LONG:
+            if found.longest < ENOUGH:
                 search(heads, links, text, tail, end, found)
             poll_text(text, tail, end, found, votes)
             if len(buckets):

@@ -14,10 +14,11 @@ from anpd.ngram.entries import Record
 
 ORDERS = (1, 2, 4, 8)
 LONG = ORDERS[-1]
+ENOUGH = 4  # With a match this long, shorter ones are not worth their cache misses.
 LONGEST = 32  # the longest match that a search can tell from a longer one
 REACH = 1 << 15  # tokens back that an index covers, at most
 NEAR = 32  # how far past a departure the copying is likely to resume
-_VISITS = (8, 6, 4, 4)  # occurrences tried for each order, which keeps the cost flat as the text grows
+_VISITS = (5, 3, 3, 3)  # occurrences tried for each order, which keeps the cost flat as the text grows
 MOST = sum(_VISITS) + 10
 
 MATCHES = np.dtype(
@@ -73,6 +74,17 @@ def index(heads: Heads, links: Links, text: Tokens, start: int) -> None:
 
 
 @inner
+def warm(heads: Heads, links: Links, text: Tokens, start: int) -> int:
+    """Read what `index` and `search` soon will. With no branch on the values, the cache misses overlap."""
+    read = 0
+    for at in range(max(start, len(text) - LONG, LONG), len(text) + 1):
+        for level in range(len(ORDERS)):
+            position = min(heads[level, _bucket(text, at, ORDERS[level], heads.shape[1])], len(text) - 1)
+            read += text[position] + links[position & len(links) - 1, level]
+    return read
+
+
+@inner
 def begin(links: Links, text: Tokens, found: Record) -> None:
     """Clear `found`, and note the passage that the text was copying until lately."""
     found.count = found.longest = found.anchor = found.departure = 0
@@ -112,12 +124,12 @@ def search(heads: Heads, links: Links, text: Tokens, tail: Tokens, end: int, fou
         for _ in range(_VISITS[level]):
             if position < floor:
                 break
+            link = abs(links[position & len(links) - 1, level])  # first, so that its cache miss overlaps the text's
             _add(text, tail, end, position, ORDERS[level], found)
-            link = abs(links[position & len(links) - 1, level])
             position = position - link if link else 0
-        if found.longest >= LONG:
-            return
-    if found.anchor:
+        if found.longest >= max(ORDERS[level], ENOUGH) or found.count >= _VISITS[0]:
+            break
+    if found.anchor and found.longest < LONG:
         gap = len(text) + end - LONGEST - found.departure
         for position in range(found.anchor, min(found.anchor + NEAR, len(text))):
             # Copying may resume after an insertion or a replacement, with no token matching yet.
