@@ -4,6 +4,8 @@ Engines do not say which text is which, so an index is matched to its text by co
 its text alone, not on how that arrived, and nothing is learnt. So keeping one only saves building it again.
 """
 
+from itertools import pairwise
+
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
@@ -59,8 +61,8 @@ class Chains:
         self._links = np.zeros((rows, reach, len(ORDERS)), np.int16)
         self._tail = np.zeros(LONGEST + draft_tokens, np.int32)
         self._found, self._votes = np.zeros(1, MATCHES), np.zeros(1, VOTES)
-        self._drafts = np.zeros((rows, draft_tokens), np.int32)
-        self._sizes = np.zeros(rows, np.int64)
+        self._drafts = np.zeros(rows * draft_tokens, np.int32)  # end to end, which is quickest to turn into lists
+        self._ends = np.zeros(rows + 1, np.int64)
         self.draft(np.zeros((0, 0), np.int32), [])  # Compile now, not in someone's first request.
 
     def draft(self, tokens: Tokens, lengths: ArrayLike) -> list[list[int]]:
@@ -73,14 +75,16 @@ class Chains:
                 f"and a drafter for {len(self._slots)}. Make the drafter from the settings of the engine that calls it."
             )
         self._step += 1
-        stride = self._drafts.shape[1] + 1
+        stride = len(self._tail) - LONGEST + 1
         _assign(tokens, lengths, self._slots, self._slot_of, self._copies, self._step, stride)
         _draft(
             tokens, lengths, self._slots, self._slot_of, self._copies, self._heads, self._links,
             *(_NO_MEMORY if self._memory is None else self._memory._archive), WEIGHTS,
-            self._tail, self._found, self._votes, *self._limits, self._drafts, self._sizes,
+            self._tail, self._found, self._votes, *self._limits, self._drafts, self._ends,
         )  # fmt: skip
-        return [chain[:size] for chain, size in zip(self._drafts[:rows].tolist(), self._sizes[:rows].tolist())]
+        ends = self._ends[: rows + 1].tolist()
+        drafts = self._drafts[: ends[-1]].tolist()
+        return [drafts[start:end] for start, end in pairwise(ends)]
 
     def recheck(self, row: int) -> None:
         """Compare this row's next text whole, however much its end looks like that of the last."""
@@ -137,11 +141,11 @@ def _draft(
     tokens: Tokens, lengths: NDArray[np.int64], slots: Entries, slot_of: NDArray[np.int64],
     copies: Tokens, all_heads: Heads, all_links: Links, buckets: Entries, archived: Entries, weights: Weights,
     tail: Tokens, matches: Entries, polls: Entries, max_length: int, vocabulary_size: int, least_chance: float,
-    drafts: Tokens, sizes: NDArray[np.int64],
+    drafts: Tokens, ends: NDArray[np.int64],
 ) -> None:  # fmt: skip
     found, votes = matches[0], polls[0]
     for row in range(len(lengths)):
-        sizes[row] = 0
+        ends[row + 1] = ends[row]
         if lengths[row] <= 0:
             continue
         text, slot = tokens[row, : lengths[row]], slot_of[row]
@@ -159,7 +163,7 @@ def _draft(
             tail[LONGEST - back] = text[len(text) - back] if back <= len(text) else -1
         begin(links, text, found)
         chance = 1.0
-        for end in range(LONGEST, LONGEST + min(drafts.shape[1], max_length - len(text))):
+        for end in range(LONGEST, min(len(tail), LONGEST + max_length - len(text))):
             if found.longest < ENOUGH:
                 search(heads, links, text, tail, end, found)
             poll_text(text, tail, end, found, votes)
@@ -169,6 +173,6 @@ def _draft(
             chance *= share
             if chance < least_chance or not 0 <= token < vocabulary_size:
                 break
-            tail[end] = drafts[row, end - LONGEST] = token
-            sizes[row] += 1
+            tail[end] = drafts[ends[row + 1]] = token
+            ends[row + 1] += 1
             narrow(text, tail, token, found)

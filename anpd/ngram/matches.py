@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from anpd.jit import as_int, inner
 from anpd.ngram.entries import Record
 
-ORDERS = (1, 2, 4, 8)
+ORDERS = (1, 2, 4, 8)  # 1 << level
 LONG = ORDERS[-1]
 ENOUGH = 4  # With a match this long, shorter ones are not worth their cache misses.
 LONGEST = 32  # the longest match that a search can tell from a longer one
@@ -60,7 +60,7 @@ def index(heads: Heads, links: Links, text: Tokens, start: int) -> None:
     """Take in text[start:]."""
     for at in range(max(start, floor_of(links, len(text))), len(text)):
         for level in range(len(ORDERS)):
-            order, link = ORDERS[level], 0
+            order, link = 1 << level, 0
             if order <= at:
                 bucket = _bucket(text, at, order, heads.shape[1])
                 before, heads[level, bucket] = heads[level, bucket], at
@@ -79,7 +79,7 @@ def warm(heads: Heads, links: Links, text: Tokens, start: int) -> int:
     read = 0
     for at in range(max(start, len(text) - LONG, LONG), len(text) + 1):
         for level in range(len(ORDERS)):
-            position = min(heads[level, _bucket(text, at, ORDERS[level], heads.shape[1])], len(text) - 1)
+            position = min(heads[level, _bucket(text, at, 1 << level, heads.shape[1])], len(text) - 1)
             read += text[position] + links[position & len(links) - 1, level]
     return read
 
@@ -90,7 +90,7 @@ def begin(links: Links, text: Tokens, found: Record) -> None:
     found.count = found.longest = found.anchor = found.departure = 0
     floor = floor_of(links, len(text))
     for level in range(len(ORDERS) - 1, 1, -1):
-        for at in range(len(text) - 1, max(len(text) - ORDERS[level] ** 2 // 2, floor) - 1, -1):
+        for at in range(len(text) - 1, max(len(text) - (1 << 2 * level - 1), floor) - 1, -1):
             link = links[at & len(links) - 1, level]
             if link > 0 and at - link >= floor:
                 found.anchor, found.departure = at - link, at
@@ -120,14 +120,14 @@ def search(heads: Heads, links: Links, text: Tokens, tail: Tokens, end: int, fou
     """Add passages that end as tail[:end] does: the text's last LONGEST tokens, then the draft so far."""
     floor = floor_of(links, len(text))
     for level in range(len(ORDERS) - 1, -1, -1):
-        position = as_int(heads[level, _bucket(tail, end, ORDERS[level], heads.shape[1])])
+        position = as_int(heads[level, _bucket(tail, end, 1 << level, heads.shape[1])])
         for _ in range(_VISITS[level]):
             if position < floor:
                 break
             link = abs(links[position & len(links) - 1, level])  # first, so that its cache miss overlaps the text's
-            _add(text, tail, end, position, ORDERS[level], found)
+            _add(text, tail, end, position, 1 << level, found)
             position = position - link if link else 0
-        if found.longest >= max(ORDERS[level], ENOUGH) or found.count >= _VISITS[0]:
+        if found.longest >= ENOUGH or found.count >= _VISITS[0]:
             break
     if found.anchor and found.longest < LONG:
         gap = len(text) + end - LONGEST - found.departure

@@ -22,6 +22,7 @@ from anpd.ngram.places import COUNTED
 TRAITS = 12
 RECALLED = 2 * len(ORDERS)  # traits that come from a memory: two for each of its orders
 _ASKED = 2  # followers taken from each of a memory's contexts
+_LOGS = np.log(np.arange(513).clip(1)).astype(np.float32)
 _CANDIDATES = MOST + _ASKED * len(ORDERS)
 
 VOTES = np.dtype(
@@ -71,7 +72,7 @@ def poll_text(text: Tokens, tail: Tokens, end: int, found: Record, votes: Record
             votes.traits[candidate, 1] = 1
             votes.traits[candidate, 2] += position - found.anchor == here - found.departure
             votes.traits[candidate, 3] += position == found.anchor
-    crowd = math.log(found.count + 1)
+    crowd = _LOGS[found.count + 1]
     for candidate in range(votes.count):
         match = votes.best[candidate]
         n = found.lengths[match]
@@ -83,7 +84,7 @@ def poll_text(text: Tokens, tail: Tokens, end: int, found: Record, votes: Record
         votes.traits[candidate, 8] = crowd
         votes.traits[candidate, 9] = found.agreement[match] / 4
         # Capped, so that a long text does not take the weights far from where they were fitted.
-        votes.traits[candidate, 10] = math.log(min(here - found.positions[match], 512)) / 4
+        votes.traits[candidate, 10] = _LOGS[min(here - found.positions[match], len(_LOGS) - 1)] / 4
         votes.traits[candidate, 11] = found.anchor > 0
 
 
