@@ -37,7 +37,7 @@ def test_answers_are_those_of_plain_decoding_through_reused_rows_and_chunked_pre
 def test_a_memory_that_the_operator_names_is_drafted_from(work, tmp_path):
     prompts, limits, plain = (part[:2] for part in work)  # chat and translation, which copy little of their prompts
     memory, path = Memory(), str(tmp_path / "work.memory")
-    memory.add([prompt + answer for prompt, answer in zip(prompts, plain)])
+    memory.add([prompts[0] + plain[0][:-4] + [1000, 1001, 1002], prompts[1] + plain[1]])  # The first ends wrongly.
     memory.save(path)
     engine = runs.Vllm(dict(SPECULATIVE), ROWS, additional_config={"anpd": {"memory": path}})
     assert engine.answer(prompts, limits) == plain
