@@ -219,3 +219,9 @@ def test_neighbouring_weights_are_put_on_huge_pages_together_and_keep_their_valu
     address = weight.data_ptr()
     pages.make_huge([weight, torch.empty(1 << 20, device="meta")])
     assert weight.data_ptr() == address and torch.equal(weight, torch.arange(2 << 20))
+
+
+def test_a_long_prefill_tells_whether_narrow_passes_will_be_on_the_lanes(monkeypatch):
+    monkeypatch.setenv("ANPD_KERNELS", "lanes")
+    chooser = choice.Chooser(torch.device("cpu"), torch.float32)
+    assert chooser.linear(torch.ones(8, 8), wide=True) and chooser.on_lanes

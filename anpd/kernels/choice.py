@@ -53,7 +53,9 @@ class Chooser:
             return _wins(lambda: linear.linear(x, part), lambda: F.linear(x, part))
 
         chosen = self._choose((weight.shape, weight.dtype, wide), contest)
-        if not wide:
+        if wide:  # After a long prompt's prefill, `on_lanes` must know as much as after a short one's.
+            self.linear(weight, False)
+        else:
             self._balance += weight.numel() if chosen else -weight.numel()
         return chosen
 

@@ -10,8 +10,9 @@ from torch import Tensor
 from anpd.runtime.tape import Tape
 
 _MOST_TAPES = 8
-# Recording costs about what five replays save, so a width must be in use and the answer far from its limit.
-_USES_BEFORE, _TOKENS_AFTER = 3, 20
+# Recording costs about what three replays save. So the answer must be far from its limit, and a width that is
+# not among the usual ones must have been used before.
+_USUAL_WIDTH, _TOKENS_AFTER = 12, 20
 
 
 @dataclass
@@ -43,7 +44,7 @@ class Replayer:
             standing.faithful = torch.equal(result, real)
             return real
         self._uses[width] += 1
-        worthwhile = self._uses[width] > _USES_BEFORE and self._tokens - done >= _TOKENS_AFTER
+        worthwhile = (width <= _USUAL_WIDTH or self._uses[width] > 1) and self._tokens - done >= _TOKENS_AFTER
         self.steady = not worthwhile or len(self._tapes) >= _MOST_TAPES
         if self.steady:
             return call(*fed)
