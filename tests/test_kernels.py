@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from anpd.kernels import attention, choice, linear, pages, rowwise, slots, vectors
+from anpd.kernels import attention, choice, linear, rowwise, slots, vectors
 from anpd.kernels.launch import KINDS
 
 dtypes = st.sampled_from(list(KINDS))
@@ -35,7 +35,7 @@ def assert_rounds_like(ours, exact, roundings=2):
     torch.testing.assert_close(ours.double(), exact.double(), rtol=tolerance, atol=tolerance)
 
 
-widths = st.integers(1, 70) | st.sampled_from([255, 256, 257, 600, 1024])
+widths = st.integers(1, 70) | st.sampled_from([32, 96, 255, 256, 257, 600, 1024, 1120])
 
 
 @given(dtypes, st.integers(1, 140), widths, st.integers(1, 200), st.booleans(), threads, seeds)
@@ -210,15 +210,6 @@ sys.exit(pytest.main(["-qx", "-p", "no:cacheprovider", {__file__!r}]))
     # -P keeps a checkout in the working folder from hiding the installed package.
     result = subprocess.run([sys.executable, "-P", "-c", script], env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
-
-
-def test_neighbouring_weights_are_put_on_huge_pages_together_and_keep_their_values():
-    blocks = [(9 << 20, 1 << 20), (0, 1 << 20), ((1 << 20) + 64, 3 << 19), (64, 8)]
-    assert pages.spans(blocks) == [(0, (5 << 19) + 64)]
-    weight = torch.arange(2 << 20)
-    address = weight.data_ptr()
-    pages.make_huge([weight, torch.empty(1 << 20, device="meta")])
-    assert weight.data_ptr() == address and torch.equal(weight, torch.arange(2 << 20))
 
 
 def test_a_long_prefill_tells_whether_narrow_passes_will_be_on_the_lanes(monkeypatch):

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anpd.kernels import pages
 from anpd.kernels.choice import Chooser
 from anpd.runtime import probe, store, twin, versions
 from anpd.runtime.limits import Limits
@@ -124,8 +123,6 @@ class Session:
         if key not in verdicts:
             if room < probe.ROOM:
                 return plain(reason, room)
-            if self.chooser.native:
-                pages.make_huge(self._original.parameters())
             with twin.attributes_restored(self._original):
                 verdicts[key] = _Verdict(*self._probe(state, tree, no_tree))
         no_tree, no_chain = verdicts[key].no_tree, verdicts[key].no_chain
