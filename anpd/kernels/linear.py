@@ -4,21 +4,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from anpd.jit import inner
+from anpd.jit import as_int, inner
+from anpd.kernels import dots
 from anpd.kernels import vectors as v
 from anpd.kernels.launch import KINDS, Kernel, dense, scratch
-from anpd.kernels.tiles import PANEL, multiply_pairs, multiply_short_pairs, padded, widen
+from anpd.kernels.tiles import PANEL, TOKENS, multiply_pairs, padded, widen
 from anpd.kernels.vectors import LANES, VECTOR
 
 _BLOCK = 48  # outputs finished together: whole panels, and whole vectors
 _CHUNK = 256  # weights of a row widened at a time, so that a panel of them stays in the first cache
 _CHUNK_STEP = 4 * _CHUNK + 64
-TOKENS = LANES // 2  # in one vector: fewer cost the same
 KNEE = 3.25 * TOKENS  # at about so many, the arithmetic takes as long as reading the weights
 _GROUP = 64 // TOKENS  # vectors of tokens that share one reading of the weights
-_SHORT_VECTORS = 2  # With more, it is quicker to widen bfloat16 once, in memory.
 _SUMS = _BLOCK * VECTOR
-_FIXED = PANEL * _CHUNK_STEP + 2 * _GROUP * _SUMS
+_SPARE = max(PANEL * _CHUNK_STEP, dots.SPARE)
+_FIXED = _SPARE + 2 * _GROUP * _SUMS
 _WORK_PER_THREAD = 1 << 15  # weights; less than this is not worth waking a thread
 
 
@@ -90,16 +90,20 @@ def _product(
     size = v.size_of(kind)
     step = width * size
     panel = space + part * share
-    sums = panel + PANEL * _CHUNK_STEP
+    sums = panel + _SPARE
     up_sums = sums + _GROUP * _SUMS
     packed = up_sums + _GROUP * _SUMS
     panels = (outputs + PANEL - 1) // PANEL
     first, last = panels * part // parts * PANEL, min(outputs, panels * (part + 1) // parts * PANEL)
+    as_dots = kind == v.BFLOAT16 and width % dots.BLOCK == 0
 
     for start in range(0, tokens, _GROUP * TOKENS):
         count = min(tokens - start, _GROUP * TOKENS)
         # Every thread packs its own copy, which is cheaper than a barrier.
-        _pack(packed, stride, x + start * step, kind, count, width)
+        if as_dots:
+            dots.pack(packed, stride, x + start * step, count, width)
+        else:
+            _pack(packed, stride, x + start * step, kind, count, width)
         vectors = (count + TOKENS - 1) // TOKENS
         for block in range(first, last, _BLOCK):
             end = min(block + _BLOCK, last)
@@ -107,7 +111,10 @@ def _product(
                 for second in range(1 + (up != 0)):
                     w = (up if second else weight) + n * step
                     to = (up_sums if second else sums) + (n - block) * VECTOR
-                    _panel(to, w, kind, min(PANEL, end - n), width, packed, stride, vectors, panel)
+                    if as_dots:
+                        dots.panel(to, as_int(_SUMS), w, min(PANEL, end - n), width, packed, stride, vectors, panel)
+                    else:
+                        _panel(to, w, kind, min(PANEL, end - n), width, packed, stride, vectors, panel)
             shift = bias + block * size if bias else 0
             target = out + (start * outputs + block) * size
             _finish(target, outputs * size, kind, count, end - block, sums, up_sums if up else 0, shift)
@@ -131,20 +138,16 @@ def _panel(
     size = v.size_of(kind)
     step = width * size
     # Twelve rows a multiple of 4 KB apart evict each other from the first cache, so those are copied too.
-    in_place = rows == PANEL and width % 2 == 0 and (vectors > 1 or step % 4096 != 0)
-    short = in_place and kind == v.BFLOAT16 and vectors <= _SHORT_VECTORS
+    in_place = kind == v.FLOAT32 and rows == PANEL and width % 2 == 0 and (vectors > 1 or step % 4096 != 0)
     for k in range(0, width, _CHUNK):
         depth = min(_CHUNK, width - k)
         source, source_step = w + k * size, step
+        if not in_place:
+            widen(spare, _CHUNK_STEP, source, step, kind, rows, depth)
+            source, source_step = spare, _CHUNK_STEP
         lanes, pairs = packed + k // 2 * VECTOR, (depth + 1) // 2
         half = PANEL // 2
         ahead = w + PANEL * step + half * k * size, half * depth * size, half * step
-        if short:
-            multiply_short_pairs(source, step, 4, pairs, lanes, stride, vectors, sums, _SUMS, k, *ahead)
-            continue
-        if not in_place or kind != v.FLOAT32:
-            widen(spare, _CHUNK_STEP, source, step, kind, rows, depth)
-            source, source_step = spare, _CHUNK_STEP
         multiply_pairs(source, source_step, 8, pairs, lanes, stride, vectors, sums, _SUMS, k, *ahead)
 
 

@@ -14,32 +14,33 @@ from anpd.kernels import vectors as v
 from anpd.kernels.vectors import I64, LANES, VECTOR, Builder, Value
 
 PANEL = 12  # weight rows in flight
+TOKENS = LANES // 2  # in one vector of a matrix product: fewer cost the same
 SQUARE = LANES * VECTOR  # bytes
 
 
-def _at(b: Builder, base: Value, *terms: tuple[Value, Value]) -> Value:
+def offset(b: Builder, base: Value, *terms: tuple[Value, Value]) -> Value:
     for count, step in terms:
         base = b.add(base, b.mul(count, step))
     return base
 
 
-def _tile(b: Builder, unit: int, kind: int, rows: int, vectors: int, args: list[Value], ahead: Value) -> None:
+def _tile(b: Builder, unit: int, rows: int, vectors: int, args: list[Value], ahead: Value) -> None:
     """`rows` x `vectors` sums, held in registers over the whole depth."""
     w, row_step, depth_step, depth, x, x_stride, sums, sums_stride, resume, pace, apart = args
 
     grid = [(row, j) for row in range(rows) for j in range(vectors)]
-    places = {(row, j): _at(b, sums, (I64(j), sums_stride), (I64(row), I64(VECTOR))) for row, j in grid}
+    places = {(row, j): offset(b, sums, (I64(j), sums_stride), (I64(row), I64(VECTOR))) for row, j in grid}
     held = {key: cgutils.alloca_once_value(b, ir.Constant(v.FLOATS, None)) for key in grid}
     with b.if_then(b.icmp_signed("!=", resume, I64(0))):
         for key in grid:
             b.store(v.emit_load(b, places[key]), held[key])
     with cgutils.for_range(b, depth) as loop:
         k = loop.index
-        v.prefetch(b, _at(b, ahead, (k, pace)))
-        v.prefetch(b, _at(b, b.add(ahead, apart), (k, pace)))
-        lanes = [v.emit_load(b, _at(b, x, (I64(j), x_stride), (k, I64(VECTOR)))) for j in range(vectors)]
+        v.prefetch(b, offset(b, ahead, (k, pace)))
+        v.prefetch(b, offset(b, b.add(ahead, apart), (k, pace)))
+        lanes = [v.emit_load(b, offset(b, x, (I64(j), x_stride), (k, I64(VECTOR)))) for j in range(vectors)]
         for row in range(rows):
-            weight = v.emit_broadcast(b, _at(b, w, (I64(row), row_step), (k, depth_step)), unit, kind)
+            weight = v.emit_broadcast(b, offset(b, w, (I64(row), row_step), (k, depth_step)), unit)
             for j in range(vectors):
                 b.store(v.fma(b, weight, lanes[j], b.load(held[row, j])), held[row, j])
     for key in grid:
@@ -50,7 +51,7 @@ def _rows_for(vectors: int) -> int:
     return max(n for n in (12, 6, 4) if (n + 1) * vectors < v.REGISTERS)
 
 
-def _multiply(b: Builder, unit: int, kind: int, args: tuple[Value, ...]) -> None:
+def _multiply(b: Builder, unit: int, args: tuple[Value, ...]) -> None:
     w, row_step, depth_step, depth, x, x_stride, vectors, sums, sums_stride, resume = args[:10]
     ahead, ahead_size, apart = args[10:]
     sweeps = b.lshr(b.add(b.mul(vectors, I64(PANEL // _rows_for(2))), I64(1)), I64(1))
@@ -70,11 +71,11 @@ def _multiply(b: Builder, unit: int, kind: int, args: tuple[Value, ...]) -> None
                 cgutils.for_range(b, I64(PANEL // rows)) as loop,
             ):
                 first = b.mul(loop.index, I64(rows))
-                weights, lanes = _at(b, w, (first, row_step)), _at(b, x, (done, x_stride))
-                to = _at(b, sums, (done, sums_stride), (first, I64(VECTOR)))
+                weights, lanes = offset(b, w, (first, row_step)), offset(b, x, (done, x_stride))
+                to = offset(b, sums, (done, sums_stride), (first, I64(VECTOR)))
                 part = [weights, row_step, depth_step, depth, lanes, x_stride, to, sums_stride, resume, pace, apart]
-                _tile(b, unit, kind, rows, count, part, b.load(reached))
-                b.store(_at(b, b.load(reached), (depth, pace)), reached)
+                _tile(b, unit, rows, count, part, b.load(reached))
+                b.store(offset(b, b.load(reached), (depth, pace)), reached)
 
 
 @v.instruction(types.void(*[v.integer] * 13))
@@ -86,7 +87,7 @@ def multiply(b: Builder, *args: Value) -> None:
     Meanwhile `size` bytes at `ahead`, and as many `apart` from those, are prefetched at an even pace.
     Memory then never idles, and two streams draw more from it than one.
     """
-    _multiply(b, 1, v.FLOAT32, args)
+    _multiply(b, 1, args)
 
 
 @v.instruction(types.void(*[v.integer] * 13))
@@ -95,13 +96,7 @@ def multiply_pairs(b: Builder, *args: Value) -> None:
 
     That halves the loads for each multiplication, and the number of tokens that a pass is rounded up to.
     """
-    _multiply(b, 2, v.FLOAT32, args)
-
-
-@v.instruction(types.void(*[v.integer] * 13))
-def multiply_short_pairs(b: Builder, *args: Value) -> None:
-    """The same for rows of bfloat16, which are widened in registers."""
-    _multiply(b, 2, v.BFLOAT16, args)
+    _multiply(b, 2, args)
 
 
 @inner

@@ -281,14 +281,8 @@ def add_pairs(b: Builder, x: Value, y: Value) -> Value:
     return b.fadd(*(b.shuffle_vector(x, y, ir.Constant(WORDS, [i + odd for i in evens])) for odd in (0, 1)))
 
 
-def emit_broadcast(b: Builder, address: Value, unit: int, number: int = FLOAT32) -> Value:
-    """The `unit` numbers at `address`, repeated across a vector. Of bfloat16, only a pair."""
-    if number == BFLOAT16:  # One shuffle of bytes puts each number above sixteen zero bits.
-        first = b.insert_element(WORDS(None), b.load(pointer(b, address, I32), align=2), I32(0))
-        octets = ir.VectorType(ir.IntType(8), VECTOR)
-        pairs = b.bitcast(b.shuffle_vector(first, first, WORDS(None)), octets)
-        picks = [VECTOR if at % 4 < 2 else at if at // 4 % 2 else at - 2 for at in range(VECTOR)]
-        return b.bitcast(b.shuffle_vector(pairs, octets(None), ir.VectorType(I32, VECTOR)(picks)), FLOATS)
+def emit_broadcast(b: Builder, address: Value, unit: int) -> Value:
+    """The `unit` floats at `address`, repeated across a vector."""
     kind = ir.VectorType(ir.DoubleType() if unit == 2 else ir.FloatType(), LANES // unit)
     first = b.insert_element(kind(None), b.load(pointer(b, address, kind.element), align=4), I32(0))
     return b.bitcast(b.shuffle_vector(first, first, ir.VectorType(I32, kind.count)(None)), FLOATS)
@@ -297,7 +291,12 @@ def emit_broadcast(b: Builder, address: Value, unit: int, number: int = FLOAT32)
 @instruction(types.void(integer))
 def prefetch(b: Builder, address: Value) -> None:
     """Ask for the line at `address`, which need not be valid."""
-    llvm(b, "prefetch.p0", ir.VoidType(), pointer(b, address, I32), I32(0), I32(2), I32(1))
+    llvm(b, "prefetch.p0", ir.VoidType(), pointer(b, address, I32), I32(0), I32(3), I32(1))
+
+
+def fence(b: Builder) -> None:
+    """Emits nothing, but keeps LLVM from holding a load in a register across it, when none is to spare."""
+    b.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
 
 
 @instruction(real(integer))
