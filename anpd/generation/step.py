@@ -104,7 +104,8 @@ def _sizer(model: Any, session: Session, stretch: Stretch, rows: list[Row], toge
         return sizing.Sizer(widths, None, together=together)
     knee = None
     if session.chooser.on_lanes and not stretch.compiled:  # Lanes cost the same whether they are used or not.
-        widths = [width for width in widths if width == 1 or width * len(rows) % linear.TOKENS == 0]
+        widths = [width for width in widths if width * len(rows) % linear.TOKENS == 0]
+        widths = sorted({*widths, 1}) if len(rows) > 2 else widths
         knee = linear.KNEE / len(rows)
     machine = model.device, model.dtype, torch.get_num_threads(), tuple(widths), session.chooser.setting
     table = _costs.setdefault(model, {}).setdefault((machine, len(rows), stretch.runner.mode, stretch.compiled), {})

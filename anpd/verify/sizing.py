@@ -11,6 +11,7 @@ from anpd.verify.costs import Costs
 
 WIDTHS = (1, 2, 3, 4, 6, 8, 12, 16, 20, 24, 32, 48, 64)  # nodes a row, with the root
 COMPILED_WIDTHS = (1, 4, 16, 32, 64)  # few, as each is compiled
+_NEW_WIDTH = 1.2  # On the lanes, a width costs more until its pass has been recorded in this call.
 _PATIENCE = 60  # A costly drafter that does not pay is tried again after so many times its cost.
 
 
@@ -28,6 +29,7 @@ class Sizer:
         self._widths, self._table, self._knee, self._together = widths, table, knee, together
         self._costs = Costs(widths, knee)
         self._cold = set(widths) if warm_up else set()  # widths whose next pass will include compiling
+        self._used: set[int] = set()
         self._last = self._passes = 0
         self._afresh = True
         self._expected = self._promised = self._delivered = 0.0
@@ -80,6 +82,7 @@ class Sizer:
         self._delivered = self._delivered * 0.97 + accepted
         self._tokens, self._time = self._tokens * 0.8 + 1 + accepted, self._time * 0.8 + self._spent
         self._last, self._passes = width, self._passes + 1
+        self._used.add(width)
         self._costs.idle += self._spent
         if self._passes == 1 or width in self._cold:  # The first pass allocates.
             self._cold.discard(width)
@@ -97,9 +100,10 @@ class Sizer:
         offers: list[tuple[int, float, float]] = []
         for width, cost in zip(self._widths, self._hoped):
             if width >= least and (width <= widest or not offers):
-                width = min(width, widest)
-                offers.append((width, gains[min(width, len(gains)) - 1], math.exp(cost - self._hoped[0])))
-                if width >= len(gains):
+                width, price = min(width, widest), math.exp(cost - self._hoped[0])
+                price *= _NEW_WIDTH if self._knee and self._used and width not in self._used else 1
+                offers.append((width, gains[min(width, len(gains)) - 1], price))
+                if width >= max(len(gains), self._last):
                     break
         return offers
 
