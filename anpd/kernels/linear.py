@@ -95,13 +95,14 @@ def _product(
     packed = up_sums + _GROUP * _SUMS
     panels = (outputs + PANEL - 1) // PANEL
     first, last = panels * part // parts * PANEL, min(outputs, panels * (part + 1) // parts * PANEL)
-    as_dots = kind == v.BFLOAT16 and width % dots.BLOCK == 0
+    clashing = kind == v.FLOAT32 and step % 4096 == 0 and tokens <= _GROUP * TOKENS
+    as_dots = clashing or (kind == v.BFLOAT16 and width % dots.BLOCK == 0)
 
     for start in range(0, tokens, _GROUP * TOKENS):
         count = min(tokens - start, _GROUP * TOKENS)
         # Every thread packs its own copy, which is cheaper than a barrier.
         if as_dots:
-            dots.pack(packed, stride, x + start * step, count, width)
+            dots.pack(packed, stride, x + start * step, kind, count, width)
         else:
             _pack(packed, stride, x + start * step, kind, count, width)
         vectors = (count + TOKENS - 1) // TOKENS
@@ -111,10 +112,11 @@ def _product(
                 for second in range(1 + (up != 0)):
                     w = (up if second else weight) + n * step
                     to = (up_sums if second else sums) + (n - block) * VECTOR
+                    rows = min(PANEL, end - n)
                     if as_dots:
-                        dots.panel(to, as_int(_SUMS), w, min(PANEL, end - n), width, packed, stride, vectors, panel)
+                        dots.panel(to, as_int(_SUMS), w, kind, rows, width, packed, stride, vectors, panel)
                     else:
-                        _panel(to, w, kind, min(PANEL, end - n), width, packed, stride, vectors, panel)
+                        _panel(to, w, kind, rows, width, packed, stride, vectors, panel)
             shift = bias + block * size if bias else 0
             target = out + (start * outputs + block) * size
             _finish(target, outputs * size, kind, count, end - block, sums, up_sums if up else 0, shift)
@@ -137,8 +139,7 @@ def _panel(
 ) -> None:
     size = v.size_of(kind)
     step = width * size
-    # Twelve rows a multiple of 4 KB apart evict each other from the first cache, so those are copied too.
-    in_place = kind == v.FLOAT32 and rows == PANEL and width % 2 == 0 and (vectors > 1 or step % 4096 != 0)
+    in_place = kind == v.FLOAT32 and rows == PANEL and width % 2 == 0
     for k in range(0, width, _CHUNK):
         depth = min(_CHUNK, width - k)
         source, source_step = w + k * size, step

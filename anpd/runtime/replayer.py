@@ -23,7 +23,9 @@ class Standing:
 
 
 class Replayer:
-    def __init__(self, standing: Standing, is_watched: Callable[[], bool], tokens: int) -> None:
+    def __init__(self, standing: Standing, is_watched: Callable[[], bool], tokens: int, patience: int = 0) -> None:
+        """At most `tokens` are to come. Each width runs `patience` more times than usual before it is recorded."""
+        self._patience = patience
         self._standing, self._is_watched, self._tokens = standing, is_watched, tokens
         self._tapes: dict[int, Tape] = {}
         self._uses = Counter[int]()
@@ -44,7 +46,9 @@ class Replayer:
             standing.faithful = torch.equal(result, real)
             return real
         self._uses[width] += 1
-        worthwhile = (width <= _USUAL_WIDTH or self._uses[width] > 1) and self._tokens - done >= _TOKENS_AFTER
+        worthwhile = (
+            self._uses[width] > self._patience + (width > _USUAL_WIDTH) and self._tokens - done >= _TOKENS_AFTER
+        )
         self.steady = not worthwhile or len(self._tapes) >= _MOST_TAPES
         if self.steady:
             return call(*fed)

@@ -12,6 +12,7 @@ from anpd.runtime.tuning import Tuning
 from anpd.runtime.twin import Forward, Twin
 
 _MANY_TOKENS = 1 << 30
+_PATIENCE = 4  # A step may be only a try, which is not worth recording.
 
 
 def layers_of(model: Any) -> list[nn.Module]:
@@ -41,7 +42,7 @@ class Skipping:
     def without(self, skip: frozenset[int]) -> StandIn:
         self._skip = skip
         if skip not in self._stand_ins:
-            replayer = Replayer(Standing(), self._twin.is_watched, _MANY_TOKENS) if self._native else None
+            replayer = Replayer(Standing(), self._twin.is_watched, _MANY_TOKENS, _PATIENCE) if self._native else None
             self._stand_ins[skip] = StandIn(self._twin.model, replayer)
         return self._stand_ins[skip]
 

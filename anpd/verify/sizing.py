@@ -12,7 +12,8 @@ from anpd.verify.costs import Costs
 WIDTHS = (1, 2, 3, 4, 6, 8, 12, 16, 20, 24, 32, 48, 64)  # nodes a row, with the root
 COMPILED_WIDTHS = (1, 4, 16, 32, 64)  # few, as each is compiled
 _NEW_WIDTH = 1.2  # On the lanes, a width costs more until its pass has been recorded in this call.
-_PATIENCE = 60  # A costly drafter that does not pay is tried again after so many times its cost.
+_MARGIN = 1.15  # A step must earn this much of its cost, as the slow ones that catch up are not counted.
+_PATIENCE = 100  # A costly drafter that does not pay is tried again after so many times its cost.
 
 
 class Sizer:
@@ -58,7 +59,7 @@ class Sizer:
         for steps in range(1, 1 + max(map(len, outlooks))):
             added = [outlook[steps - 1] if steps <= len(outlook) else [] for outlook in outlooks]
             rows = [sorted(row + more, reverse=True) for row, more in zip(rows, added)]
-            if surplus(rows) - rate * cost * steps > now:
+            if surplus(rows) - _MARGIN * rate * cost * steps > now:
                 return True
         return self._costs.idle > _PATIENCE * cost
 
