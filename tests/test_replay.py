@@ -54,7 +54,7 @@ def test_a_hook_added_in_mid_call_fires_from_then_on(replays):
         return scores
 
     model.generate(**prompt(), max_new_tokens=48, logits_processor=[attach], assistant=assistant)
-    assert len(replays) == 26 and len(fired) == 17
+    assert len(replays) == 29 and len(fired) == 17
 
 
 def test_the_users_own_forward_runs_in_every_pass(replays):

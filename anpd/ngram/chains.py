@@ -67,7 +67,7 @@ class Chains:
 
     def draft(self, tokens: Tokens, lengths: ArrayLike) -> list[list[int]]:
         """A chain to follow each tokens[row, :lengths[row]]. A row of length 0 is skipped."""
-        tokens, lengths = np.require(tokens, np.int32, "CW"), np.array(lengths, np.int64)
+        tokens, lengths = np.require(tokens, np.int32, ["C", "W"]), np.array(lengths, np.int64)
         rows = len(lengths)
         if tokens.ndim != 2 or rows > min(len(tokens), len(self._slots)) or lengths.max(initial=0) > tokens.shape[1]:
             raise ValueError(
@@ -75,12 +75,14 @@ class Chains:
                 f"and a drafter for {len(self._slots)}. Make the drafter from the settings of the engine that calls it."
             )
         self._step += 1
+        buckets, archived = _NO_MEMORY if self._memory is None else self._memory._archive
+        max_length, vocabulary_size, least_chance = self._limits
         stride = len(self._tail) - LONGEST + 1
         _assign(tokens, lengths, self._slots, self._slot_of, self._copies, self._step, stride)
         _draft(
             tokens, lengths, self._slots, self._slot_of, self._copies, self._heads, self._links,
-            *(_NO_MEMORY if self._memory is None else self._memory._archive), WEIGHTS,
-            self._tail, self._found, self._votes, *self._limits, self._drafts, self._ends,
+            buckets, archived, WEIGHTS,
+            self._tail, self._found, self._votes, max_length, vocabulary_size, least_chance, self._drafts, self._ends,
         )  # fmt: skip
         ends = self._ends[: rows + 1].tolist()
         drafts = self._drafts[: ends[-1]].tolist()
