@@ -301,6 +301,19 @@ def test_a_bad_request_is_refused_with_its_cause(ours, fields, status, words):
 
 
 @hookable
+def test_openais_usual_forms_work_and_a_stream_that_fails_says_why(ours):
+    assert ours.text(max_tokens=5, logit_bias={"2": 100}, stop=[]) == "aaaaa"
+    assert ours.text(max_tokens=5, logit_bias={}, stop="") == ours.text(max_tokens=5)
+    for field, value in {"temperature": -1, "frequency_penalty": -1, "logit_bias": {"a": 1}, "tools": "x"}.items():
+        status, message = ours.post({"messages": turn("a"), field: value})
+        assert status == 400 and message.startswith(field)
+    with pytest.raises(openai.APIError, match="vocabulary"):
+        list(
+            ours.client.chat.completions.create(model=ours.model, messages=turn("a"), logit_bias={"99": 1}, stream=True)
+        )
+
+
+@hookable
 @pytest.mark.parametrize("body", [b"", b'{"messages": [', b"[1]", b"\xff\xfe{", b"[" * 100_000], ids=range(5))
 def test_a_body_that_is_no_json_object_is_refused(ours, body):
     status, message = ours.post(body)

@@ -24,12 +24,20 @@ _WHOLE: _Rule = "a whole number of at most 64 bits", lambda v: type(v) is int an
 _IDS: _Rule = "a token id, or a list of them", lambda v: type(v) is int or _all(v, int)
 _STOP: _Rule = "a string, or a list of strings", lambda v: isinstance(v, str) or _all(v, str)
 
+_BIASES: _Rule = (
+    'an object such as {"15": -100}, from token ids to numbers',
+    lambda v: isinstance(v, dict) and all(key.isdecimal() and _NUMBER[1](bias) for key, bias in v.items()),
+)
+
 _FIELDS = {
     **dict.fromkeys(("max_tokens", "max_completion_tokens", "max_output_tokens"), _COUNT),
-    **dict.fromkeys(("temperature", "top_p", "frequency_penalty"), _NUMBER),
-    **dict.fromkeys(("logit_bias", "stream_options", "chat_template_kwargs"), _OBJECT),
+    "temperature": ("a number of 0 or more", lambda v: _NUMBER[1](v) and v >= 0),
+    "top_p": ("a number from 0 to 1", lambda v: _NUMBER[1](v) and 0 <= v <= 1),
+    "frequency_penalty": ("a number above -1", lambda v: _NUMBER[1](v) and v > -1),
+    "tools": ("a list of objects", lambda v: _all(v, dict)),
+    **dict.fromkeys(("stream_options", "chat_template_kwargs"), _OBJECT),
     **dict.fromkeys(("model", "generation_config"), _STRING),
-    **{"seed": _WHOLE, "stop": _STOP, "stream": _FLAG},
+    **{"seed": _WHOLE, "stop": _STOP, "stream": _FLAG, "logit_bias": _BIASES},
 }
 # `generation_config` becomes arguments of `generate`, and some others, such as `custom_generate`, load code.
 _SETTINGS = {
@@ -49,6 +57,15 @@ def check(body: dict[str, Any]) -> None:
         _check_settings(body["generation_config"])
     if taken := sorted(_NOT_VARIABLES & set(body.get("chat_template_kwargs") or ())):
         raise ValueError(f"chat_template_kwargs may hold the template's variables only. Leave out {taken[0]}.")
+
+
+def tidy(body: dict[str, Any]) -> None:
+    """Put what OpenAI's API allows into the forms that `generate` takes. `body` has been checked."""
+    stop, biases = body.pop("stop", None) or [], body.pop("logit_bias", None)
+    if stops := [text for text in ([stop] if isinstance(stop, str) else stop) if text]:
+        body["stop"] = stops
+    if biases:
+        body["logit_bias"] = {token: float(bias) for token, bias in biases.items()}
 
 
 def check_messages(messages: Any) -> None:

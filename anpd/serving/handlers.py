@@ -13,6 +13,7 @@ from anpd.serving import checks, prediction
 from anpd.serving.gate import refusal
 from anpd.serving.stock import BaseHandler, ChatCompletionHandler, CompletionHandler, ResponseHandler
 
+_ERROR = 'data: {"error": "'
 _NEEDED = {ChatCompletionHandler: "messages", CompletionHandler: "prompt", ResponseHandler: "input"}
 
 
@@ -35,6 +36,7 @@ class Handler:
         stock = self._kind(model_manager=SimpleNamespace(get_engine=lambda _: call), generation_state=self._state)
         try:
             checks.check(body)
+            checks.tidy(body)
             if body.get("model") not in (None, served := self._manager.force_model):
                 return refusal(404, f"This server has one model, {served!r}. Name that one, or none.")
             if body.get(self._needed) is None:
@@ -50,10 +52,10 @@ class Handler:
                 return refusal(500, f"Generating failed: {error}")
             cause = getattr(error, "detail", None) or f"{type(error).__name__}: {error}"
             return refusal(400, f"The request is malformed ({cause}). Compare it with OpenAI's API.")
-        if call.prediction is None:
-            return response
         if isinstance(response, StreamingResponse):
-            response.body_iterator = _counted_events(response.body_iterator, call, stock)
+            response.body_iterator = _events(response.body_iterator, call, stock)
+            return response
+        if call.prediction is None:
             return response
         return JSONResponse(await _counted(json.loads(response.body), call, stock))
 
@@ -111,10 +113,15 @@ async def _counted(message: dict[str, Any], call: _Call, stock: Any) -> dict[str
     return message
 
 
-async def _counted_events(events: Any, call: _Call, stock: Any) -> AsyncGenerator[str, None]:
+async def _events(events: Any, call: _Call, stock: Any) -> AsyncGenerator[str, None]:
     async with contextlib.aclosing(events):  # Closing them is what stops the model when the client has left.
         async for event in events:
-            if '"usage":{' in event:  # Within the answer's text, the quotes would be escaped.
+            if event.startswith(_ERROR):  # OpenAI's client shows a cause only if it is in an object.
+                cause = json.loads(event.removeprefix("data: "))["error"]
+                event = f"data: {json.dumps({'error': {'message': cause}})}\n\n"
+            elif (
+                call.prediction is not None and '"usage":{' in event
+            ):  # Within the answer's text, the quotes would be escaped.
                 message = await _counted(json.loads(event.removeprefix("data: ")), call, stock)
                 event = f"data: {json.dumps(message)}\n\n"
             yield event

@@ -54,6 +54,9 @@ def _app(manager: Any, state: Any) -> Gate:
     )
     for cause in (RequestValidationError, 400):  # FastAPI raises the second for a body that it cannot decode.
         app.add_exception_handler(cause, lambda *_: refusal(400, _NOT_JSON))
+    app.add_exception_handler(
+        405, lambda *_: refusal(405, "That method does not fit this path. Ask for text with POST.")
+    )
     return Gate(app)
 
 

@@ -68,7 +68,7 @@ class _Drafting:
 
     def __call__(self, prediction: list[int] | None = None, **options: Any) -> Any:
         # The guesses that a memory keeps are keyed by drafted tokens, and so would give a prediction away.
-        memory = None if prediction else self._memory
+        memory = self._memory if prediction is None else None
         assistant = NGramAssistant(draft_tokens=self._draft_tokens, prediction=prediction, memory=memory)
         try:
             result = self._generate(**options | _NO_RIVALS, assistant=assistant)
