@@ -68,10 +68,25 @@ def _touch(buckets: Entries, entries: Entries, key: int, clock: int) -> Record:
     return found
 
 
+@inner
+def _fetch(buckets: Entries, text: NDArray[np.int64], at: int) -> int:
+    """Read the buckets of text[at]'s contexts. With no branch on the values, the cache misses overlap."""
+    key, back, read = as_int(COUNTED), 0, 0
+    for order in ORDERS:
+        while back < min(order, at):
+            back += 1
+            key = extend(key, text[at - back])
+        bucket = buckets[(key >> 32 & 0x7FFFFFFF) * len(buckets) >> 31]
+        read += bucket.keys[0] + bucket.worth[0] + bucket.worth[WAYS - 1]
+    return read
+
+
 @entry
-def count_tokens(buckets: Entries, entries: Entries, text: NDArray[np.int64], start: int, clock: int) -> None:
-    """Count text[start:], each token after the contexts that precede it."""
+def count_tokens(buckets: Entries, entries: Entries, text: NDArray[np.int64], start: int, clock: int) -> int:
+    """Count text[start:], each token after the contexts that precede it. The result only keeps `_fetch` alive."""
+    read = 0
     for at in range(start, len(text)):
+        read += _fetch(buckets, text, at)
         key, back, token = as_int(COUNTED), 0, text[at]
         for order in ORDERS:
             while back < order:
@@ -89,6 +104,7 @@ def count_tokens(buckets: Entries, entries: Entries, text: NDArray[np.int64], st
                 found.total //= 2
                 for rank in range(FOLLOWERS):
                     found.weights[rank] /= 2
+    return read
 
 
 @entry
