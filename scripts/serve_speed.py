@@ -2,7 +2,7 @@
 
 Both servers stay up on the loopback address and take turns. A time is that of a whole greedy request.
 
-python scripts/serve_speed.py --per-category 1 --max-new-tokens 96
+python scripts/serve_speed.py --per-category 1 --max-new-tokens 64
 """
 
 import argparse
