@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anpd.jit import as_int, entry, inner
-from anpd.ngram.entries import ENTRY, FOLLOWERS, Entries, Record, copy_entry, extend, mix, promote, rank_of
+from anpd.ngram.entries import ENTRY, FOLLOWERS, Entries, Record, copy_entry, extend, home_of, mix, promote, rank_of
 from anpd.ngram.places import BREAK, COUNTED
 
 ORDERS = (1, 2, 3, 5, 8, 16)  # With no text to match against, long contexts stand in for long matches.
@@ -33,7 +33,7 @@ class Archive(NamedTuple):
 @inner
 def recall(buckets: Entries, entries: Entries, key: int) -> Record:
     """The entry for `key`, or an empty one."""
-    index = (key >> 32 & 0x7FFFFFFF) * len(buckets) >> 31
+    index = home_of(key, len(buckets))
     for way in range(WAYS):
         if buckets[index].keys[way] == key:
             return entries[index * WAYS + way]
@@ -43,7 +43,7 @@ def recall(buckets: Entries, entries: Entries, key: int) -> Record:
 @inner
 def _admit(buckets: Entries, key: int) -> int:
     """The slot that holds `key`, or else the one to give up for it."""
-    index = (key >> 32 & 0x7FFFFFFF) * len(buckets) >> 31
+    index = home_of(key, len(buckets))
     bucket, least = buckets[index], 0
     for way in range(WAYS):
         if bucket.keys[way] == key or bucket.keys[way] == 0:
@@ -76,7 +76,7 @@ def _fetch(buckets: Entries, text: NDArray[np.int64], at: int) -> int:
         while back < min(order, at):
             back += 1
             key = extend(key, text[at - back])
-        bucket = buckets[(key >> 32 & 0x7FFFFFFF) * len(buckets) >> 31]
+        bucket = buckets[home_of(key, len(buckets))]
         read += bucket.keys[0] + bucket.worth[0] + bucket.worth[WAYS - 1]
     return read
 

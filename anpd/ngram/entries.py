@@ -33,8 +33,14 @@ def extend(key: int, token: int) -> int:
 
 
 @inner
+def home_of(key: int, size: int) -> int:
+    """Where a key belongs in a table of any size."""
+    return (key >> 32 & 0x7FFFFFFF) * size >> 31
+
+
+@inner
 def slot_of(entries: Entries, key: int) -> int:
-    slot = (key >> 32 & 0x7FFFFFFF) * len(entries) >> 31
+    slot = home_of(key, len(entries))
     while entries[slot].key != key and entries[slot].key != 0:
         slot = slot + 1 if slot + 1 < len(entries) else 0
     return slot

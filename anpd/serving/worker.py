@@ -15,6 +15,7 @@ import transformers
 
 from anpd.assistants import DraftTokens, NGramAssistant
 from anpd.ngram.memory import Memory
+from anpd.ngram.text import of_text
 from anpd.serving.stock import ModelLoader
 
 _SAVE_EVERY = 300  # seconds
@@ -107,8 +108,7 @@ class _Drafting:
 
 def warm_up(model: Any, processor: Any) -> None:
     """Compile, time the kernels and prove drafts safe now, and not while the first client waits."""
-    tokenizer = getattr(processor, "tokenizer", processor)
-    ids = tokenizer("one two three one two three one", return_tensors="pt")["input_ids"]
+    ids = of_text(processor)("one two three one two three one", return_tensors="pt")["input_ids"]
     model.generate.warm_up(ids.to(model.device))
 
 
