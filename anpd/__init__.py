@@ -1,13 +1,13 @@
 """Faster `generate` for Hugging Face models: pass `assistant=NGramAssistant()`, and get the same output."""
 
 from anpd import assistants as _assistants
+from anpd import hook as _hook
 from anpd.assistants import Assistant, NGramAssistant
+from anpd.decode.stats import Stats
 from anpd.draft import Context, Drafter, DraftTree, Verified
 from anpd.drafters.candidates import NGramCandidateGenerator
-from anpd.generation import hook as _hook
 from anpd.model_assistants import DraftModelAssistant, LayerSkipAssistant, MedusaAssistant
 from anpd.ngram.memory import Memory
-from anpd.verify.stats import Stats
 
 __version__ = "0.1.0"
 __all__ = [

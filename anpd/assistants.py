@@ -6,12 +6,12 @@ from collections.abc import Callable
 from numbers import Integral
 from typing import Any, Literal
 
+from anpd.decode.request import Request
+from anpd.decode.stats import Stats
 from anpd.draft import Drafter
 from anpd.drafters.ngram import NGramDrafter, PaperDrafter
-from anpd.generation.request import Request
 from anpd.ngram.memory import Memory
 from anpd.ngram.text import Texts
-from anpd.verify.stats import Stats
 
 DraftTokens = int | Literal["auto"]
 MOST_DRAFT_TOKENS = 1024

@@ -9,11 +9,11 @@ import torch
 
 from anpd.assistants import Assistant, DraftTokens
 from anpd.draft import Drafter
+from anpd.drafters.calibration import Calibration
 from anpd.drafters.costly import CostlyDrafter
 from anpd.drafters.joined import JoinedDrafter
 from anpd.drafters.medusa import MedusaDrafter
 from anpd.drafters.ngram import NGramDrafter
-from anpd.drafters.odds import Odds
 from anpd.medusa import checkpoint
 from anpd.medusa.heads import Heads
 from anpd.ngram.text import Texts
@@ -23,21 +23,21 @@ class _CostlyAssistant(Assistant):
     def __init__(self, draft_tokens: DraftTokens, ngrams: bool) -> None:
         super().__init__(NGramDrafter, draft_tokens=draft_tokens)
         self.ngrams = ngrams
-        self._odds = Odds()
+        self._calibration = Calibration()
         self._drafter_maker()  # A wrong setting fails here, and not in the first call.
 
-    def _costly(self, odds: Odds) -> CostlyDrafter:
+    def _costly(self, calibration: Calibration) -> CostlyDrafter:
         raise NotImplementedError
 
     def _new_drafter(self) -> Drafter:
         # How well the drafter does is kept for "auto", as costs are. A fixed size must repeat exactly.
-        drafter = self._costly(self._odds if self.draft_tokens == "auto" else Odds())
+        drafter = self._costly(self._calibration if self.draft_tokens == "auto" else Calibration())
         return JoinedDrafter(drafter) if self.ngrams else drafter
 
     def _drafter_maker(self) -> Callable[[], Drafter]:
         if not isinstance(self.ngrams, bool):
             raise TypeError(f"ngrams is {self.ngrams!r}. Give True, or False to draft without the n-gram table.")
-        self._costly(self._odds)
+        self._costly(self._calibration)
         return self._new_drafter
 
 
@@ -60,7 +60,7 @@ class DraftModelAssistant(_CostlyAssistant):
         self.model, self.draft_tokenizer, self.tokenizer = model, draft_tokenizer, tokenizer
         super().__init__(draft_tokens, ngrams)
 
-    def _costly(self, odds: Odds) -> CostlyDrafter:
+    def _costly(self, calibration: Calibration) -> CostlyDrafter:
         # Imported late, as the loop is: a transformers that we do not support must not break `import anpd`.
         from anpd.drafters.draft_model import DraftModelDrafter
 
@@ -71,7 +71,7 @@ class DraftModelAssistant(_CostlyAssistant):
             )
         Texts.check_tokenizer(self.draft_tokenizer)
         Texts.check_tokenizer(self.tokenizer)
-        return DraftModelDrafter(odds, self.model, self.draft_tokenizer, self.tokenizer)
+        return DraftModelDrafter(calibration, self.model, self.draft_tokenizer, self.tokenizer)
 
 
 class LayerSkipAssistant(_CostlyAssistant):
@@ -84,11 +84,11 @@ class LayerSkipAssistant(_CostlyAssistant):
         self.skip = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else skip
         super().__init__(draft_tokens, ngrams)
 
-    def _costly(self, odds: Odds) -> CostlyDrafter:
+    def _costly(self, calibration: Calibration) -> CostlyDrafter:
         from anpd.drafters.layer_skip import LayerSkipDrafter
 
         if self.skip is None:
-            return LayerSkipDrafter(odds, None)
+            return LayerSkipDrafter(calibration, None)
         cure = "Give a list of layer indices from 0 up, such as [12, 15], or None to have them chosen."
         if not isinstance(self.skip, Iterable) or any(
             isinstance(n, bool) or not isinstance(n, Integral) for n in self.skip
@@ -96,7 +96,7 @@ class LayerSkipAssistant(_CostlyAssistant):
             raise TypeError(f"skip is {self.skip!r}. {cure}")
         if min(skip := frozenset(map(int, self.skip)), default=-1) < 0:
             raise ValueError(f"skip is {self.skip!r}. {cure}")
-        return LayerSkipDrafter(odds, skip)
+        return LayerSkipDrafter(calibration, skip)
 
 
 class MedusaAssistant(_CostlyAssistant):
@@ -111,8 +111,8 @@ class MedusaAssistant(_CostlyAssistant):
         self._copies: dict[tuple[torch.device, torch.dtype], Heads] = {}
         super().__init__(draft_tokens, ngrams)
 
-    def _costly(self, odds: Odds) -> CostlyDrafter:
-        return MedusaDrafter(odds, self._heads, self._placed)
+    def _costly(self, calibration: Calibration) -> CostlyDrafter:
+        return MedusaDrafter(calibration, self._heads, self._placed)
 
     def _placed(self, device: torch.device, dtype: torch.dtype) -> Heads:
         heads = self._copies.get((device, dtype)) or self._heads.to(device, dtype)

@@ -14,7 +14,7 @@ from transformers import DynamicCache, LlamaConfig, LlamaForCausalLM
 
 from anpd import Assistant
 from anpd.drafters.ngram import NGramDrafter
-from anpd.runtime.versions import CACHE_NAME
+from anpd.model.compat import CACHE_NAME
 
 
 def measure(model, context):

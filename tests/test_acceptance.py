@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from anpd import DraftTree
-from anpd.verify.acceptance import admit, walk
+from anpd.decode.accept import admit, walk
 
 WORDS = 3  # few, so that drafts are often right
 

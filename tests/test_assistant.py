@@ -12,8 +12,7 @@ import zoo
 from zoo import assert_same, prompt
 
 import anpd
-from anpd import Assistant, DraftTree, NGramAssistant, NGramCandidateGenerator
-from anpd.generation import hook
+from anpd import Assistant, DraftTree, NGramAssistant, NGramCandidateGenerator, hook
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from anpd import DraftModelAssistant
-from anpd.verify.acceptance import Proposal, after_proposal
+from anpd.decode.accept import Proposal, after_proposal
 
 weights = st.lists(st.integers(0, 5), min_size=1, max_size=6).filter(any)
 

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from zoo import assert_same, build, compare, prompt
 
 from anpd import NGramAssistant
-from anpd.runtime import runners
+from anpd.model import verifiers
 
 DEVICES = [
     "cpu",
@@ -44,14 +44,14 @@ def on(device, inputs):
 @pytest.mark.parametrize("name", ["llama", "gemma3_text"])
 def test_a_greedy_pass_is_one_transfer_each_way(name, lengths, monkeypatch):
     monkeypatch.setenv("ANPD_KERNELS", "torch")
-    model, traffic, upload = build(name, torch.float32), Traffic(), runners.upload
+    model, traffic, upload = build(name, torch.float32), Traffic(), verifiers.upload
     _, plain, _ = compare(model, prompt(lengths), eos_token_id=1)
 
     def counted(*args):
         traffic.passes.append(Counter(up=1))
         return upload(*args)
 
-    monkeypatch.setattr(runners, "upload", counted)
+    monkeypatch.setattr(verifiers, "upload", counted)
     assistant = zoo.oracle(plain[:, 24:])
     with traffic:
         model.generate(**prompt(lengths), max_new_tokens=48, eos_token_id=1, assistant=assistant)
@@ -60,7 +60,7 @@ def test_a_greedy_pass_is_one_transfer_each_way(name, lengths, monkeypatch):
 
 
 def test_everything_for_a_pass_travels_in_one_tensor():
-    parts = runners.upload(torch.device("meta"), [[1, 2]], [[True], [False]], [])
+    parts = verifiers.upload(torch.device("meta"), [[1, 2]], [[True], [False]], [])
     assert [tuple(part.shape) for part in parts] == [(1, 2), (2, 1), (0,)]
     assert len({id(part._base) for part in parts}) == 1
 

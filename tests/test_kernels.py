@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from anpd.kernels import attention, choice, linear, rowwise, slots, vectors
+from anpd.kernels import attention, choice, linear, rowwise, simd, slots
 from anpd.kernels.launch import KINDS
 
 dtypes = st.sampled_from(list(KINDS))
@@ -184,14 +184,14 @@ def test_the_setting_outranks_the_timing_and_a_choice_stays(monkeypatch, setting
         assert choice.Chooser(torch.device("cpu"), torch.float32).linear(torch.ones(8, 8), False) is chosen
 
 
-@pytest.mark.skipif(not vectors.HAS_FLOAT16 or vectors.LANES == 4, reason="needs an x86 processor with AVX2")
+@pytest.mark.skipif(not simd.HAS_FLOAT16 or simd.LANES == 4, reason="needs an x86 processor with AVX2")
 @pytest.mark.skipif("ANPD_TEST_LANES" in os.environ, reason="this is the inner run")
 @pytest.mark.parametrize("lanes", [4, 8, 16])
 def test_every_vector_width(lanes, tmp_path):
     """LLVM splits or narrows generic vectors, so AVX2 can run the code meant for NEON and AVX-512."""
-    if lanes == vectors.LANES:
+    if lanes == simd.LANES:
         pytest.skip("this width is the one that the other tests run")
-    source = vectors.__file__
+    source = simd.__file__
     script = f"""
 import importlib.machinery as m, re, sys, pytest
 load = m.SourceFileLoader.get_code
@@ -201,7 +201,7 @@ def get_code(self, name):
     text = re.sub(r"(?m)^LANES = .*", "LANES = {lanes}", self.get_source(name))
     return compile(re.sub(r"(?m)^REGISTERS = .*", "REGISTERS = {16 if lanes == 8 else 32}", text), self.path, "exec")
 m.SourceFileLoader.get_code = get_code
-from anpd.kernels.vectors import LANES
+from anpd.kernels.simd import LANES
 assert LANES == {lanes}
 sys.exit(pytest.main(["-qx", "-p", "no:cacheprovider", {__file__!r}]))
 """

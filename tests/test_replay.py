@@ -7,8 +7,8 @@ import zoo
 from zoo import build, compare, prompt
 
 from anpd import NGramAssistant
-from anpd.runtime.tape import Tape
-from anpd.runtime.twin import Twin
+from anpd.model.capture import Tape
+from anpd.model.patch import Twin
 
 EVERYTHING = {"return_dict_in_generate": True, "output_logits": True}
 

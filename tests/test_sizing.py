@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from anpd import DraftTree
-from anpd.verify.sizing import WIDTHS, Sizer
+from anpd.decode.sizer import WIDTHS, Sizer
 
 
 def lanes(width):

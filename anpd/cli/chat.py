@@ -10,8 +10,8 @@ import torch
 from anpd.cli import memories, models
 from anpd.cli.generate import Printer, showing
 from anpd.cli.terminal import UserError, say
+from anpd.model.compat import CACHE_NAME
 from anpd.ngram.memory import Memory
-from anpd.runtime.versions import CACHE_NAME
 
 
 class Chat:

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
+from anpd.decode.accept import Proposal
 from anpd.draft import Context, DraftTree, Verified
-from anpd.verify.acceptance import Proposal
 
 # Feeds a row's last token and those after it to a `StandIn` for the model, on the model's cache, and keeps
 # nothing. Gives the logits after each, or None if there is no room for so many.

@@ -6,23 +6,23 @@ import torch
 import transformers
 from torch import Tensor
 
+from anpd.decode.accept import Proposal
 from anpd.draft import Context, DraftTree, Verified
 from anpd.drafters import vocabularies
+from anpd.drafters.calibration import Calibration
 from anpd.drafters.costly import Peek
-from anpd.drafters.odds import Odds
 from anpd.drafters.paths import tree_of
 from anpd.drafters.stepwise import StepwiseDrafter
-from anpd.runtime.follower import CannotFollow, Follower
-from anpd.verify.acceptance import Proposal
+from anpd.model.draft_runner import CannotDraft, DraftRunner
 
 _OVERHEAD = 0.04  # of a pass, in a step of the smallest model
 
 
 class DraftModelDrafter(StepwiseDrafter):
-    def __init__(self, odds: Odds, model: Any, own_tokenizer: Any, tokenizer: Any) -> None:
-        super().__init__(odds)
+    def __init__(self, calibration: Calibration, model: Any, own_tokenizer: Any, tokenizer: Any) -> None:
+        super().__init__(calibration)
         self._model, self._own_tokenizer, self._tokenizer = model, own_tokenizer, tokenizer
-        self._follower: Follower | None = None
+        self._runner: DraftRunner | None = None
 
     def start(self, context: Context) -> None:
         super().start(context)
@@ -33,12 +33,15 @@ class DraftModelDrafter(StepwiseDrafter):
         self.step_cost = _OVERHEAD + min(1.0, _weights(self._model) / _weights(context.model))
         self.samples = context.temperature > 0 and self._translator is None
         if self.samples:
-            self._odds, self._warpers = Odds(), _warpers(context)  # Earlier calls must not change a seed's tokens.
+            self._calibration, self._warpers = (
+                Calibration(),
+                _warpers(context),
+            )  # Earlier calls must not change a seed's tokens.
         source = context.features
         if source is None and len(context.source):
             ids = context.source.tolist()
             source = torch.tensor([self._translator.source(ids) if self._translator else ids])
-        self._follower = Follower(self._model, source)
+        self._runner = DraftRunner(self._model, source)
 
     def observe(self, result: Verified) -> None:
         self._text += result.tokens.tolist()
@@ -50,21 +53,21 @@ class DraftModelDrafter(StepwiseDrafter):
         return tree_of(self._root, self._translator.back(self._text, self._own_text, self._paths()), budget)
 
     def close(self) -> None:
-        if self._follower:
-            self._follower.close()
+        if self._runner:
+            self._runner.close()
 
     def _logits_after(self, chain: list[int], peek: Peek) -> Tensor | None:
-        assert self._follower is not None
+        assert self._runner is not None
         if not chain:
             self._own_text = self._translator.forth(self._text) if self._translator else self._text
         # A token to come may join the last ones into another word.
         settled = len(self._own_text) - (vocabularies.UNSETTLED if self._translator else 0)
         try:
-            return self._follower.logits(self._own_text + chain, settled)[: self._vocabulary]
+            return self._runner.logits(self._own_text + chain, settled)[: self._vocabulary]
         except (torch.OutOfMemoryError, MemoryError):
             raise
         except Exception as error:  # as when it takes other audio features than the main model
-            kind = "" if isinstance(error, CannotFollow) else f"{type(error).__name__}: "
+            kind = "" if isinstance(error, CannotDraft) else f"{type(error).__name__}: "
             self.reason = f"the draft model cannot draft ({kind}{str(error).partition(chr(10))[0][:150]})"
             return None
 

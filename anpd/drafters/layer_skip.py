@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from anpd.draft import Context
+from anpd.drafters.calibration import Calibration
 from anpd.drafters.costly import Peek
-from anpd.drafters.odds import Odds
 from anpd.drafters.stepwise import StepwiseDrafter
-from anpd.runtime.skipping import Skipping, layers_of
+from anpd.model.skipping import Skipping, layers_of
 
 _TRIAL_TOKENS = 12
 _SHARES = (0.15, 0.3, 0.45, 0.6)  # of the layers, that are tried
@@ -19,8 +19,8 @@ _chosen: weakref.WeakKeyDictionary[Any, frozenset[int]] = weakref.WeakKeyDiction
 
 
 class LayerSkipDrafter(StepwiseDrafter):
-    def __init__(self, odds: Odds, skip: frozenset[int] | None) -> None:
-        super().__init__(odds)
+    def __init__(self, calibration: Calibration, skip: frozenset[int] | None) -> None:
+        super().__init__(calibration)
         self._skip = skip
         self._lighter: Skipping | None = None
 

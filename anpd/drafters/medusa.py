@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from anpd.draft import Context, DraftTree, Verified
+from anpd.drafters.calibration import Calibration, Guess
 from anpd.drafters.costly import CostlyDrafter, Peek
-from anpd.drafters.odds import Guess, Odds
 from anpd.drafters.paths import Paths, tree_of
 from anpd.kernels import linear
 from anpd.kernels.choice import Chooser
@@ -25,9 +25,11 @@ def _priors(head: int) -> list[float]:
 class MedusaDrafter(CostlyDrafter):
     wants_hidden_state = True
 
-    def __init__(self, odds: Odds, heads: Heads, placed: Callable[[torch.device, torch.dtype], Heads]) -> None:
+    def __init__(
+        self, calibration: Calibration, heads: Heads, placed: Callable[[torch.device, torch.dtype], Heads]
+    ) -> None:
         super().__init__()
-        self._odds, self._heads, self._placed = odds, heads, placed
+        self._calibration, self._heads, self._placed = calibration, heads, placed
         self._guesses: list[list[Guess]] = []  # for each head
         self._waiting: list[tuple[int, int, list[Guess]]] = []  # (place in the answer, head, guesses), to learn from
         self._length = 0
@@ -46,7 +48,7 @@ class MedusaDrafter(CostlyDrafter):
         self._length += len(tokens)
         for place, head, guesses in self._waiting:
             if place < self._length:
-                self._odds.learn(head, guesses, tokens[place - before], _priors(head))
+                self._calibration.learn(head, guesses, tokens[place - before], _priors(head))
         self._waiting = [entry for entry in self._waiting if entry[0] >= self._length]
         self._root, self._hidden, self._guesses = tokens[-1], result.hidden_state, []
         self._ranks = _RANKS if result.branching else 1
@@ -55,7 +57,7 @@ class MedusaDrafter(CostlyDrafter):
     def outlook(self, budget: int) -> list[list[float]]:
         if self._guesses or self.reason:
             return []
-        usual = [self._odds.usual(head, _priors(head))[: self._ranks] for head in range(len(self._heads))]
+        usual = [self._calibration.usual(head, _priors(head))[: self._ranks] for head in range(len(self._heads))]
         return [list(_likeliest([list(enumerate(chances)) for chances in usual], budget).values())]
 
     def step(self, peek: Peek) -> None:
@@ -68,7 +70,9 @@ class MedusaDrafter(CostlyDrafter):
         else:  # quantised, offloaded or adapted
             logits = self._output.forward(states)
         claims, tokens = torch.softmax(logits.float() / self._temperature, -1).topk(min(self._ranks, logits.shape[-1]))
-        self._guesses = [self._odds.weigh(k, *pair) for k, pair in enumerate(zip(tokens.tolist(), claims.tolist()))]
+        self._guesses = [
+            self._calibration.weigh(k, *pair) for k, pair in enumerate(zip(tokens.tolist(), claims.tolist()))
+        ]
         self._waiting += [(self._length + head, head, guesses) for head, guesses in enumerate(self._guesses)]
 
     def draft(self, budget: int) -> DraftTree:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from anpd.draft import Context, DraftTree, Verified
+from anpd.drafters.calibration import Calibration, Guess
 from anpd.drafters.costly import CostlyDrafter, Peek
-from anpd.drafters.odds import Guess, Odds
 from anpd.drafters.paths import Paths, tree_of
 
 _USUAL = (0.65, 0.12, 0.05)  # how often its first, second and third guesses are right, before any trial
@@ -16,9 +16,9 @@ _LOOKAHEAD = 6  # steps
 
 
 class StepwiseDrafter(CostlyDrafter):
-    def __init__(self, odds: Odds) -> None:
+    def __init__(self, calibration: Calibration) -> None:
         super().__init__()
-        self._odds = odds
+        self._calibration = calibration
         self._steps: list[list[Guess]] = []  # The chain runs through the first of each.
         self._stuck = False
 
@@ -31,7 +31,7 @@ class StepwiseDrafter(CostlyDrafter):
 
     def observe(self, result: Verified) -> None:
         for guesses, token in zip(self._steps, self._outcome(result) if self._steps else ()):
-            self._odds.learn(self.samples, guesses, token, _USUAL)
+            self._calibration.learn(self.samples, guesses, token, _USUAL)
             if token != guesses[0].token:
                 break
         self._root, self._branching = int(result.tokens[-1]), result.branching
@@ -42,7 +42,7 @@ class StepwiseDrafter(CostlyDrafter):
             return []
         paths = self._paths()
         reach = paths[tuple(self._chain())] if self._steps else 1.0
-        usual = self._odds.usual(self.samples, _USUAL)[: self._rivals()]
+        usual = self._calibration.usual(self.samples, _USUAL)[: self._rivals()]
         if sum(chance > reach * usual[0] for chance in paths.values()) >= budget:
             return []  # The tree is full of likelier nodes.
         further = range(min(_LOOKAHEAD, budget - len(self._steps)))
@@ -52,7 +52,7 @@ class StepwiseDrafter(CostlyDrafter):
         logits = self._logits_after(self._chain(), peek)
         self._stuck = logits is None
         if logits is not None:
-            self._steps.append(self._odds.weigh(self.samples, *self._guess(logits.float().nan_to_num())))
+            self._steps.append(self._calibration.weigh(self.samples, *self._guess(logits.float().nan_to_num())))
 
     def draft(self, budget: int) -> DraftTree:
         return tree_of(self._root, self._paths(), budget, self._chain() if self.samples else ())

@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from anpd.jit import inner
-from anpd.kernels import vectors as v
+from anpd.kernels import simd as v
 from anpd.kernels.launch import KINDS, Kernel, dense, readable, scratch
+from anpd.kernels.simd import LANES, VECTOR
 from anpd.kernels.tiles import PANEL, SQUARE, multiply, padded, widen
-from anpd.kernels.vectors import LANES, VECTOR
 
 _GROUP = 6  # vectors of queries that share one reading of the keys
 _CHUNK = 48  # values widened at a time

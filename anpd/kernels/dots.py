@@ -12,9 +12,9 @@ from llvmlite import ir
 from numba.core import cgutils, types
 
 from anpd.jit import inner
-from anpd.kernels import vectors as v
+from anpd.kernels import simd as v
+from anpd.kernels.simd import I64, LANES, VECTOR, Builder, Value
 from anpd.kernels.tiles import PANEL, TOKENS, offset
-from anpd.kernels.vectors import I64, LANES, VECTOR, Builder, Value
 
 BLOCK = 2 * LANES  # positions. A row must be whole blocks.
 _CHUNK = 1024  # bytes of a row at a time, so that a group's share of the tokens stays in the first cache

@@ -24,7 +24,7 @@ from numba.core import types
 from numba.extending import intrinsic
 
 from anpd import jit
-from anpd.kernels import vectors as v
+from anpd.kernels import simd as v
 
 KINDS = {torch.float32: v.FLOAT32, torch.bfloat16: v.BFLOAT16}
 if v.HAS_FLOAT16:

@@ -6,10 +6,10 @@ from torch import Tensor
 
 from anpd.jit import as_int, inner
 from anpd.kernels import dots
-from anpd.kernels import vectors as v
+from anpd.kernels import simd as v
 from anpd.kernels.launch import KINDS, Kernel, dense, scratch
+from anpd.kernels.simd import LANES, VECTOR
 from anpd.kernels.tiles import PANEL, TOKENS, multiply_pairs, padded, widen
-from anpd.kernels.vectors import LANES, VECTOR
 
 _BLOCK = 48  # outputs finished together: whole panels, and whole vectors
 _CHUNK = 256  # weights of a row widened at a time, so that a panel of them stays in the first cache

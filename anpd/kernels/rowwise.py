@@ -8,9 +8,9 @@ import math
 import torch
 from torch import Tensor
 
-from anpd.kernels import vectors as v
+from anpd.kernels import simd as v
 from anpd.kernels.launch import KINDS, Kernel, dense, readable
-from anpd.kernels.vectors import LANES
+from anpd.kernels.simd import LANES
 
 _WORK_PER_THREAD = 1 << 15  # numbers
 

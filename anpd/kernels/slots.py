@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from anpd.kernels import vectors as v
+from anpd.kernels import simd as v
 from anpd.kernels.launch import Kernel, dense
 
 

@@ -10,8 +10,8 @@ from llvmlite import ir
 from numba.core import cgutils, types
 
 from anpd.jit import inner
-from anpd.kernels import vectors as v
-from anpd.kernels.vectors import I64, LANES, VECTOR, Builder, Value
+from anpd.kernels import simd as v
+from anpd.kernels.simd import I64, LANES, VECTOR, Builder, Value
 
 PANEL = 12  # weight rows in flight
 TOKENS = LANES // 2  # in one vector of a matrix product: fewer cost the same

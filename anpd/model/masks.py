@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from anpd.draft import DraftTree
-from anpd.runtime.store import Span
+from anpd.model.kv_cache import Span
 
 
 def tail(trees: Sequence[DraftTree], lengths: Sequence[int], width: int) -> NDArray[np.bool_]:

@@ -16,7 +16,7 @@ class Guess:
     chance: float
 
 
-class Odds:
+class Calibration:
     """A claim counts for as much as claims of its kind have lately come true. It holds no text."""
 
     def __init__(self) -> None:

@@ -18,8 +18,9 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from anpd.draft import DraftTree
-from anpd.runtime import store, versions
-from anpd.runtime.runners import ChainRunner, PlainRunner, State
+from anpd.model import compat
+from anpd.model import kv_cache as store
+from anpd.model.verifiers import ChainVerifier, PlainVerifier, State
 
 ROOM = 10  # slots that the probe needs
 
@@ -63,7 +64,7 @@ class Probe:
     def why_no_chain(self) -> str | None:
         return self._judge("several tokens in one pass", lambda n: self._chain_error(n) <= self._loose)
 
-    def why_no_tree(self, make: Callable[[State], PlainRunner]) -> str | None:
+    def why_no_tree(self, make: Callable[[State], PlainVerifier]) -> str | None:
         def passes(attempt: int) -> bool:
             error = self._tree_error(make, attempt)
             return error <= self._tight or (error <= self._loose and error <= 4 * self._chain_error(attempt))
@@ -83,14 +84,14 @@ class Probe:
         return f"with {what} the model gives other logits than with single steps"
 
     @contextlib.contextmanager
-    def _trial(self, make: Callable[[State], PlainRunner]) -> Iterator[PlainRunner]:
-        cache = versions.cache_in(self._state.kwargs)
+    def _trial(self, make: Callable[[State], PlainVerifier]) -> Iterator[PlainVerifier]:
+        cache = compat.cache_in(self._state.kwargs)
         # Dynamic layers replace their tensors and never write into them, so the copy can share those.
         caches = [store.decoder_cache(cache), getattr(cache, "cross_attention_cache", None)]
         layers = [layer for part in caches if part is not None for layer in part.layers]
-        dynamic = [layer for layer in layers if type(layer) in versions.ATTENTION_LAYERS and not layer.is_compileable]
+        dynamic = [layer for layer in layers if type(layer) in compat.ATTENTION_LAYERS and not layer.is_compileable]
         shared = {id(tensor): tensor for layer in dynamic for tensor in (layer.keys, layer.values)}
-        kwargs = versions.with_cache(self._state.kwargs, copy.deepcopy(cache, shared))
+        kwargs = compat.with_cache(self._state.kwargs, copy.deepcopy(cache, shared))
         runner = make(dataclasses.replace(self._state, kwargs=kwargs))
         try:
             yield runner
@@ -101,7 +102,7 @@ class Probe:
         """The three tokens that really follow the root, and six that are rejected."""
         return self._tokens[9 * attempt :][:3], self._tokens[9 * attempt + 3 :][:6]
 
-    def _run(self, runner: PlainRunner, firsts: Sequence[int], rest: Sequence[int], parents: Sequence[int]) -> Tensor:
+    def _run(self, runner: PlainVerifier, firsts: Sequence[int], rest: Sequence[int], parents: Sequence[int]) -> Tensor:
         trees = [DraftTree([first, *rest], [-1, *parents], [1] * (1 + len(rest))) for first in firsts]
         return runner.run(trees, len(trees[0])).to(torch.float32, copy=True)
 
@@ -116,7 +117,7 @@ class Probe:
         if attempt not in self._references:
             columns = [self._roots, *([token] * len(self._roots) for token in self._words(attempt)[0])]
             with (
-                self._trial(PlainRunner) as runner,
+                self._trial(PlainVerifier) as runner,
                 _NoRandomness() if self._suspect_rng else contextlib.nullcontext(),
             ):
                 self._references[attempt] = torch.cat([self._run(runner, ids, (), ()) for ids in columns], dim=1)
@@ -127,7 +128,7 @@ class Probe:
             self._reference(attempt)
             (a, b, c), junk = self._words(attempt)
             rows = len(self._roots)
-            with self._trial(functools.partial(ChainRunner, room=ROOM)) as runner:
+            with self._trial(functools.partial(ChainVerifier, room=ROOM)) as runner:
                 first = self._run(runner, self._roots, [a, *junk[:3]], range(4))
                 runner.keep([[0, 1]] * rows)
                 second = self._run(runner, [b] * rows, (), ())
@@ -136,7 +137,7 @@ class Probe:
             self._chain_errors[attempt] = self._error(attempt, [first[:, 0], first[:, 1], second[:, 0], third[:, 0]])
         return self._chain_errors[attempt]
 
-    def _tree_error(self, make: Callable[[State], PlainRunner], attempt: int) -> float:
+    def _tree_error(self, make: Callable[[State], PlainVerifier], attempt: int) -> float:
         self._reference(attempt)
         (a, b, c), junk = self._words(attempt)
         others = len(self._roots) - 1

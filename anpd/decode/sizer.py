@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from itertools import accumulate
 from statistics import median
 
+from anpd.decode.costs import Costs
 from anpd.draft import DraftTree
-from anpd.verify.costs import Costs
 
 WIDTHS = (1, 2, 3, 4, 6, 8, 12, 16, 20, 24, 32, 48, 64)  # nodes a row, with the root
 COMPILED_WIDTHS = (1, 4, 16, 32, 64)  # few, as each is compiled

@@ -11,13 +11,15 @@ import torch
 from torch import Tensor
 
 from anpd.kernels.choice import Chooser
-from anpd.runtime import probe, store, twin, versions
-from anpd.runtime.limits import Limits
-from anpd.runtime.replayer import Replayer, Standing
-from anpd.runtime.runners import ChainRunner, PlainRunner, State, TreeRunner
-from anpd.runtime.tap import Tap
-from anpd.runtime.tuning import Tuning
-from anpd.runtime.versions import Kwargs
+from anpd.model import compat, probe
+from anpd.model import kv_cache as store
+from anpd.model import patch as twin
+from anpd.model.compat import Kwargs
+from anpd.model.hidden_states import Tap
+from anpd.model.limits import Limits
+from anpd.model.ops import Tuning
+from anpd.model.replay import Replayer, Standing
+from anpd.model.verifiers import ChainVerifier, PlainVerifier, State, TreeVerifier
 
 _MARGIN = 2  # Some models count positions from 2, so theirs run out that much early.
 _FAR = 1 << 40
@@ -37,7 +39,7 @@ _verdicts: weakref.WeakKeyDictionary[Any, dict[Any, _Verdict]] = weakref.WeakKey
 
 @dataclass(frozen=True)
 class Stretch:
-    runner: PlainRunner
+    runner: PlainVerifier
     tokens: int  # how many each row may feed before the next stretch
     slots: int  # how many a pass may occupy, counting from the stretch's start
     reason: str | None  # why it is not a tree
@@ -51,7 +53,7 @@ class Session:
         self._original, self._config, self._kwargs, self._widest = model, config, kwargs, widest
         self._limits = Limits.of(model.config)
         self.chooser = Chooser(model.device, model.dtype)
-        self._compiled = versions.compiled_call(model, config, kwargs)
+        self._compiled = compat.compiled_call(model, config, kwargs)
         if self._compiled is None and model.device.type != "cpu" and twin.is_compiled(model):
             self._compiled = model  # On a CPU our kernels do better than the user's compiled pass.
         self._tap = Tap(model, Tuning(self.chooser), widest) if tapped else None
@@ -68,7 +70,7 @@ class Session:
 
     @property
     def cache(self) -> Any:
-        return versions.cache_in(self._kwargs)
+        return compat.cache_in(self._kwargs)
 
     def may_draft(self, token: int) -> bool:
         return 0 <= token < self._vocabulary and token not in self._limits.placeholders
@@ -85,12 +87,12 @@ class Session:
         if kwargs.get("logits_to_keep") == 1 and self._config.prefill_chunk_size is None:
             kwargs["logits_to_keep"] = wanted
         before = _random_state(self._original.device)
-        outputs = versions.prefill(self._original if self._compiled else self._twin.model, ids, self._config, kwargs)
+        outputs = compat.prefill(self._original if self._compiled else self._twin.model, ids, self._config, kwargs)
         self._suspect_rng = not torch.equal(before, _random_state(self._original.device))
         self._twin.sync()
         if "logits_to_keep" in kwargs:
             kwargs["logits_to_keep"] = self._kwargs["logits_to_keep"]
-        self._kwargs = versions.one_token_on(self._original, kwargs, outputs)
+        self._kwargs = compat.one_token_on(self._original, kwargs, outputs)
         self._vocabulary = min(outputs.logits.shape[-1], embedded_ids(self._original))
         return outputs.logits[:, -wanted:]
 
@@ -99,7 +101,7 @@ class Session:
         state = State(self._twin.model, ids, self._kwargs, self.chooser.native)
 
         def plain(reason: str, tokens: int = left) -> Stretch:
-            return Stretch(PlainRunner(state), min(tokens, left), _FAR, reason)
+            return Stretch(PlainVerifier(state), min(tokens, left), _FAR, reason)
 
         self._stretches += 1
         if self._stretches == 1 and self._twin.has_hooks():  # A hook may act on single steps only.
@@ -116,7 +118,7 @@ class Session:
             return plain(reason if room < 2 else TOO_SHORT, tokens)
 
         windows, horizon, no_tree = self._tree_rules(state, length)
-        tree = functools.partial(TreeRunner, windows=windows)
+        tree = functools.partial(TreeVerifier, windows=windows)
         key = self._kind_of_call(state, length, no_tree), padded
         # What the user's code does can change from call to call, so a verdict on it is not kept.
         verdicts = self._own_verdicts if self._twin.steered else _verdicts.setdefault(self._original, {})
@@ -136,7 +138,7 @@ class Session:
             return Stretch(runner, min(room, left), room, None, compiled is not None)
         if no_chain is None:
             # Models that count positions from the ids skip a pad token within a pass, and not one in the cache.
-            return Stretch(ChainRunner(state, min(room, left)), min(room, left), room, no_tree, last_token=self._pad)
+            return Stretch(ChainVerifier(state, min(room, left)), min(room, left), room, no_tree, last_token=self._pad)
         return plain(no_chain)
 
     def end(self, stretch: Stretch, tokens: int | None) -> None:
@@ -184,9 +186,9 @@ class Session:
             return {}, 0, "the attention mask and the cache differ in length"
         if not twin.is_from_a_library(self._original.prepare_inputs_for_generation):
             return {}, 0, "the model prepares the inputs of each pass in a way of its own"
-        if not TreeRunner.takes_positions(state):
+        if not TreeVerifier.takes_positions(state):
             return {}, 0, "the model takes no position ids"
-        if (name := versions.attention_name(self._original)) not in ("sdpa", "eager"):
+        if (name := compat.attention_name(self._original)) not in ("sdpa", "eager"):
             return {}, 0, f"{name} attention takes no tree mask"
         windows, windowed = dict.fromkeys(self._limits.windows, 0), set()
         layers, types = store.attention_layers(self.cache), self._limits.layer_types
@@ -218,7 +220,7 @@ class Session:
             (
                 model.dtype,
                 model.device,
-                versions.attention_name(model),
+                compat.attention_name(model),
                 self.chooser.setting,
                 self.chooser.native,
             ),
@@ -229,7 +231,7 @@ class Session:
         )
 
     def _probe(
-        self, state: State, tree: Callable[..., TreeRunner], no_tree: str | None
+        self, state: State, tree: Callable[..., TreeVerifier], no_tree: str | None
     ) -> tuple[str | None, str | None]:
         # Hooks that only watch are spared the probe. Those that steer the model are part of what is proved.
         quiet = twin.Twin(self._original, Tuning(self.chooser), muted=not self._twin.steered)

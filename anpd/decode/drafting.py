@@ -6,12 +6,12 @@ import time
 import numpy as np
 from torch import Tensor
 
+from anpd.decode.accept import admit
+from anpd.decode.sequence import Row
+from anpd.decode.sizer import Sizer
 from anpd.draft import DraftTree
-from anpd.generation.rows import Row
-from anpd.runtime.runners import StandIn
-from anpd.runtime.session import Session, Stretch
-from anpd.verify.acceptance import admit
-from anpd.verify.sizing import Sizer
+from anpd.model.call import Session, Stretch
+from anpd.model.verifiers import StandIn
 
 
 class Drafting:

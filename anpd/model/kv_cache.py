@@ -13,8 +13,9 @@ from torch import Tensor
 from transformers import Cache, DynamicLayer, EncoderDecoderCache
 
 from anpd.kernels import slots
-from anpd.runtime import tape, versions
-from anpd.runtime.twin import is_from_a_library
+from anpd.model import capture as tape
+from anpd.model import compat
+from anpd.model.patch import is_from_a_library
 
 Move = tuple[int, int, int]  # row, source slot, target slot
 
@@ -26,7 +27,7 @@ def decoder_cache(cache: Any) -> Any:
 def attention_layers(cache: Any) -> dict[int, Any]:
     """The layers that hold one key and one value for each token, and nothing else."""
     layers = decoder_cache(cache).layers
-    usual = {i: layer for i, layer in enumerate(layers) if type(layer) in versions.ATTENTION_LAYERS}
+    usual = {i: layer for i, layer in enumerate(layers) if type(layer) in compat.ATTENTION_LAYERS}
     lengths = {i: int(layer.get_seq_length()) for i, layer in usual.items() if layer.is_initialized}
     length = next(iter(lengths.values()), 0)  # A layer of another length attends to an image.
     return {i: usual[i] for i in lengths if lengths[i] == length > 0 and usual[i].keys.dim() == 4}
@@ -35,7 +36,7 @@ def attention_layers(cache: Any) -> dict[int, Any]:
 def other_layers(cache: Any) -> list[Any]:
     """The layers with state of another kind, which must roll themselves back."""
     layers = decoder_cache(cache).layers
-    stateless = (*versions.ATTENTION_LAYERS, StoredLayer)
+    stateless = (*compat.ATTENTION_LAYERS, StoredLayer)
     return [layer for layer in layers if type(layer) not in stateless and type(layer).__name__ != "DummyLayer"]
 
 
@@ -98,7 +99,7 @@ class StoredLayer(DynamicLayer):
         self.buffers = [b.new_empty((*b.shape[:2], capacity - self.offset, b.shape[3])) for b in old]
         for new, buffer in zip(self.buffers, old):
             new[:, :, :held] = buffer[:, :, :held]
-        if not isinstance(self.real, versions.STATIC_LAYERS):  # Let go of the real layer's copy.
+        if not isinstance(self.real, compat.STATIC_LAYERS):  # Let go of the real layer's copy.
             self.real.keys, self.real.values = (b[:, :, : self._entered - self.offset] for b in self.buffers)
 
     @property

@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from anpd.generation import walks
-from anpd.generation.output import Output
-from anpd.generation.request import Request
-from anpd.generation.rows import Row, Seen, contexts
-from anpd.generation.step import Stepper, Tally, look
-from anpd.runtime import versions
-from anpd.runtime.runners import TreeRunner
-from anpd.runtime.session import TOO_SHORT, Session
-from anpd.verify import sizing
-from anpd.verify.stats import Stats
+from anpd.decode import sizer as sizing
+from anpd.decode import walks
+from anpd.decode.request import Request
+from anpd.decode.sampler import Output
+from anpd.decode.sequence import Row, Seen, contexts
+from anpd.decode.stats import Stats
+from anpd.decode.step import Stepper, Tally, look
+from anpd.model import compat
+from anpd.model.call import TOO_SHORT, Session
+from anpd.model.verifiers import TreeVerifier
 
 _MODES = ("plain", "chain", "tree")
 _PROMPT_GUESSES = 96  # positions at the prompt's end whose logits are worth computing for the drafter
@@ -39,7 +39,7 @@ def decode(
     rows = [Row(request, context) for context in contexts(request, input_ids, generation_config, kwargs)]
     widest = sizing.WIDTHS[-1] if request.draft_tokens is None else request.draft_tokens + 1
     session = Session(request.model, generation_config, kwargs, widest, tapped=rows[0].wants_hidden_state)
-    cache_is_seen = generation_config.return_dict_in_generate or versions.is_users(session.cache)
+    cache_is_seen = generation_config.return_dict_in_generate or compat.is_users(session.cache)
     loop = _Loop(request, session, output, rows, cache_is_seen)
     try:
         loop.prefill(ids_are_prompt=kwargs.get("inputs_embeds") is None)
@@ -105,7 +105,7 @@ class _Loop:
                 self._reason = stretch.reason
             self._mode = max(self._mode, mode, key=_MODES.index)
             stepper = functools.partial(Stepper, self._request, self._session, stretch, self._rows, self._tally)
-            if self._foreseeable and isinstance(stretch.runner, TreeRunner):
+            if self._foreseeable and isinstance(stretch.runner, TreeVerifier):
                 lead = min(_LEAD, max(8, self._spare_positions)) if output.needs_logits else _LEAD
                 pads_matter = self._cache_is_seen or output.needs_logits or stretch.tokens < output.left
                 if not walks.each_ahead(stepper(together=False), stretch.runner, output, lead, pads_matter):

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from anpd.draft import DraftTree
-from anpd.runtime import masks, store, versions
-from anpd.runtime.replayer import Replayer
-from anpd.runtime.versions import Kwargs
+from anpd.model import compat, masks
+from anpd.model import kv_cache as store
+from anpd.model.compat import Kwargs
+from anpd.model.replay import Replayer
 
 Paths = Sequence[Sequence[int]]
 
@@ -47,7 +48,7 @@ class StandIn:
     replayer: Replayer | None
 
 
-class PlainRunner:
+class PlainVerifier:
     """One token a pass on the real cache, just as `generate` does it."""
 
     mode = "plain"
@@ -62,7 +63,7 @@ class PlainRunner:
         state = self._state
         self._past = state.extended(self._past, [tree.tokens.tolist() for tree in trees])
         outputs = state.model(**state.inputs(self._past, self.kwargs, 1), return_dict=True)
-        self.kwargs = versions.one_token_on(state.model, self.kwargs, outputs)
+        self.kwargs = compat.one_token_on(state.model, self.kwargs, outputs)
         return outputs.logits[:, -1:]
 
     def peek(self, stand_in: StandIn, trees: Sequence[DraftTree], width: int) -> Tensor:
@@ -76,14 +77,14 @@ class PlainRunner:
         """Leave the cache and `kwargs` `tokens` further on than at the start; None if nobody will look."""
 
 
-class ChainRunner(PlainRunner):
+class ChainVerifier(PlainVerifier):
     """Several tokens a pass, with the model's own masks and positions. All rows keep the same number."""
 
     mode = "chain"
 
     def __init__(self, state: State, room: int) -> None:
         super().__init__(state)
-        cache = versions.cache_in(state.kwargs)
+        cache = compat.cache_in(state.kwargs)
         self._others = store.other_layers(cache)
         self._unkept: list[tuple[Any, Any, int, Callable[[], None]]] = []
         self._store = store.Store(cache, len(state.ids), room, state.native)
@@ -94,11 +95,11 @@ class ChainRunner(PlainRunner):
         self._fed = state.extended(self._past, [_filled(tree.tokens.tolist(), width) for tree in trees])
         self._steps = [self.kwargs]
         for _ in range(width):
-            self._steps.append(versions.one_token_on(state.model, self._steps[-1]))
+            self._steps.append(compat.one_token_on(state.model, self._steps[-1]))
         self._store.prepare(width)
         for layer in self._others:
-            versions.record_past(layer, width)
-        self._unkept = [(layer, versions.extent(layer), width, versions.snapshot(layer)) for layer in self._others]
+            compat.record_past(layer, width)
+        self._unkept = [(layer, compat.extent(layer), width, compat.snapshot(layer)) for layer in self._others]
         inputs = state.inputs(self._fed, self._steps[-2], width)
         if "logits_to_keep" in inputs:
             inputs["logits_to_keep"] = width
@@ -106,7 +107,7 @@ class ChainRunner(PlainRunner):
 
     def peek(self, stand_in: StandIn, trees: Sequence[DraftTree], width: int) -> Tensor:
         # Which recurrent layers a stand-in reaches is not known, so it is given copies.
-        layers = store.decoder_cache(versions.cache_in(self.kwargs)).layers
+        layers = store.decoder_cache(compat.cache_in(self.kwargs)).layers
         real, copies = list(layers), {id(layer): copy.deepcopy(layer) for layer in self._others}
         other = copy.copy(self)
         other._state, other._others = dataclasses.replace(self._state, model=stand_in.model), list(copies.values())
@@ -125,16 +126,16 @@ class ChainRunner(PlainRunner):
 
     def close(self, tokens: int | None) -> None:
         for layer, extent, width, restore in self._unkept:  # A pass was interrupted: undo the layers that it reached.
-            if versions.extent(layer) != extent:
+            if compat.extent(layer) != extent:
                 with contextlib.suppress(IndexError, RuntimeError):  # The one that it stopped in is past help.
                     layer.crop(-width)
             restore()
         for layer in self._others:
-            versions.stop_recording(layer)
+            compat.stop_recording(layer)
         self._store.close(None if tokens is None else min(self._store.lengths))
 
 
-class TreeRunner(PlainRunner):
+class TreeVerifier(PlainVerifier):
     """A tree for each row, with our masks and positions. Rows keep what they like, and have their own length.
 
     With `compiled`, every pass of one width has the same shapes, so that CUDA graphs can replay it.
@@ -156,7 +157,7 @@ class TreeRunner(PlainRunner):
         self._inputs = state.inputs(state.ids, state.kwargs, 1)
         self._device = self._inputs[state.key("input_ids")].device
         rows = len(state.ids)
-        self._store = store.Store(versions.cache_in(state.kwargs), rows, room, state.native, self._fixed)
+        self._store = store.Store(compat.cache_in(state.kwargs), rows, room, state.native, self._fixed)
         self._entered = self._store.span.end
         real = state.kwargs.get(state.key("attention_mask"))
         real = torch.ones((rows, self._entered), device=self._device) if real is None else real[:, :-1]
@@ -219,7 +220,7 @@ class TreeRunner(PlainRunner):
         self._replayer = None  # Its tapes would keep the store's buffers alive beside the cache's.
         self._store.close(None if tokens is None else min(self._entered + tokens, *self._store.lengths))
         for _ in range(tokens or 0):
-            self.kwargs = versions.one_token_on(self._state.model, self.kwargs)
+            self.kwargs = compat.one_token_on(self._state.model, self.kwargs)
 
 
 def _filled(values: list[int], width: int) -> list[int]:

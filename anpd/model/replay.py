@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from anpd.runtime.tape import Tape
+from anpd.model.capture import Tape
 
 _MOST_TAPES = 8
 # Recording costs about what three replays save. So the answer must be far from its limit, and a width that is

@@ -19,8 +19,8 @@ from transformers.models.llama import modeling_llama as llama
 from anpd.kernels import attention, linear, rowwise
 from anpd.kernels.choice import NARROW, Chooser
 from anpd.kernels.launch import dense
-from anpd.runtime import tape
-from anpd.runtime.twin import Forward, has_hooks
+from anpd.model import capture as tape
+from anpd.model.patch import Forward, has_hooks
 
 _SILU = (nn.SiLU, type(ACT2FN["silu"]))
 _ATTENTION_EXTRAS = ("position_bias", "softcap", "s_aux", "head_mask")

@@ -14,8 +14,8 @@ import torch
 import transformers
 from transformers import GenerationMixin
 
-from anpd.generation.request import Request
-from anpd.verify.stats import Stats
+from anpd.decode.request import Request
+from anpd.decode.stats import Stats
 
 _SUPPORTED = "transformers>=5.17,<6"
 _NEEDED = ("_sample", "_prefill", "_update_model_kwargs_for_generation", "_valid_auto_compile_criteria")
@@ -152,7 +152,7 @@ def _check_version() -> None:
 def _load_loop() -> Callable[..., Any]:
     """Imported late, so that a name missing from transformers troubles only those who pass an assistant."""
     try:
-        from anpd.generation.loop import decode
+        from anpd.decode.loop import decode
     except (ImportError, AttributeError) as error:
         raise _unsupported(str(error)) from error
     return decode

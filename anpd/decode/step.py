@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from anpd.decode import sizer as sizing
+from anpd.decode.costs import Costs
+from anpd.decode.drafting import Drafting
+from anpd.decode.request import Request
+from anpd.decode.sequence import Row, Seen
 from anpd.draft import DraftTree
-from anpd.generation.drafting import Drafting
-from anpd.generation.request import Request
-from anpd.generation.rows import Row, Seen
 from anpd.kernels import linear, rowwise
-from anpd.runtime.session import Session, Stretch
-from anpd.verify import sizing
-from anpd.verify.costs import Costs
+from anpd.model.call import Session, Stretch
 
 _costs: weakref.WeakKeyDictionary[Any, dict[Hashable, dict[int, Costs]]] = weakref.WeakKeyDictionary()
 

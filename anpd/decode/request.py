@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from anpd.decode.stats import Stats
 from anpd.draft import Drafter
-from anpd.verify.stats import Stats
 
 
 @dataclass

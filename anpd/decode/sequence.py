@@ -6,10 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from anpd.decode.accept import Proposal
+from anpd.decode.request import Request
 from anpd.draft import Context, DraftTree, Verified
 from anpd.drafters.costly import CostlyDrafter
-from anpd.generation.request import Request
-from anpd.verify.acceptance import Proposal
 
 Ids = NDArray[np.int64]
 _NONE = np.zeros(0, np.int64)

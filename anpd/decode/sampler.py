@@ -8,8 +8,8 @@ import torch
 import transformers
 from torch import Tensor
 
-from anpd.runtime import versions
-from anpd.verify.acceptance import Proposal, after_proposal
+from anpd.decode.accept import Proposal, after_proposal
+from anpd.model import compat
 
 # Processors whose result depends on nothing but one row's tokens, so that a row can ask them in advance.
 _PURE = {
@@ -40,7 +40,7 @@ class Output:
         self.needs_logits = bool(self.sampling or processors or self._scores is not None or self._logits is not None)
         self._pure = [[_for_row(p, row) for p in processors if _is_pure(p)] for row in range(len(ids))]
         # Rows that have ended are padded only if there is an end-of-text token.
-        self.pad = versions.pad_id(config) if any(hasattr(c, "eos_token_id") for c in criteria) else None
+        self.pad = compat.pad_id(config) if any(hasattr(c, "eos_token_id") for c in criteria) else None
 
         self.prompt_length = ids.shape[1]
         limits = [c.max_length for c in criteria if type(c) is transformers.MaxLengthCriteria]
@@ -124,4 +124,4 @@ class Output:
         if not config.return_dict_in_generate:
             return self.ids
         fields = {"sequences": self.ids, "scores": self._scores, "logits": self._logits}
-        return versions.generate_output(encoder_decoder, cache, **fields)
+        return compat.generate_output(encoder_decoder, cache, **fields)

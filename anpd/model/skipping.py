@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from anpd.kernels.choice import Chooser
-from anpd.runtime.replayer import Replayer, Standing
-from anpd.runtime.runners import StandIn
-from anpd.runtime.tuning import Tuning
-from anpd.runtime.twin import Forward, Twin
+from anpd.model.ops import Tuning
+from anpd.model.patch import Forward, Twin
+from anpd.model.replay import Replayer, Standing
+from anpd.model.verifiers import StandIn
 
 _MANY_TOKENS = 1 << 30
 _PATIENCE = 4  # A step may be only a try, which is not worth recording.

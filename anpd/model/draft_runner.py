@@ -8,20 +8,20 @@ from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin
 
 from anpd.draft import DraftTree
-from anpd.runtime import probe
-from anpd.runtime.limits import Limits
-from anpd.runtime.runners import StandIn, TreeRunner
-from anpd.runtime.session import TOO_SHORT, Session, Stretch, embedded_ids
+from anpd.model import probe
+from anpd.model.call import TOO_SHORT, Session, Stretch, embedded_ids
+from anpd.model.limits import Limits
+from anpd.model.verifiers import StandIn, TreeVerifier
 
 _WIDEST = 64  # tokens fed in one pass
 _LONGEST = 1 << 15  # tokens of context, for a model that names no limit
 
 
-class CannotFollow(Exception):
+class CannotDraft(Exception):
     pass
 
 
-class Follower:
+class DraftRunner:
     """It does nothing until it is asked, and then catches up. `source` is an encoder's input, for one row."""
 
     def __init__(self, model: Any, source: Tensor | None) -> None:
@@ -44,7 +44,7 @@ class Follower:
                 self._open = self._begin(text, max(1, min(settled, len(text)) - 1))
             held = self._entered
         runner = self._open[1].runner
-        if isinstance(runner, TreeRunner):
+        if isinstance(runner, TreeVerifier):
             runner.rewind(0, held - self._entered)
             settled = len(text)  # Otherwise what is unsettled is fed again in each pass.
         while True:
@@ -70,7 +70,7 @@ class Follower:
     def _can_resume(self, held: int, length: int) -> bool:
         assert self._open is not None
         stretch = self._open[1]
-        floor = self._entered if isinstance(stretch.runner, TreeRunner) else len(self._fed)
+        floor = self._entered if isinstance(stretch.runner, TreeVerifier) else len(self._fed)
         return held >= floor and length - self._entered <= stretch.tokens
 
     def _begin(self, text: list[int], length: int) -> tuple[Session, Stretch]:
@@ -87,14 +87,14 @@ class Follower:
             if stretch.reason == TOO_SHORT:  # The first step of a model with hooks is a plain one.
                 stretch = session.open(ids, self._window)
             if stretch.runner.mode == "plain":
-                raise CannotFollow(stretch.reason)
+                raise CannotDraft(stretch.reason)
         except BaseException:
             session.close()
             raise
         self._entered = length
         if len(text) - length > stretch.tokens:
             self._open = session, stretch
-            raise CannotFollow(f"its {self._window} positions are too few")
+            raise CannotDraft(f"its {self._window} positions are too few")
         return session, stretch
 
     def _prepared(self, ids: Tensor) -> tuple[Any, dict[str, Any]]:
@@ -102,7 +102,7 @@ class Follower:
         model, inputs = self._model, {"inputs": ids, "attention_mask": torch.ones_like(ids)}
         if model.config.is_encoder_decoder:
             if self._source is None:
-                raise CannotFollow("it has an encoder, and the main model has no source to give it")
+                raise CannotDraft("it has an encoder, and the main model has no source to give it")
             source = self._source.to(model.device)
             source = (
                 source.to(model.dtype)

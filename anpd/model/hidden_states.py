@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from anpd.runtime.twin import Forward, Tuner
+from anpd.model.patch import Forward, Tuner
 
 
 class Tap:

@@ -5,12 +5,12 @@ from collections import deque
 import torch
 from torch import Tensor
 
+from anpd.decode import sizer as sizing
+from anpd.decode.accept import walk
+from anpd.decode.sampler import Output
+from anpd.decode.step import Stepper
 from anpd.draft import DraftTree
-from anpd.generation.output import Output
-from anpd.generation.step import Stepper
-from anpd.runtime.runners import TreeRunner
-from anpd.verify import sizing
-from anpd.verify.acceptance import walk
+from anpd.model.verifiers import TreeVerifier
 
 
 def _padding(output: Output, root: int, count: int) -> DraftTree:
@@ -47,7 +47,7 @@ def together(stepper: Stepper, output: Output) -> None:
         stepper.learn(scored, {row: (paths[row], since(row)) for row in every if row not in known})
 
 
-def each_ahead(stepper: Stepper, runner: TreeRunner, output: Output, lead: int, pads_matter: bool) -> bool:
+def each_ahead(stepper: Stepper, runner: TreeVerifier, output: Output, lead: int, pads_matter: bool) -> bool:
     """Let each row of a greedy batch run up to `lead` ahead on the picks it foresees; emit a column when all have one.
 
     Returns False if it stopped because a real pick was not the one foreseen.

@@ -1,0 +1,1 @@
+"""The decoding loop and the verify step. Nothing here knows which drafter runs."""

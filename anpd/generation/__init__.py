@@ -1,1 +1,0 @@
-"""The hook into `generate`, and the decoding loop. Nothing here knows which drafter runs."""
