@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from anpd.assistants import Assistant, DraftTokens
+from anpd.decode.costly import CostlyDrafter
 from anpd.draft import Drafter
 from anpd.drafters.calibration import Calibration
-from anpd.drafters.costly import CostlyDrafter
 from anpd.drafters.joined import JoinedDrafter
 from anpd.drafters.medusa import MedusaDrafter
 from anpd.drafters.ngram import NGramDrafter

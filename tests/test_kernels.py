@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,11 +11,13 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from anpd.kernels import attention, choice, linear, rowwise, simd, slots
+from anpd.kernels import attention, launch, linear, lowbit, rowwise, selection, simd, slots
 from anpd.kernels.launch import KINDS
+from anpd.kernels.linear import Dense, Int8
 
 dtypes = st.sampled_from(list(KINDS))
 threads = st.integers(1, 5)
+activations = st.sampled_from(list(linear.ACTIVATIONS))
 seeds = st.integers(0, 2**16)
 
 
@@ -44,24 +47,24 @@ def test_linear_agrees_with_torch(dtype, tokens, width, outputs, biased, count, 
     x, weight, bias = draw(seed, dtype, (1, tokens, width), (outputs, width), (outputs,))
     weight /= math.sqrt(width)
     exact = F.linear(x.double(), weight.double(), bias.double() if biased else None)
-    assert_rounds_like(linear.linear(x, weight, bias if biased else None), exact)
+    assert_rounds_like(Dense(weight).linear(x, bias if biased else None), exact)
 
 
-@given(dtypes, st.integers(1, 70), widths, st.integers(1, 200), threads, seeds)
-def test_gated_product_agrees_with_torch(dtype, tokens, width, outputs, count, seed):
+@given(dtypes, st.integers(1, 70), widths, st.integers(1, 200), activations, threads, seeds)
+def test_gated_product_agrees_with_torch(dtype, tokens, width, outputs, activation, count, seed):
     torch.set_num_threads(count)
     x, gate, up = draw(seed, dtype, (tokens, width), (outputs, width), (outputs, width))
     x /= math.sqrt(width)
-    exact = linear.gated_reference(x.double(), gate.double(), up.double())
-    assert_rounds_like(linear.gated(x, gate, up), exact, roundings=4)
+    exact = linear.gated_reference(x.double(), gate.double(), up.double(), activation)
+    assert_rounds_like(Dense(gate).gated(x, Dense(up), activation), exact, roundings=4)
 
 
 @given(dtypes, st.integers(2, 70), widths, threads, seeds)
 def test_a_tokens_product_does_not_depend_on_the_pass(dtype, tokens, width, count, seed):
     x, weight = draw(seed, dtype, (tokens, width), (150, width))
-    alone = linear.linear(x[-1:], weight)
+    alone = Dense(weight).linear(x[-1:])
     torch.set_num_threads(count)
-    assert torch.equal(linear.linear(x, weight)[-1:], alone)
+    assert torch.equal(Dense(weight).linear(x)[-1:], alone)
 
 
 def test_operands_that_cannot_be_read_are_declined():
@@ -69,14 +72,14 @@ def test_operands_that_cannot_be_read_are_declined():
         pass
 
     x, weight = torch.ones(3, 8), torch.ones(4, 8)
-    assert linear.linear(x, weight).tolist() == [[8.0] * 4] * 3
+    assert Dense(weight).linear(x).tolist() == [[8.0] * 4] * 3
     for bad in (
         weight.double(), weight.bfloat16(), torch.ones(8, 4).T, torch.ones(4, 7), weight.to("meta"),
         weight.as_subclass(Quantised), torch.ones(8), weight.to_sparse(),
     ):  # fmt: skip
-        assert linear.linear(x, bad) is None
-        assert linear.gated(x, weight, bad) is None
-    assert linear.linear(x, weight, torch.ones(3)) is None
+        assert Dense(bad).linear(x) is None
+        assert Dense(weight).gated(x, Dense(bad), linear.SILU) is None
+    assert Dense(weight).linear(x, torch.ones(3)) is None
     assert rowwise.rms_norm(x, torch.ones(7), 1e-6) is None
     q = torch.ones(1, 2, 3, 8)
     assert rowwise.rotate(q, torch.ones(1, 2, 8), torch.ones(1, 2, 8)) is None
@@ -87,8 +90,8 @@ def test_operands_that_cannot_be_read_are_declined():
 def test_threads_may_launch_at_once():
     xs, (weight,) = draw(0, torch.float32, *[(9, 300)] * 40), draw(1, torch.float32, (500, 300))
     with ThreadPoolExecutor(4) as pool:
-        results = list(pool.map(lambda x: linear.linear(x, weight), xs))
-    assert all(torch.equal(result, linear.linear(x, weight)) for x, result in zip(xs, results))
+        results = list(pool.map(lambda x: Dense(weight).linear(x), xs))
+    assert all(torch.equal(result, Dense(weight).linear(x)) for x, result in zip(xs, results))
 
 
 @given(
@@ -122,11 +125,11 @@ def test_a_query_that_sees_nothing_gets_zeros():
     assert out[0, :, 0].tolist() == [[0.0] * 8, q[0, 0, 1].tolist()]
 
 
-@given(dtypes, st.integers(1, 70), widths, threads, seeds)
-def test_rms_norm_agrees_with_torch(dtype, tokens, width, count, seed):
+@given(dtypes, st.integers(1, 70), widths, st.sampled_from(rowwise.NORM_STYLES), threads, seeds)
+def test_rms_norm_agrees_with_torch(dtype, tokens, width, style, count, seed):
     torch.set_num_threads(count)
     x, weight = draw(seed, dtype, (tokens, width), (width,))
-    assert_rounds_like(rowwise.rms_norm(x, weight, 1e-5), rowwise.rms_norm_reference(x, weight, 1e-5))
+    assert_rounds_like(rowwise.rms_norm(x, weight, 1e-5, style), rowwise.rms_norm_reference(x, weight, 1e-5, style))
 
 
 @given(dtypes, st.integers(1, 3), st.booleans(), st.integers(1, 90), st.integers(1, 40), threads, seeds)
@@ -144,7 +147,7 @@ def test_top_leads_with_argmax_even_among_ties(dtype, rows, width, wanted, tempe
     logits = (2 * draw(seed, dtype, (rows, width))[0]).round()
     chances = (logits.double() / temperature).softmax(-1)
     for top in (rowwise.top, rowwise.top_reference):
-        ids, found = top(logits, wanted, temperature)
+        ids, found = map(torch.as_tensor, top(logits, wanted, temperature))
         assert torch.equal(ids[:, 0], logits.argmax(-1))
         assert torch.equal(logits.gather(1, ids), logits.topk(wanted).values)
         assert all(len(set(row)) == wanted for row in ids.tolist())
@@ -165,54 +168,144 @@ def test_moves_equal_torchs(sources, seed):
     moves = [(row, source, 5 + i) for row in (0, 2) for i, source in enumerate(sorted(sources))]
     ours = list(zip(draw(seed, torch.bfloat16, (3, 2, 20, 4), (3, 1, 17, 7)), (0, 3)))
     theirs = [(buffer.clone(), offset) for buffer, offset in ours]
-    slots.Mover(ours)(moves)
+    slots.Buffers(ours).move(moves)
     for (moved, _), (buffer, offset) in zip(ours, theirs):
         slots.move_reference(buffer, offset, torch.tensor(moves).T)
         assert torch.equal(moved, buffer)
     with pytest.raises(IndexError):
-        slots.Mover(ours)([(0, 20, 5)])
+        slots.Buffers(ours).move([(0, 20, 5)])
 
 
-@pytest.mark.parametrize(("setting", "wins", "chosen"), [
-    ("auto", True, True), ("auto", False, False), ("lanes", False, True), ("torch", True, False),
+@given(dtypes, st.integers(1, 40000), threads, seeds)
+def test_a_sum_equals_torchs(dtype, size, count, seed):
+    torch.set_num_threads(count)
+    x, y = draw(seed, dtype, (size,), (size,))
+    assert torch.equal(rowwise.add(x, y, torch.empty_like(x)), x + y)
+
+
+def test_more_tokens_than_share_one_reading_of_the_weights():
+    x, weight = draw(0, torch.bfloat16, (333, 4096), (24, 4096))
+    assert_rounds_like(Dense(weight / 64).linear(x), F.linear(x.double(), weight.double() / 64))
+
+
+@given(dtypes, dtypes, st.integers(1, 40), st.integers(0, 3), st.integers(1, 3), st.integers(1, 70), threads, seeds)
+def test_int8_weights_agree_with_torch(dtype, scale_dtype, tokens, groups, size, outputs, count, seed):
+    torch.set_num_threads(count)
+    width, scale_dtype = max(groups, 1) * size * linear.INT8_GROUP, dtype if groups else scale_dtype
+    x, bias, levels, zeros = draw(seed, dtype, (tokens, width), (outputs,), (outputs, width), (outputs, groups))
+    scales = draw(seed, scale_dtype, (outputs, max(groups, 1)))[0] / 400
+    weights = Int8((levels * 25).to(torch.int8), scales, (zeros * 3).to(torch.int8) if groups else None)
+    exact = weights.dequantized().double() if groups else weights.levels * scales.double()
+    assert weights.is_readable()
+    assert_rounds_like(weights.linear(x, bias), F.linear(x.double(), exact, bias.double()))
+    gated = linear.gated_reference(x.double(), exact, exact, linear.SILU)
+    assert_rounds_like(weights.gated(x, weights, linear.SILU), gated, roundings=4)
+
+
+@given(dtypes, st.sampled_from(lowbit.BITS), st.integers(1, 20), widths, st.integers(1, 70), threads, seeds)
+def test_low_bit_weights_agree_with_torch(dtype, bits, tokens, width, outputs, count, seed):
+    torch.set_num_threads(count)
+    x, matrix, bias, sizes = draw(seed, dtype, (tokens, width), (outputs, width), (outputs,), (width,))
+    weights = lowbit.LowBit(matrix / math.sqrt(width), bits, 1 + sizes.abs())
+    exact = weights.dequantized().double()
+    assert (exact * math.sqrt(width) - matrix).abs().max() <= matrix.abs().max() * (5 / 2**bits + 0.01)
+    for ours, theirs in (
+        (weights.linear(x, bias), F.linear(x.double(), exact, bias.double())),
+        (weights.gated(x, weights, linear.SILU), linear.gated_reference(x.double(), exact, exact, linear.SILU)),
+    ):
+        assert (ours - theirs).abs().max() <= 0.05 * max(1, theirs.abs().max())
+
+
+def test_the_packer_errs_less_than_rounding_to_nearest_and_takes_zeros():
+    (matrix,) = draw(0, torch.float32, (64, 256))
+    matrix[0] = 0
+    groups = matrix.view(64, 8, 32)
+    scales = groups.abs().amax(-1, keepdim=True).clamp_min(1e-9) / 7
+    rounded = lowbit.LowBit(matrix, 4).dequantized()
+    assert (rounded - matrix).norm() < 0.87 * ((groups / scales).round() * scales - groups).norm()
+    assert rounded[0].abs().max() < 1e-12
+
+
+def test_one_thread_finishes_a_list_that_was_cut_for_many(monkeypatch):
+    """torch runs the parts of a loop one after another when it is nested, or has no threads to give."""
+    jobs, x, outs = [], torch.ones(1 << 16), torch.zeros(3, 1 << 16)
+    torch.set_num_threads(4)
+    with launch.recorded_by(type("Recorder", (), {"launched": staticmethod(jobs.append)})()):
+        for before, out in zip((x, *outs), outs):
+            rowwise.add(before, x, out)
+    outs.zero_()
+    torch.set_num_threads(1)
+    launch.run(b"".join(job.encode(4 * index) for index, job in enumerate(jobs)), 4, 0)
+    assert [job.pieces for job in jobs] == [4] * 3 and outs.unique(dim=1).tolist() == [[2], [3], [4]]
+
+
+@pytest.mark.parametrize(("setting", "amx", "ours", "prefill_is_torchs"), [
+    ("auto", False, True, False), ("auto", True, True, True), ("lanes", True, True, False), ("torch", True, False, False),
 ])  # fmt: skip
-def test_the_setting_outranks_the_timing_and_a_choice_stays(monkeypatch, setting, wins, chosen):
+def test_the_setting_outranks_the_rule(monkeypatch, setting, amx, ours, prefill_is_torchs):
     monkeypatch.setenv("ANPD_KERNELS", setting)
-    monkeypatch.setattr(choice, "_choices", {})
-    for outcome in (wins, not wins):
-        monkeypatch.setattr(choice, "_wins", lambda *_, outcome=outcome: outcome)
-        assert choice.Chooser(torch.device("cpu"), torch.float32).linear(torch.ones(8, 8), False) is chosen
+    selection.Kernels(torch.device("cpu"), torch.bfloat16)  # compiled for the real processor
+    monkeypatch.setattr(simd, "FEATURES", {"+amx-bf16"} if amx else set())
+    kernels = selection.Kernels(torch.device("cpu"), torch.bfloat16)
+    assert ("linear" in kernels, kernels.torch_prefills) == (ours, prefill_is_torchs)
 
 
-@pytest.mark.skipif(not simd.HAS_FLOAT16 or simd.LANES == 4, reason="needs an x86 processor with AVX2")
-@pytest.mark.skipif("ANPD_TEST_LANES" in os.environ, reason="this is the inner run")
-@pytest.mark.parametrize("lanes", [4, 8, 16])
-def test_every_vector_width(lanes, tmp_path):
-    """LLVM splits or narrows generic vectors, so AVX2 can run the code meant for NEON and AVX-512."""
-    if lanes == simd.LANES:
-        pytest.skip("this width is the one that the other tests run")
-    source = simd.__file__
-    script = f"""
-import importlib.machinery as m, re, sys, pytest
+def test_every_kernel_passes_its_own_check():
+    for dtype in KINDS:
+        kernels = selection.Kernels(torch.device("cpu"), dtype)
+        assert all(map(kernels.check, selection.CHECKS)), kernels.left_out
+
+
+def run_elsewhere(script, tmp_path, features, overrides):
+    """With other constants in `simd`, and LLVM told that the processor has only `features`."""
+    prelude = f"""
+import importlib.machinery as m, re, sys, types
+sys.modules["anpd"] = package = types.ModuleType("anpd")  # without the import of transformers
+package.__path__ = [{str(Path(simd.__file__).parents[1])!r}]
 load = m.SourceFileLoader.get_code
 def get_code(self, name):
-    if self.path != {source!r}:
+    if name != "anpd.kernels.simd":
         return load(self, name)
-    text = re.sub(r"(?m)^LANES = .*", "LANES = {lanes}", self.get_source(name))
-    return compile(re.sub(r"(?m)^REGISTERS = .*", "REGISTERS = {16 if lanes == 8 else 32}", text), self.path, "exec")
+    text = self.get_source(name)
+    for constant, value in {overrides!r}.items():
+        text = re.sub(f"(?m)^{{constant}} = .*", f"{{constant}} = {{value}}", text)
+    return compile(text, self.path, "exec")
 m.SourceFileLoader.get_code = get_code
-from anpd.kernels.simd import LANES
-assert LANES == {lanes}
-sys.exit(pytest.main(["-qx", "-p", "no:cacheprovider", {__file__!r}]))
+from anpd.kernels import simd
+assert all(getattr(simd, constant) == value for constant, value in {overrides!r}.items())
 """
-    settings = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
-    env = {**os.environ, **settings, "NUMBA_CACHE_DIR": str(tmp_path), "ANPD_TEST_LANES": str(lanes)}
-    # -P keeps a checkout in the working folder from hiding the installed package.
-    result = subprocess.run([sys.executable, "-P", "-c", script], env=env, capture_output=True, text=True)
+    settings = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": features, "NUMBA_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-P", "-c", prelude + script]
+    result = subprocess.run(
+        command, env=os.environ | settings | {"ANPD_TEST_LANES": "1"}, capture_output=True, text=True
+    )
     assert result.returncode == 0, result.stdout + result.stderr
 
 
-def test_a_long_prefill_tells_whether_narrow_passes_will_be_on_the_lanes(monkeypatch):
-    monkeypatch.setenv("ANPD_KERNELS", "lanes")
-    chooser = choice.Chooser(torch.device("cpu"), torch.float32)
-    assert chooser.linear(torch.ones(8, 8), wide=True) and chooser.on_lanes
+AVX2 = "+avx,+avx2,+fma,+f16c"
+needs_avx2 = pytest.mark.skipif("+avx2" not in simd.FEATURES or "ANPD_TEST_LANES" in os.environ, reason="needs AVX2")
+
+
+@needs_avx2
+@pytest.mark.parametrize(("lanes", "bfloat16_dots"), [(4, False), (8, False), (16, not simd.BFLOAT16_DOTS)])
+def test_every_vector_width(lanes, bfloat16_dots, tmp_path):
+    """LLVM splits or narrows generic vectors, so AVX2 can run the code meant for NEON and AVX-512."""
+    if (lanes, bfloat16_dots) == (simd.LANES, simd.BFLOAT16_DOTS):
+        pytest.skip("this width is the one that the other tests run")
+    script = f"import pytest; sys.exit(pytest.main(['-qx', '-p', 'no:cacheprovider', {__file__!r}]))"
+    overrides = {"LANES": lanes, "REGISTERS": 16 if lanes == 8 else 32, "BFLOAT16_DOTS": bfloat16_dots}
+    run_elsewhere(script, tmp_path, AVX2, overrides)
+
+
+@needs_avx2
+@pytest.mark.parametrize("features", ["+avx512f,+avx512bw,+avx512vl,+avx512bf16,+avx512vnni", "+avxvnni"])
+def test_the_special_instructions_compile_whatever_this_processor_has(features, tmp_path):
+    if {*features.split(",")} <= simd.FEATURES and ("512" in features) == (simd.LANES == 16):
+        pytest.skip("the other tests run these")
+    script = """
+from anpd.kernels import linear, lowbit
+assert lowbit.INSTRUCTIONS == "vnni" and simd.HAS_BFLOAT16 == (simd.LANES == 16)
+assert "vpdpbusd" in lowbit._low_bit_product._compiled._library.get_asm_str()
+assert simd.LANES == 8 or "vdpbf16ps" in linear._product._compiled._library.get_asm_str()
+"""
+    run_elsewhere(script, tmp_path, f"{AVX2},{features}", {})

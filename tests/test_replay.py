@@ -1,5 +1,6 @@
-"""Recorded passes give what real passes give, or are not replayed."""
+"""Captured passes give what eager passes give, or are not replayed."""
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -7,8 +8,9 @@ import zoo
 from zoo import build, compare, prompt
 
 from anpd import NGramAssistant
-from anpd.model.capture import Tape
-from anpd.model.patch import Twin
+from anpd.model.capture import Capture
+from anpd.model.patch import PatchedModel
+from anpd.model.plan import Plan
 
 EVERYTHING = {"return_dict_in_generate": True, "output_logits": True}
 
@@ -16,8 +18,8 @@ EVERYTHING = {"return_dict_in_generate": True, "output_logits": True}
 @pytest.fixture
 def replays(monkeypatch):
     monkeypatch.setenv("ANPD_KERNELS", "lanes")
-    calls, replay = [], Tape.replay
-    monkeypatch.setattr(Tape, "replay", lambda *args: calls.append(None) or replay(*args))
+    calls, replay = [], Plan.replay
+    monkeypatch.setattr(Plan, "replay", lambda *args: calls.append(None) or replay(*args))
     return calls
 
 
@@ -31,7 +33,7 @@ def test_a_replay_is_the_real_pass_bit_for_bit(name, dtype, lengths, replays, mo
     )
     options = prompt(lengths) | EVERYTHING | {"max_new_tokens": 330, "assistant": assistant}  # The buffers grow.
     with monkeypatch.context() as patch:
-        patch.setattr(Twin, "is_watched", lambda _: True)
+        patch.setattr(PatchedModel, "users_code", lambda _: "a test")
         real = model.generate(**options)
     assert not replays
     zoo.assert_same(model.generate(**options), real, tolerance=0)
@@ -54,7 +56,7 @@ def test_a_hook_added_in_mid_call_fires_from_then_on(replays):
         return scores
 
     model.generate(**prompt(), max_new_tokens=48, logits_processor=[attach], assistant=assistant)
-    assert len(replays) == 29 and len(fired) == 17
+    assert len(replays) == 28 and len(fired) == 17
 
 
 def test_the_users_own_forward_runs_in_every_pass(replays):
@@ -77,21 +79,32 @@ def test_the_users_own_forward_runs_in_every_pass(replays):
 @pytest.mark.parametrize(
     "read", [torch.Tensor.item, torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.nonzero, None]
 )
-def test_reading_a_value_or_a_mask_spoils_a_tape(read):
-    mask, tape = torch.ones(3), Tape()
-    tape.record(lambda x: x + mask if read is None else (read(x.sum()), x)[1], [torch.ones(3)], [mask], strict=True)
-    assert tape.spoilt
+def test_a_pass_that_reads_a_value_or_a_mask_is_uncapturable(read):
+    mask, capture = torch.ones(1, 1, 1, 3), Capture({}, 1)
+    _, plan = capture.run(lambda x: x + mask if read is None else (read(x.sum()), x)[1], [torch.ones(3)], [mask], True)
+    assert plan is None and capture.uncapturable
 
 
-def test_a_tape_follows_its_inputs_through_views_and_reused_buffers():
+def test_a_plan_follows_its_inputs_through_views_and_reused_buffers():
     def work(x):
         for _ in range(3):
             low, high = (x * 2).chunk(2)
-            x = torch.cat((high.flip(0), low)).add_(x) + x.max(0).values
+            x = torch.cat((high.flip(0), low)).add_(x) + x.max(0).values + torch.tensor([1.0] * 6).mul_(2)
+            x = (x + x) + (x + x * 3)
         return x
 
-    tape = Tape()
-    tape.record(work, [torch.zeros(6)], [], strict=True)
-    assert not tape.spoilt
+    capture = Capture({}, 0)
+    _, plan = capture.run(work, [torch.zeros(6)], [], strict=True)
+    assert not capture.uncapturable and plan.outlives_call
     for x in torch.randn(3, 6, generator=torch.Generator().manual_seed(0)):
-        assert torch.equal(tape.replay([x], []), work(x))
+        assert torch.equal(plan.replay([x], np.zeros((0, 5))), work(x))
+
+
+def test_a_llama_pass_leaves_compiled_code_only_at_its_start(monkeypatch):
+    plans, replay = set(), Plan.replay
+    monkeypatch.setattr(Plan, "replay", lambda plan, *args: plans.add(plan) or replay(plan, *args))
+    *_, stats = compare(build(dtype=torch.float32), max_new_tokens=100)
+    assert (stats.backend, stats.slowed_by) == ("replay", ()) and "slowed" not in str(stats)
+    for plan in plans:
+        assert [isinstance(step, bytes) for step in plan.steps] == [False] * (len(plan.steps) - 1) + [True]
+        assert not any(buffer.any() for buffer in plan.buffers), "a plan keeps nothing of a call that has ended"

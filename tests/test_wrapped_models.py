@@ -22,10 +22,11 @@ def _lanes(monkeypatch):
 @pytest.mark.parametrize("setting", ["lanes", "torch"])
 def test_the_setting_decides_whether_our_kernels_run(monkeypatch, setting):
     monkeypatch.setenv("ANPD_KERNELS", setting)
-    ran = set()
+    ran, model = set(), build(dtype=torch.float32, attention_bias=True)
+    compare(model)  # The kernels' own checks come first.
     kernels = {
-        "linear": linear,
-        "gated": linear,
+        "linear": linear.Dense,
+        "gated": linear.Dense,
         "attention": attention,
         "rms_norm": rowwise,
         "rotate": rowwise,
@@ -38,7 +39,7 @@ def test_the_setting_decides_whether_our_kernels_run(monkeypatch, setting):
             return out
 
         monkeypatch.setattr(module, name, spy)
-    compare(build(dtype=torch.float32, attention_bias=True))
+    compare(model)
     assert ran == (set(kernels) if setting == "lanes" else set())
 
 

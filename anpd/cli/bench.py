@@ -20,7 +20,7 @@ from anpd.cli.files import check_writable
 from anpd.cli.prompts import BUILT_IN, Prompt, read_prompts
 from anpd.cli.report import Run
 from anpd.cli.terminal import Progress, UserError, say
-from anpd.kernels import choice
+from anpd.kernels import selection
 
 _WARM_UP = "Count to twenty in words: one, two, three, four, five, six, seven, eight, nine, ten. " * 3
 
@@ -139,7 +139,7 @@ def _setup(args: Namespace, loaded: models.Loaded) -> dict[str, Any]:
         "max_new_tokens": args.max_new_tokens,
         "temperature": args.temperature,
         "batch_size": args.batch_size,
-        "kernels": choice.setting(),
+        "kernels": selection.setting(),
         "versions": {
             "anpd": __version__,
             "torch": torch.__version__,

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from anpd.cli.terminal import UserError
-from anpd.kernels import choice
+from anpd.kernels import selection
 
 _COLDEST = 1e-5  # Below this a temperature overflows the logits, and means greedy anyway.
 # A model's own generation config may ask for what the commands cannot show or time.
@@ -92,7 +92,7 @@ def load_tokenizer(name: str) -> Any:
 
 def load(name: str, dtype: str, device: str | None, tokenizer: Any = None) -> Loaded:
     try:
-        choice.setting()
+        selection.setting()
     except ValueError as error:
         raise UserError(str(error)) from error
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")

@@ -1,4 +1,4 @@
-"""The decoding loop."""
+"""The decoding loop: the prefill, then one segment after another, each a run of steps."""
 
 import dataclasses
 import functools
@@ -7,16 +7,17 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from anpd.decode import sizer as sizing
-from anpd.decode import walks
+from anpd.decode import sizer
+from anpd.decode.drafting import Drafting
+from anpd.decode.pacing import InStep, RunAhead
 from anpd.decode.request import Request
-from anpd.decode.sampler import Output
-from anpd.decode.sequence import Row, Seen, contexts
+from anpd.decode.sampler import Sampler
+from anpd.decode.scores import Guesses, score
+from anpd.decode.sequence import Sequence, contexts
 from anpd.decode.stats import Stats
-from anpd.decode.step import Stepper, Tally, look
+from anpd.decode.step import Decoder, Tally
 from anpd.model import compat
-from anpd.model.call import TOO_SHORT, Session
-from anpd.model.verifiers import TreeVerifier
+from anpd.model.call import TOO_SHORT, ModelCall, Segment
 
 _MODES = ("plain", "chain", "tree")
 _PROMPT_GUESSES = 96  # positions at the prompt's end whose logits are worth computing for the drafter
@@ -35,94 +36,102 @@ def decode(
     **kwargs: Any,
 ) -> Any:
     """What `GenerationMixin._sample` returns, in fewer passes."""
-    output = Output(input_ids, logits_processor, stopping_criteria, generation_config, streamer)
-    rows = [Row(request, context) for context in contexts(request, input_ids, generation_config, kwargs)]
-    widest = sizing.WIDTHS[-1] if request.draft_tokens is None else request.draft_tokens + 1
-    session = Session(request.model, generation_config, kwargs, widest, tapped=rows[0].wants_hidden_state)
-    cache_is_seen = generation_config.return_dict_in_generate or compat.is_users(session.cache)
-    loop = _Loop(request, session, output, rows, cache_is_seen)
+    sampler = Sampler(input_ids, logits_processor, stopping_criteria, generation_config, streamer)
+    sequences = [Sequence(request, context) for context in contexts(request, input_ids, generation_config, kwargs)]
+    widest = sizer.WIDTHS[-1] if request.draft_tokens is None else request.draft_tokens + 1
+    call = ModelCall(request.model, generation_config, kwargs, widest, sequences[0].wants_hidden_state)
+    cache_is_seen = generation_config.return_dict_in_generate or compat.is_users(call.cache)
+    loop = _Loop(request, call, sampler, sequences, cache_is_seen)
     try:
         loop.prefill(ids_are_prompt=kwargs.get("inputs_embeds") is None)
-        while not output.done:
-            loop.stretch()
+        if call.has_hooks and not sampler.done:  # A hook may act on single steps only, and this is how we find out.
+            loop.run(call.open_plain(sampler.ids, 1, TOO_SHORT))
+        while not sampler.done:
+            loop.run(call.open(sampler.ids, max(sampler.left, 1)))
     finally:
-        session.close()
-        for row in rows:
-            row.close()
+        call.close()
+        for sequence in sequences:
+            sequence.close()
         request.stats = loop.stats()
-    for row in rows:
-        row.finish()
-    return output.finish(generation_config, request.model.config.is_encoder_decoder, session.cache)
+    for sequence, emitted in zip(sequences, sampler.tokens):
+        sequence.finish(emitted)
+    return sampler.finish(generation_config, request.model.config.is_encoder_decoder, call.cache)
 
 
 class _Loop:
     def __init__(
-        self, request: Request, session: Session, output: Output, rows: list[Row], cache_is_seen: bool
+        self, request: Request, call: ModelCall, sampler: Sampler, sequences: list[Sequence], cache_is_seen: bool
     ) -> None:
-        self._request, self._session, self._output, self._rows = request, session, output, rows
+        self._request, self._call, self._sampler, self._sequences = request, call, sampler, sequences
         self._cache_is_seen = cache_is_seen
-        self._foreseeable = len(rows) > 1 and not output.sampling
+        self._foreseeable = len(sequences) > 1 and not sampler.sampling
+        guesses = max(sequence.top_guesses for sequence in sequences)
+        self._score = functools.partial(score, call, guesses, sequences[0].context.temperature)
         self._tally = Tally()
-        self._mode = "plain"
+        self._mode, self._slowed_by = "plain", list[str]()
         self._reason: str | None = None
         text = request.model.config.get_text_config(decoder=True)
-        self._spare_positions = _SPARE_LOGITS // (len(rows) * (getattr(text, "vocab_size", None) or 1 << 16))
+        self._spare_positions = _SPARE_LOGITS // (len(sequences) * (getattr(text, "vocab_size", None) or 1 << 16))
+
+    def prefill(self, ids_are_prompt: bool) -> None:
+        sampler, first, wanted = self._sampler, self._sequences[0], 1
+        if ids_are_prompt and first.top_guesses and self._request.draft_tokens != 0 and first.context.temperature <= 1:
+            wanted = max(1, min(_PROMPT_GUESSES, self._spare_positions, sampler.left))
+        self._tally.passes += 1
+        scores = self._score(self._call.prefill(sampler.ids, wanted))
+        greedy = [scores.best(row, -1) for row in range(len(self._sequences))]
+        column = sampler.emit(sampler.pick(scores.logits[:, -1]) if sampler.needs_logits else greedy)
+        for sequence, token, guesses in zip(self._sequences, column, scores.rows):
+            sequence.observe_prompt(token, guesses)
+
+    def run(self, segment: Segment) -> None:
+        sampler, start, mode = self._sampler, len(self._sampler.columns), segment.verifier.mode
+        try:
+            pacing = self._pacing(segment)
+            together = type(pacing) is InStep
+            drafting = Drafting(self._request, self._call, segment, sampler, self._sequences, self._score, together)
+            decoder = Decoder(segment.verifier, self._score, self._sequences, drafting, pacing, self._tally)
+            while not pacing.done:
+                decoder.step()
+        finally:
+            needed = self._cache_is_seen or not sampler.done
+            self._call.end(segment, sampler.steps - start if needed else None)
+            if _MODES.index(mode) >= _MODES.index(self._mode) or segment.tokens > _BRIEF:
+                self._reason, self._slowed_by = segment.reason, self._call.slowed_by(segment)
+            self._mode = max(self._mode, mode, key=_MODES.index)
+        if pacing.overruled:
+            self._stop_foreseeing()
 
     def stats(self) -> Stats:
-        mode, reason = self._mode, self._reason
+        mode, reason, tally, drafter = self._mode, self._reason, self._tally, self._sequences[0].costly
         if self._request.draft_tokens == 0:
             mode, reason = "plain", "draft_tokens=0"
-        elif mode != "plain" and (given_up := [row.costly.reason for row in self._rows if row.costly]) and given_up[0]:
-            mode, reason = mode if self._tally.drafted else "plain", given_up[0]
+        elif mode != "plain" and drafter and drafter.reason:
+            mode, reason = mode if tally.drafted else "plain", drafter.reason
         elif mode == "tree" and self._request.chains_only:
             mode, reason = "chain", "this assistant drafts one chain"
         elif mode == "plain" and reason is None:
             reason = TOO_SHORT
-        return Stats(self._output.tokens, **vars(self._tally), mode=mode, reason=reason)
+        backend = max(tally.backends, key=tally.backends.__getitem__, default="eager")
+        counts = sum(self._sampler.tokens), tally.passes, tally.drafted, tally.accepted
+        return Stats(*counts, mode, reason, backend, tuple(self._slowed_by))
 
-    def prefill(self, ids_are_prompt: bool) -> None:
-        output, rows, wanted = self._output, self._rows, 1
-        if (
-            ids_are_prompt
-            and rows[0].top_guesses
-            and self._request.draft_tokens != 0
-            and rows[0].context.temperature <= 1
-        ):
-            wanted = max(1, min(_PROMPT_GUESSES, self._spare_positions, output.left))
-        self._tally.passes += 1
-        logits = self._session.prefill(output.ids, wanted)
-        seen = look(self._session, logits, rows)
-        column = output.emit(output.pick(logits[:, -1]) if output.needs_logits else [s.ids.item(-1, 0) for s in seen])
-        for row, token, shown in zip(rows, column, seen):
-            row.observe_prompt(token, shown)
+    def _pacing(self, segment: Segment) -> InStep:
+        sampler = self._sampler
+        if not (self._foreseeable and segment.verifier.mode == "tree"):
+            return InStep(sampler, self._sequences, segment.tokens)
+        lead = min(_LEAD, max(8, self._spare_positions)) if sampler.needs_logits else _LEAD
+        pads_matter = self._cache_is_seen or sampler.needs_logits or segment.tokens < sampler.left
+        return RunAhead(sampler, self._sequences, segment.tokens, lead, pads_matter)
 
-    def stretch(self) -> None:
-        output, start = self._output, len(self._output.columns)
-        stretch = self._session.open(output.ids, max(output.left, 1))
-        try:
-            mode = stretch.runner.mode
-            if _MODES.index(mode) >= _MODES.index(self._mode) or stretch.tokens > _BRIEF:
-                self._reason = stretch.reason
-            self._mode = max(self._mode, mode, key=_MODES.index)
-            stepper = functools.partial(Stepper, self._request, self._session, stretch, self._rows, self._tally)
-            if self._foreseeable and isinstance(stretch.runner, TreeVerifier):
-                lead = min(_LEAD, max(8, self._spare_positions)) if output.needs_logits else _LEAD
-                pads_matter = self._cache_is_seen or output.needs_logits or stretch.tokens < output.left
-                if not walks.each_ahead(stepper(together=False), stretch.runner, output, lead, pads_matter):
-                    self._give_up_foreseeing()
-            else:
-                walks.together(stepper(together=True), output)
-        finally:
-            needed = self._cache_is_seen or not output.done
-            self._session.end(stretch, output.steps - start if needed else None)
-
-    def _give_up_foreseeing(self) -> None:
+    def _stop_foreseeing(self) -> None:
         """A processor overruled a row. The drafters have seen text that is not to be, so they start afresh."""
         self._foreseeable = False
-        for index, row in enumerate(self._rows):
-            *earlier, last = (column[index] for column in self._output.columns)
-            prompt = np.concatenate((row.context.prompt, np.array(earlier, np.int64)))
-            row.close()
-            self._rows[index] = row = Row(self._request, dataclasses.replace(row.context, prompt=prompt))
-            nothing = np.zeros((1, row.top_guesses), np.float32)
-            row.observe_prompt(last, Seen(nothing.astype(np.int64), nothing))
+        for row, old in enumerate(self._sequences):
+            *earlier, last = (column[row] for column in self._sampler.columns)
+            prompt = np.concatenate((old.context.prompt, np.array(earlier, np.int64)))
+            old.close()
+            self._sequences[row] = new = Sequence(self._request, dataclasses.replace(old.context, prompt=prompt))
+            new.observed = len(earlier)
+            nothing = np.zeros((1, new.top_guesses), np.float32)
+            new.observe_prompt(last, Guesses(nothing.astype(np.int64), nothing))

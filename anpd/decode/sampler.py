@@ -31,7 +31,7 @@ def _for_row(processor: Any, row: int) -> Any:
     return own
 
 
-class Output:
+class Sampler:
     def __init__(self, ids: Tensor, processors: Any, criteria: Any, config: Any, streamer: Any) -> None:
         self._ids, self._processors, self._criteria, self._streamer = ids, processors, criteria, streamer
         self.sampling = bool(config.do_sample)
@@ -52,7 +52,7 @@ class Output:
 
         self.columns: list[list[int]] = []
         self.live = [True] * len(ids)
-        self.tokens = 0
+        self.tokens = [0] * len(ids)  # for each row, without padding
         self.steps = 0  # that plain decoding would have run the model for, even if a processor then raised
 
     @property
@@ -108,7 +108,7 @@ class Output:
         column = [pick if live or self.pad is None else self.pad for pick, live in zip(picks, self.live)]
         self.columns.append(column)
         self.steps = len(self.columns)
-        self.tokens += len(column) if self.pad is None else sum(self.live)
+        self.tokens = [count + (not self.is_padding(row)) for row, count in enumerate(self.tokens)]
         if self._usual_criteria:
             ended = [token in self._endings or self.left <= 0 for token in column]
         else:

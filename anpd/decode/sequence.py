@@ -1,26 +1,19 @@
-"""One drafter for each row of the batch."""
+"""One row of the batch: its context, and its drafter."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
 from anpd.decode.accept import Proposal
+from anpd.decode.costly import CostlyDrafter
 from anpd.decode.request import Request
+from anpd.decode.scores import Guesses
 from anpd.draft import Context, DraftTree, Verified
-from anpd.drafters.costly import CostlyDrafter
 
 Ids = NDArray[np.int64]
 _NONE = np.zeros(0, np.int64)
-
-
-class Seen(NamedTuple):
-    """What a pass showed of one row's nodes."""
-
-    ids: Ids  # [nodes, guesses]
-    chances: NDArray[np.float32]
-    hidden: Tensor | None = None  # [nodes, hidden]
 
 
 def contexts(request: Request, ids: Tensor, config: Any, kwargs: dict[str, Any]) -> list[Context]:
@@ -49,7 +42,7 @@ def _unpadded(ids: Tensor, mask: Tensor | None) -> list[Ids]:
     return [row[real] for row, real in zip(rows, mask[:, -ids.shape[1] :].bool().cpu().numpy())]
 
 
-class Row:
+class Sequence:
     """Holds a drafter to the protocol."""
 
     def __init__(self, request: Request, context: Context) -> None:
@@ -60,26 +53,29 @@ class Row:
         self.top_guesses = int(getattr(drafter, "top_guesses", 0))
         self.wants_hidden_state = bool(getattr(drafter, "wants_hidden_state", False))
         self.costly = drafter if isinstance(drafter, CostlyDrafter) else None
-        self.root = -1
+        self.root = -1  # the last token
+        self.observed = 0  # new tokens
         drafter.start(context)
 
-    def observe_prompt(self, token: int, seen: Seen) -> None:
-        """`seen` is of the prompt's last positions, and has the hidden state of the very last."""
-        tail = self.context.prompt[-len(seen.ids) :].tolist() or [-1]
+    def observe_prompt(self, token: int, guesses: Guesses) -> None:
+        """`guesses` is of the prompt's last positions, and has the hidden state of the very last."""
+        tail = self.context.prompt[-len(guesses.ids) :].tolist() or [-1]
         tree, path = DraftTree.chain(tail[0], tail[1:], 1), list(range(len(tail)))
-        hidden = None if seen.hidden is None else seen.hidden[-1:].expand(len(tail), -1)
-        self.observe([token], tree, path, Seen(seen.ids[-len(tail) :], seen.chances[-len(tail) :], hidden), True)
+        hidden = None if guesses.hidden is None else guesses.hidden[-1:].expand(len(tail), -1)
+        self.observe(
+            [token], tree, path, Guesses(guesses.ids[-len(tail) :], guesses.chances[-len(tail) :], hidden), True
+        )
 
-    def observe(self, tokens: list[int], tree: DraftTree, path: list[int], seen: Seen, branching: bool) -> None:
-        self.root = tokens[-1]
+    def observe(self, tokens: list[int], tree: DraftTree, path: list[int], guesses: Guesses, branching: bool) -> None:
+        self.root, self.observed = tokens[-1], self.observed + len(tokens)
         result = Verified(
             tokens=np.array(tokens, np.int64),
             tree=tree,
             path=path,
-            top_ids=seen.ids[: len(tree), : self.top_guesses],
-            top_chances=seen.chances[: len(tree), : self.top_guesses],
+            top_ids=guesses.ids[: len(tree), : self.top_guesses],
+            top_chances=guesses.chances[: len(tree), : self.top_guesses],
             branching=branching,
-            hidden_state=None if seen.hidden is None else seen.hidden[path[-1]].clone(),
+            hidden_state=None if guesses.hidden is None else guesses.hidden[path[-1]].clone(),
         )
         self._drafter.observe(result)
 
@@ -96,7 +92,10 @@ class Row:
         if self.costly:
             self.costly.close()
 
-    def finish(self) -> None:
+    def finish(self, emitted: int) -> None:
+        """In a batch, a row may have run past its end. A drafter that keeps text must not keep that."""
+        if self.observed > emitted and (retract := getattr(self._drafter, "retract", None)):
+            retract(self.observed - emitted)
         if finish := getattr(self._drafter, "finish", None):
             finish()
 

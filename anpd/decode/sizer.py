@@ -8,16 +8,18 @@ from statistics import median
 
 from anpd.decode.costs import Costs
 from anpd.draft import DraftTree
+from anpd.kernels.tiles import TOKENS
 
 WIDTHS = (1, 2, 3, 4, 6, 8, 12, 16, 20, 24, 32, 48, 64)  # nodes a row, with the root
 COMPILED_WIDTHS = (1, 4, 16, 32, 64)  # few, as each is compiled
-_NEW_WIDTH = 1.2  # On the lanes, a width costs more until its pass has been recorded in this call.
+WIDEST_WITH_STEPS = 32  # A drafter that takes steps may always fill so many.
+KNEE = 8 + TOKENS  # On our kernels, at about so many tokens the arithmetic takes as long as reading the weights.
 _MARGIN = 1.15  # A step must earn this much of its cost, as the slow ones that catch up are not counted.
 _PATIENCE = 100  # A costly drafter that does not pay is tried again after so many times its cost.
 
 
 class Sizer:
-    """Chooses widths for one stretch of one call. `table` keeps the costs for later calls; None uses no clock."""
+    """Chooses widths for one segment of one call. `table` keeps the costs for later calls; None uses no clock."""
 
     def __init__(
         self,
@@ -30,7 +32,6 @@ class Sizer:
         self._widths, self._table, self._knee, self._together = widths, table, knee, together
         self._costs = Costs(widths, knee)
         self._cold = set(widths) if warm_up else set()  # widths whose next pass will include compiling
-        self._used: set[int] = set()
         self._last = self._passes = 0
         self._afresh = True
         self._expected = self._promised = self._delivered = 0.0
@@ -52,7 +53,7 @@ class Sizer:
         cost, rate = guess * median(self._step_costs), self._tokens / self._time
 
         def surplus(rows: list[list[float]]) -> float:
-            return max(self._honesty() * gain - rate * price for _, gain, price in self._offers(rows, 1, widest))
+            return max(self._calibration() * gain - rate * price for _, gain, price in self._offers(rows, 1, widest))
 
         rows = _chances(trees)
         now = surplus(rows)
@@ -63,16 +64,16 @@ class Sizer:
                 return True
         return self._costs.idle > _PATIENCE * cost
 
-    def record_step(self, seconds: float, guess: float) -> None:
+    def record_step(self, seconds: float | None, guess: float) -> None:
         """A step that was guessed to cost `guess` passes took `seconds` for each of them."""
-        if unit := self._costs.seconds():
+        if seconds and (unit := self._costs.seconds()):
             self._step_costs.append(seconds / unit)
         self._spent += guess * median(self._step_costs)
         self._costs.idle = 0.0
 
     def choose(self, trees: Sequence[DraftTree], least: int, widest: int) -> int:
         def worth(offer: tuple[int, float, float]) -> float:
-            return (1 + self._honesty() * offer[1]) / (offer[2] + self._spent)
+            return (1 + self._calibration() * offer[1]) / (offer[2] + self._spent)
 
         width, self._expected, price = max(self._offers(_chances(trees), least, widest), key=worth)
         self._spent += price
@@ -83,7 +84,6 @@ class Sizer:
         self._delivered = self._delivered * 0.97 + accepted
         self._tokens, self._time = self._tokens * 0.8 + 1 + accepted, self._time * 0.8 + self._spent
         self._last, self._passes = width, self._passes + 1
-        self._used.add(width)
         self._costs.idle += self._spent
         if self._passes == 1 or width in self._cold:  # The first pass allocates.
             self._cold.discard(width)
@@ -91,7 +91,7 @@ class Sizer:
             self._costs.learn(width, seconds, self._afresh)
             self._afresh = False
 
-    def _honesty(self) -> float:
+    def _calibration(self) -> float:
         """A drafter's chances count for as much as they have lately come true."""
         return min(1.0, (self._delivered + 2) / (self._promised + 2))
 
@@ -102,7 +102,6 @@ class Sizer:
         for width, cost in zip(self._widths, self._hoped):
             if width >= least and (width <= widest or not offers):
                 width, price = min(width, widest), math.exp(cost - self._hoped[0])
-                price *= _NEW_WIDTH if self._knee and self._used and width not in self._used else 1
                 offers.append((width, gains[min(width, len(gains)) - 1], price))
                 if width >= max(len(gains), self._last):
                     break

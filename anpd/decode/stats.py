@@ -1,6 +1,6 @@
 """What a call did."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -11,6 +11,8 @@ class Stats:
     accepted: int = 0  # drafted tokens that were right
     mode: str = "plain"  # "tree", "chain" or "plain"
     reason: str | None = "the assistant has not been used yet"  # why not more
+    backend: str = field(default="eager", compare=False)  # how most passes ran: "replay", "compiled" or "eager"
+    slowed_by: tuple[str, ...] = field(default=(), compare=False)  # why they were not faster
 
     @property
     def tokens_per_pass(self) -> float:
@@ -21,4 +23,5 @@ class Stats:
             f"{self.tokens} tokens in {self.passes} passes ({self.tokens_per_pass:.2f} a pass), "
             f"{self.accepted} of {self.drafted} drafted tokens accepted, {self.mode} mode"
             + (f": {self.reason}" if self.reason else "")
+            + (f"; slowed: {self.slowed_by[0]}" if self.slowed_by else "")
         )

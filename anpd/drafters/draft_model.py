@@ -10,9 +10,8 @@ from anpd.decode.accept import Proposal
 from anpd.draft import Context, DraftTree, Verified
 from anpd.drafters import vocabularies
 from anpd.drafters.calibration import Calibration
-from anpd.drafters.costly import Peek
 from anpd.drafters.paths import tree_of
-from anpd.drafters.stepwise import StepwiseDrafter
+from anpd.drafters.stepwise import Peek, StepwiseDrafter
 from anpd.model.draft_runner import CannotDraft, DraftRunner
 
 _OVERHEAD = 0.04  # of a pass, in a step of the smallest model
@@ -33,10 +32,8 @@ class DraftModelDrafter(StepwiseDrafter):
         self.step_cost = _OVERHEAD + min(1.0, _weights(self._model) / _weights(context.model))
         self.samples = context.temperature > 0 and self._translator is None
         if self.samples:
-            self._calibration, self._warpers = (
-                Calibration(),
-                _warpers(context),
-            )  # Earlier calls must not change a seed's tokens.
+            # Earlier calls must not change a seed's tokens.
+            self._calibration, self._warpers = Calibration(), _warpers(context)
         source = context.features
         if source is None and len(context.source):
             ids = context.source.tolist()

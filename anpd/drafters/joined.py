@@ -1,11 +1,15 @@
 """A costly drafter and the n-gram table in one tree."""
 
 from collections import defaultdict
+from typing import TYPE_CHECKING
 
+from anpd.decode.costly import CostlyDrafter
 from anpd.draft import Context, DraftTree, Verified
-from anpd.drafters.costly import CostlyDrafter, Peek
 from anpd.drafters.ngram import NGramDrafter
 from anpd.drafters.paths import Paths, steps_of, tree_of
+
+if TYPE_CHECKING:
+    from anpd.decode.lookahead import Lookahead
 
 _LONG_MATCH = 0.75  # the table's chance for a path three tokens deep
 
@@ -29,7 +33,7 @@ class JoinedDrafter(CostlyDrafter):
         self._ngrams.observe(result)
         self._costly.observe(result)
         self._free: DraftTree | None = None
-        self._branching, self._steps = result.branching, 0
+        self._branching, self.depth = result.branching, 0
         self._follow()
 
     def outlook(self, budget: int) -> list[list[float]]:
@@ -42,12 +46,12 @@ class JoinedDrafter(CostlyDrafter):
             covered[depth], likeliest[depth] = covered[depth] + chance, max(likeliest[depth], chance)
         if likeliest[min(3, budget)] >= _LONG_MATCH:
             return []
-        steps = zip(self._costly.outlook(budget), covered[self._steps + 1 :])
+        steps = zip(self._costly.outlook(budget), covered[self.depth + 1 :])
         return [[chance * max(0, 1 - mass) for chance in chances] for chances, mass in steps]
 
-    def step(self, peek: Peek) -> None:
-        self._costly.step(peek)
-        self._steps += 1
+    def step(self, row: int, lookahead: "Lookahead") -> None:
+        self._costly.step(row, lookahead)
+        self.depth += 1
         self._follow()
 
     def draft(self, budget: int) -> DraftTree:

@@ -1,21 +1,16 @@
 """Self-speculative decoding (arXiv 2309.08168): the model drafts for itself with some layers left out."""
 
-import weakref
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from anpd.draft import Context
 from anpd.drafters.calibration import Calibration
-from anpd.drafters.costly import Peek
-from anpd.drafters.stepwise import StepwiseDrafter
+from anpd.drafters.stepwise import Peek, StepwiseDrafter
+from anpd.model.runner import ModelRunner
 from anpd.model.skipping import Skipping, layers_of
 
 _TRIAL_TOKENS = 12
 _SHARES = (0.15, 0.3, 0.45, 0.6)  # of the layers, that are tried
-
-_chosen: weakref.WeakKeyDictionary[Any, frozenset[int]] = weakref.WeakKeyDictionary()
 
 
 class LayerSkipDrafter(StepwiseDrafter):
@@ -28,7 +23,7 @@ class LayerSkipDrafter(StepwiseDrafter):
         super().start(context)
         self._model, self._layers = context.model, len(layers_of(context.model))
         if self._skip is None:
-            self._skip = _chosen.get(self._model)
+            self._skip = ModelRunner.of(self._model).drafts.get("skipped layers")
         elif self._layers and (max(self._skip) >= self._layers or len(self._skip) == self._layers):
             raise ValueError(
                 f"skip is {sorted(self._skip)}, and the model has {self._layers} layers. "
@@ -67,14 +62,14 @@ class LayerSkipDrafter(StepwiseDrafter):
         idlest = sorted(range(1, self._layers), key=lighter.influence.__getitem__)
 
         def worth(skip: frozenset[int]) -> float:
-            logits = peek(lighter.without(skip), text[:-1])
+            logits = peek(lighter.without(skip, trial=True), text[:-1])
             overlap = 0 if logits is None else float(torch.minimum(whole, logits.float().softmax(-1)).sum(-1).mean())
             return (1 + overlap) / (1 + self._cost(skip))
 
         counts = sorted({max(1, round(share * self._layers)) for share in _SHARES})
         skip = max((frozenset(idlest[:count]) for count in counts), key=worth)
         if len(text) > _TRIAL_TOKENS:
-            _chosen[self._model] = skip
+            ModelRunner.of(self._model).drafts["skipped layers"] = skip
         return skip
 
     def _cost(self, skip: frozenset[int]) -> float:

@@ -2,18 +2,22 @@
 
 import heapq
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from anpd.decode.costly import CostlyDrafter
 from anpd.draft import Context, DraftTree, Verified
 from anpd.drafters.calibration import Calibration, Guess
-from anpd.drafters.costly import CostlyDrafter, Peek
 from anpd.drafters.paths import Paths, tree_of
-from anpd.kernels import linear
-from anpd.kernels.choice import Chooser
+from anpd.kernels.linear import Dense
+from anpd.kernels.selection import Kernels
 from anpd.medusa.heads import Heads
+
+if TYPE_CHECKING:
+    from anpd.decode.lookahead import Lookahead
 
 _RANKS = 10
 
@@ -39,7 +43,7 @@ class MedusaDrafter(CostlyDrafter):
         config, weight = model.config.get_text_config(decoder=True), getattr(self._output, "weight", None)
         shape = weight.shape if type(weight) is torch.nn.Parameter else (config.vocab_size, config.hidden_size)
         self._heads.check_fit(shape[0], shape[1], model.name_or_path or "the model")
-        self._chooser, self._temperature = Chooser(model.device, model.dtype), context.temperature or 1.0
+        self._kernels, self._temperature = Kernels(model.device, model.dtype), context.temperature or 1.0
         read = shape[0] * shape[1] * max(1, len(self._heads.projections))
         self.step_cost = 0.02 + min(1.0, read / sum(weight.numel() for weight in model.parameters()))
 
@@ -60,7 +64,7 @@ class MedusaDrafter(CostlyDrafter):
         usual = [self._calibration.usual(head, _priors(head))[: self._ranks] for head in range(len(self._heads))]
         return [list(_likeliest([list(enumerate(chances)) for chances in usual], budget).values())]
 
-    def step(self, peek: Peek) -> None:
+    def step(self, row: int, lookahead: "Lookahead") -> None:
         heads = self._placed(self._hidden.device, self._hidden.dtype)
         states = heads.states(self._hidden, self._linear)
         if heads.projections:
@@ -80,8 +84,7 @@ class MedusaDrafter(CostlyDrafter):
         return tree_of(self._root, _likeliest(levels, budget), budget)
 
     def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        plain = type(weight) in (Tensor, torch.nn.Parameter) and weight.is_cpu
-        out = linear.linear(x, weight, bias) if plain and self._chooser.linear(weight, wide=False) else None
+        out = Dense(weight).linear(x, bias) if "linear" in self._kernels else None
         return F.linear(x, weight, bias) if out is None else out
 
 

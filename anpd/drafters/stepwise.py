@@ -1,14 +1,20 @@
 """Draft with a cheaper model, one token a step. Its runners-up join the tree as leaves."""
 
+import functools
 from abc import abstractmethod
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from anpd.decode.costly import CostlyDrafter
+from anpd.decode.lookahead import Lookahead
 from anpd.draft import Context, DraftTree, Verified
 from anpd.drafters.calibration import Calibration, Guess
-from anpd.drafters.costly import CostlyDrafter, Peek
 from anpd.drafters.paths import Paths, tree_of
+from anpd.model.verifiers import StandIn
+
+Peek = Callable[[StandIn, list[int]], Tensor | None]  # `Lookahead.peek` for one row
 
 _USUAL = (0.65, 0.12, 0.05)  # how often its first, second and third guesses are right, before any trial
 _SHARPNESS = 0.7  # A greedy model agrees with a guess more often than the guess's own probability says.
@@ -35,7 +41,7 @@ class StepwiseDrafter(CostlyDrafter):
             if token != guesses[0].token:
                 break
         self._root, self._branching = int(result.tokens[-1]), result.branching
-        self._steps, self.proposals, self._stuck = [], [], False
+        self._steps, self.proposals, self._stuck, self.depth = [], [], False, 0
 
     def outlook(self, budget: int) -> list[list[float]]:
         if self.reason or self._stuck:
@@ -48,8 +54,9 @@ class StepwiseDrafter(CostlyDrafter):
         further = range(min(_LOOKAHEAD, budget - len(self._steps)))
         return [[reach * usual[0] ** ahead * chance for chance in usual] for ahead in further]
 
-    def step(self, peek: Peek) -> None:
-        logits = self._logits_after(self._chain(), peek)
+    def step(self, row: int, lookahead: Lookahead) -> None:
+        logits = self._logits_after(self._chain(), functools.partial(lookahead.peek, row))
+        self.depth += 1
         self._stuck = logits is None
         if logits is not None:
             self._steps.append(self._calibration.weigh(self.samples, *self._guess(logits.float().nan_to_num())))

@@ -1,4 +1,8 @@
-"""Attention on the lane kernel: queries sit in the lanes, and keys and values are read where they lie."""
+"""Attention on the lane kernel: queries sit in the lanes, and keys and values are read where they lie.
+
+A query adds its keys in the order of their slots, and a hidden key adds exactly nothing. Ancestors precede their
+descendants in a tree, so a node's result is bit for bit the same wherever the tree put its path.
+"""
 
 import math
 
@@ -6,14 +10,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from anpd.jit import inner
+from anpd.jit import as_int, inner
 from anpd.kernels import simd as v
-from anpd.kernels.launch import KINDS, Kernel, dense, readable, scratch
+from anpd.kernels.launch import KINDS, Described, Kernel, readable, unpack_descriptor
 from anpd.kernels.simd import LANES, VECTOR
-from anpd.kernels.tiles import PANEL, SQUARE, multiply, padded, widen
+from anpd.kernels.tiles import PANEL, SQUARE, multiply, multiply_bfloat16, padded, widen
 
 _GROUP = 6  # vectors of queries that share one reading of the keys
 _CHUNK = 48  # values widened at a time
+_LONG = 128  # tokens. Under a causal mask, even shares of more are uneven work, and there are more pieces.
+SCRATCH_PER_KEY = _GROUP * VECTOR
 
 
 def reference(q: Tensor, k: Tensor, value: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor:
@@ -31,73 +37,58 @@ def folded(q: Tensor, k: Tensor, value: Tensor, mask: Tensor, scale: float) -> T
     return out.reshape(batch, heads, tokens, -1).transpose(1, 2).contiguous()
 
 
-def attention(
-    q: Tensor,
-    k: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    scale: float,
-    causal: bool,
-    out: Tensor | None = None,
-) -> Tensor | None:
+def attention(q: Tensor, k: Tensor, value: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor | None:
     """`reference`, or None for operands that the kernel cannot read."""
     dtype = q.dtype
     if dtype not in KINDS or not (readable(q, dtype) and readable(k, dtype) and readable(value, dtype)):
         return None
     (batch, heads, tokens, size), (_, kv_heads, length, value_size) = q.shape, value.shape
-    q_steps, k_steps, v_steps = q.stride(), k.stride(), value.stride()
     if k.shape != (batch, kv_heads, length, size) or value.shape[0] != batch:
         return None
     if 0 in (size, value_size, kv_heads, length, tokens) or heads % kv_heads:
         return None
-    if not q_steps[3] == k_steps[3] == v_steps[3] == 1 or scale <= 0:
+    if not q.stride(3) == k.stride(3) == value.stride(3) == 1 or scale <= 0:
         return None
-    mask_fields: tuple[int, ...] = (0, 0, 0, 0)
     if mask is not None:
         if mask.dtype is torch.bool:
             mask = torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, -math.inf)
         if not readable(mask, dtype) or mask.dim() != 4 or mask.shape[3] != length or mask.stride(3) != 1:
             return None
-        mask_fields = (mask.data_ptr(), *mask.expand(batch, heads, tokens, length).stride()[:3])
+        if any(own not in (1, wanted) for own, wanted in zip(mask.shape, (batch, heads, tokens))):
+            return None
 
-    if out is None:
-        out = q.new_empty((batch, tokens, heads, value_size))
-    elif not dense(out, dtype) or out.shape != (batch, tokens, heads, value_size):
-        return None
-    widest = max(size, value_size)
-    small, large = padded(widest), padded(length)
-    share = SQUARE + _CHUNK * (4 * widest + VECTOR) + 64 + _GROUP * (VECTOR + 2 * small + large)
-    share += -share % 64
-    parts = torch.get_num_threads()
+    out, widest = q.new_empty((batch, tokens, heads, value_size)), max(size, value_size)
+    fixed = SQUARE + _CHUNK * (4 * widest + VECTOR) + _GROUP * (VECTOR + 2 * padded.py_func(widest) + 3 * SQUARE)
     _attend(
-        parts, parts, KINDS[dtype], batch, kv_heads, heads // kv_heads, tokens, length, size, value_size,
-        q.data_ptr(), *q_steps[:3], k.data_ptr(), *k_steps[:3], value.data_ptr(), *v_steps[:3], *mask_fields,
-        causal, scale, out.data_ptr(), scratch(parts * share), share, small, large,
+        torch.get_num_threads() * (1 + tokens // _LONG * 2), fixed + length * SCRATCH_PER_KEY,
+        out, Described(q), Described(k), Described(value), None if mask is None else Described(mask),
+        KINDS[dtype], batch, kv_heads, heads // kv_heads, size, value_size, causal, scale,
     )  # fmt: skip
     return out
 
 
 @Kernel
 def _attend(
-    part: int, parts: int, kind: int, batch: int, kv_heads: int, groups: int, tokens: int, length: int,
-    size: int, value_size: int,
-    q: int, q_batch: int, q_head: int, q_token: int,
-    k: int, k_batch: int, k_head: int, k_token: int,
-    value: int, v_batch: int, v_head: int, v_token: int,
-    mask: int, mask_batch: int, mask_head: int, mask_token: int,
-    causal: int, scale: float, out: int, space: int, share: int, small: int, large: int,
+    piece: int, pieces: int, scratch: int, out: int, q_at: int, k_at: int, value_at: int, mask_at: int,
+    kind: int, batch: int, kv_heads: int, groups: int, size: int, value_size: int, causal: int, scale: float,
 ) -> None:  # fmt: skip
     """Lane i of a key head is token i // groups, in the (i % groups)th query head that shares it."""
-    unit = v.size_of(kind)
-    square = space + part * share
-    totals = square + SQUARE
+    q, q_batch, q_head, q_token, tokens = unpack_descriptor(q_at)
+    k, k_batch, k_head, k_token, length = unpack_descriptor(k_at)
+    value, v_batch, v_head, v_token, _ = unpack_descriptor(value_at)
+    mask, mask_batch, mask_head, mask_token, _ = unpack_descriptor(mask_at if mask_at else q_at)
+    unit, small, large = v.size_of(kind), padded(max(size, value_size)), padded(length)
+    totals = scratch + SQUARE
     queries = totals + _GROUP * VECTOR
     sums = queries + _GROUP * small
     scores = sums + _GROUP * small
     spare = scores + _GROUP * large
+    # With bfloat16 dot products, a pair of numbers is moved as if it were one float32.
+    paired = v.BFLOAT16_DOTS and kind == v.BFLOAT16 and size % 2 == 0
+    q_kind, depth = (as_int(v.FLOAT32), size // 2) if paired else (kind, size)
     lanes = tokens * groups
     per_head = (lanes + LANES - 1) // LANES
-    at, last = batch * kv_heads * per_head * part // parts, batch * kv_heads * per_head * (part + 1) // parts
+    at, last = batch * kv_heads * per_head * piece // pieces, batch * kv_heads * per_head * (piece + 1) // pieces
 
     while at < last:
         row, head, first = at // per_head // kv_heads, at // per_head % kv_heads, at % per_head * LANES
@@ -106,33 +97,34 @@ def _attend(
         seen = min(length, (end - 1) // groups + 1) if causal else length
         at += vectors
 
-        head_q = q + (row * q_batch + head * groups * q_head) * unit
+        head_q = q + row * q_batch + head * groups * q_head
         for j in range(vectors):
-            for d in range(0, size, LANES):
-                source, to = head_q + d * unit, queries + j * small + d * VECTOR
-                _gather(to, source, kind, size - d, first + j * LANES, end, groups, q_token, q_head)
+            for d in range(0, depth, LANES):
+                source, to = head_q + d * v.size_of(q_kind), queries + j * small + d * VECTOR
+                _gather(to, source, q_kind, depth - d, first + j * LANES, end, groups, q_token, q_head)
                 v.transpose(to)
 
-        keys = k + (row * k_batch + head * k_head) * unit
-        _score(scores, large, keys, k_token * unit, kind, seen, size, queries, small, vectors, spare)
+        keys = k + row * k_batch + head * k_head
+        _score(scores, large, keys, k_token, q_kind, paired, seen, depth, queries, small, vectors, spare)
 
-        head_mask = mask + (row * mask_batch + head * groups * mask_head) * unit
+        head_mask = mask + row * mask_batch + head * groups * mask_head
         for j in range(vectors):
             own, lane = scores + j * large, first + j * LANES
             if causal:
                 for i in range(LANES):
                     for t in range((lane + i) // groups + 1, seen):
                         v.poke(own + t * VECTOR + 4 * i, -math.inf)
-            for t in range(0, seen if mask else 0, LANES):
-                if _gather(square, head_mask + t * unit, kind, seen - t, lane, end, groups, mask_token, mask_head):
-                    v.transpose(square)
+            clear = _clear_keys(head_mask, unit, seen, lane, end, groups, mask_token, mask_head) if mask_at else seen
+            for t in range(clear, seen, LANES):
+                if _gather(scratch, head_mask + t * unit, kind, seen - t, lane, end, groups, mask_token, mask_head):
+                    v.transpose(scratch)
                     for i in range(min(LANES, seen - t)):
                         place = own + (t + i) * VECTOR
-                        v.store(place, v.load(place) + v.load(square + i * VECTOR) / v.splat(scale))
+                        v.store(place, v.load(place) + v.load(scratch + i * VECTOR) / v.splat(scale))
             v.store(totals + j * VECTOR, _exponentiate(own, seen, scale))
 
-        values = value + (row * v_batch + head * v_head) * unit
-        _mix(sums, small, values, v_token * unit, kind, seen, value_size, scores, large, vectors, spare)
+        values = value + row * v_batch + head * v_head
+        _mix(sums, small, values, v_token, kind, seen, value_size, scores, large, vectors, spare)
 
         for j in range(vectors):
             for d in range(0, value_size, LANES):
@@ -154,39 +146,56 @@ def _gather(
     """Read one vector for each of the lanes from `lane` on. Returns whether any number was not zero."""
     found = False
     member = lane % groups
-    source += lane // groups * token * v.size_of(kind)
+    source += lane // groups * token
     for i in range(LANES):
-        x = v.read(source + member * head * v.size_of(kind), kind, count) if lane + i < end else v.splat(0)
+        x = v.read(source + member * head, kind, count) if lane + i < end else v.splat(0)
         v.store(square + i * VECTOR, x)
         found |= v.any_nonzero(x)
         member += 1
         if member == groups:
-            member, source = 0, source + token * v.size_of(kind)
+            member, source = 0, source + token
     return found
 
 
 @inner
+def _clear_keys(mask: int, unit: int, seen: int, lane: int, end: int, groups: int, token: int, head: int) -> int:
+    """A number of leading keys that the mask hides from none of these lanes. That is most of a long context."""
+    clear = 0 if head else seen * unit // VECTOR * VECTOR
+    for query in range(lane // groups, (min(end, lane + LANES) - 1) // groups + 1):
+        for at in range(0, clear, VECTOR):
+            if v.any_nonzero(v.load(mask + query * token + at)):
+                clear = at
+                break
+    return clear // unit
+
+
+@inner
 def _score(
-    scores: int, large: int, keys: int, step: int, kind: int, seen: int, size: int,
+    scores: int, large: int, keys: int, step: int, kind: int, paired: bool, seen: int, depth: int,
     queries: int, small: int, vectors: int, spare: int,
 ) -> None:  # fmt: skip
     for t in range(0, seen, PANEL):
         source, source_step = keys + t * step, step
-        ahead, half = source + 2 * PANEL * step, PANEL // 2 * step
+        ahead, half = source + 4 * PANEL * step, PANEL // 2 * step
         if kind != v.FLOAT32 or t + PANEL > seen:
-            source_step = (size + LANES - 1) // LANES * VECTOR
-            widen(spare, source_step, source, step, kind, min(PANEL, seen - t), size)
+            source_step = (depth + LANES - 1) // LANES * VECTOR
+            widen(spare, source_step, source, step, kind, min(PANEL, seen - t), depth)
             source = spare
         to = scores + t * VECTOR
-        multiply(source, source_step, 4, size, queries, small, vectors, to, large, 0, ahead, half, half)
+        if v.BFLOAT16_DOTS and paired:
+            multiply_bfloat16(source, source_step, 4, depth, queries, small, vectors, to, large, 0, ahead, half, half)
+        else:
+            multiply(source, source_step, 4, depth, queries, small, vectors, to, large, 0, ahead, half, half)
 
 
 @inner
 def _exponentiate(scores: int, seen: int, scale: float) -> v.Vector:
     """Softmax in each lane, all but the division. Returns the divisor."""
-    top = v.splat(-3.0e38)  # finite, so that a query that sees nothing gets zeros, as in torch
-    for t in range(seen):
+    top = other = v.splat(-3.0e38)  # finite, so that a query that sees nothing gets zeros, as in torch
+    for t in range(0, seen, 2):
         top = v.larger(v.load(scores + t * VECTOR), top)
+        other = v.larger(v.load(scores + min(t + 1, seen - 1) * VECTOR), other)
+    top = v.larger(other, top)
     total = v.splat(1e-30)
     for t in range(seen):
         weight = v.exp((v.load(scores + t * VECTOR) - top) * v.splat(scale))

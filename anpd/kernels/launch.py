@@ -1,7 +1,10 @@
-"""Run a compiled kernel on torch's own threads.
+"""Run compiled kernels on torch's own threads, one at a time or a whole list without returning to Python.
 
 A second pool, such as numba's, would spin against torch's for the same cores. Borrowing torch's also
 makes kernels follow `torch.set_num_threads`, and as safe under threads and `fork` as torch is.
+
+A job is one call of a kernel, cut into pieces. Threads claim pieces in order, and wait until enough earlier
+pieces are done. They never wait for each other as such, so one thread can finish alone if torch gives no more.
 """
 
 import contextlib
@@ -11,10 +14,10 @@ import inspect
 import struct
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import FunctionType
-from typing import Any
+from typing import Any, Protocol
 
 import numba
 import numpy as np
@@ -22,42 +25,60 @@ import torch
 from llvmlite import ir
 from numba.core import types
 from numba.extending import intrinsic
+from numpy.typing import NDArray
+from torch import Tensor
 
 from anpd import jit
 from anpd.kernels import simd as v
 
-KINDS = {torch.float32: v.FLOAT32, torch.bfloat16: v.BFLOAT16}
-if v.HAS_FLOAT16:
-    KINDS[torch.float16] = v.FLOAT16
+KINDS = {torch.float32: v.FLOAT32, torch.bfloat16: v.BFLOAT16} | ({torch.float16: v.FLOAT16} if v.HAS_FLOAT16 else {})
+PLAIN = (Tensor, torch.nn.Parameter)
 
-PLAIN = (torch.Tensor, torch.nn.Parameter)
+# A job is its kernel's address, its number of pieces, the pieces that must be done first, and its fields.
+_JOB = struct.Struct("3q200s")
+# What threads share. Each counter has a cache line of its own.
+_TEAM = struct.Struct("5q88xq120xq")
+_JOBS, _COUNT, _SCRATCH, _SHARE, _YIELD, _CLAIMED, _DONE = 0, 8, 16, 24, 32, 128, 256
+_JOB_SIZE, _SPINS = _JOB.size, 200  # A waiting thread gives its core away after so many spins.
+
+
+class Recorder(Protocol):
+    """Is told what kernels do, so that it can have them do it again."""
+
+    def descriptor(self, tensor: Tensor) -> NDArray[np.int64]: ...
+
+    def launched(self, job: "Job") -> None: ...
 
 
 class _Local(threading.local):
-    recorder: Any = None  # is told what kernels read and launch, so that it can launch them again
-    space: Any = None
-    size = address = -1
+    recorder: Any = None
+    scratch = np.empty(0, np.uint8)
+    scratch_address = 0
+
+    def __init__(self) -> None:
+        self.team = ctypes.create_string_buffer(_TEAM.size)
 
 
 local = _Local()
 
 
-def _find_parallel_for() -> Any:
-    name = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}.get(sys.platform, "libtorch_cpu.so")
+def _find(library: str | None, name: str) -> Any:
     try:
-        function = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / name)).torch_parallel_for
+        return getattr(ctypes.CDLL(library), name)
     except (OSError, AttributeError):
         return None
-    function.argtypes = [*[ctypes.c_int64] * 3, ctypes.c_void_p, ctypes.c_char_p]
-    return function
 
 
-_parallel_for = _find_parallel_for()  # part of torch's stable C interface
-AVAILABLE = _parallel_for is not None and not numba.config.DISABLE_JIT
+_TORCH = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}.get(sys.platform, "libtorch_cpu.so")
+parallel_for = _find(str(Path(torch.__file__).parent / "lib" / _TORCH), "torch_parallel_for")  # its stable C interface
+if parallel_for is not None:
+    parallel_for.argtypes = [*[ctypes.c_int64] * 3, ctypes.c_void_p, ctypes.c_void_p]
+_yield = _find("kernel32", "SwitchToThread") if sys.platform == "win32" else _find(None, "sched_yield")
+_YIELD_ADDRESS = ctypes.cast(_yield, ctypes.c_void_p).value
 
 
 @contextlib.contextmanager
-def recorded_by(recorder: Any) -> Iterator[None]:
+def recorded_by(recorder: Recorder | None) -> Iterator[None]:
     before, local.recorder = local.recorder, recorder
     try:
         yield
@@ -65,73 +86,159 @@ def recorded_by(recorder: Any) -> Iterator[None]:
         local.recorder = before
 
 
-def readable(tensor: torch.Tensor, dtype: torch.dtype) -> bool:
+def readable(tensor: Tensor, dtype: torch.dtype) -> bool:
     """Whether a kernel may read `tensor` through its pointer. Quantised tensors are subclasses."""
-    if local.recorder is not None:
-        local.recorder.reads(tensor)
-    return type(tensor) in PLAIN and tensor.dtype is dtype and tensor.is_cpu
+    return type(tensor) in PLAIN and tensor.dtype is dtype and tensor.is_cpu and tensor.layout is torch.strided
 
 
-def dense(tensor: torch.Tensor, dtype: torch.dtype) -> bool:
-    return readable(tensor, dtype) and tensor.layout is torch.strided and tensor.is_contiguous()
+def dense(tensor: Tensor, dtype: torch.dtype) -> bool:
+    return readable(tensor, dtype) and tensor.is_contiguous()
 
 
-def scratch(size: int) -> int:
-    """The address of `size` aligned bytes, which are the calling thread's until it asks again."""
-    if local.size < size:
-        space = np.empty(size + size // 4 + 64, np.uint8)
-        local.space, local.address, local.size = space, (space.ctypes.data + 63) & -64, len(space) - 64
-    return local.address
+def describe(tensor: Tensor) -> list[int]:
+    """A tensor of four dimensions as (address, three strides in bytes, size of the third dimension)."""
+    shape, size = tensor.shape, tensor.element_size()
+    strides = [stride * size * (count > 1) for stride, count in zip(tensor.stride()[:3], shape)]
+    return [tensor.data_ptr(), *strides, shape[2]]
 
 
-def _unpacker(layout: str) -> Any:
-    """A compiled function from a job's address to the tuple of its fields."""
-    fields = numba.types.Tuple([types.int64 if code == "q" else types.float64 for code in layout])
+class Described:
+    """An operand that a kernel finds through its descriptor, so that a replay can move or lengthen it."""
 
-    @intrinsic
-    def unpack(_: Any, job: Any) -> Any:
-        def emit(context: Any, b: ir.IRBuilder, _: Any, args: list[ir.Value]) -> ir.Value:
-            return b.load(v.pointer(b, args[0], context.get_value_type(fields)), align=1)
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor, recorder = tensor, local.recorder
+        self.descriptor = np.array(describe(tensor), np.int64) if recorder is None else recorder.descriptor(tensor)
 
-        return fields(job), emit
+    def data_ptr(self) -> int:
+        return int(self.descriptor.ctypes.data)
 
-    return unpack
+
+@jit.inner
+def unpack_descriptor(address: int) -> tuple[int, int, int, int, int]:
+    peek = v.peek_integer
+    return peek(address), peek(address + 8), peek(address + 16), peek(address + 24), peek(address + 32)
+
+
+class Job:
+    """One call of a kernel. It writes to its first operand alone."""
+
+    __slots__ = ("address", "fields", "operands", "pieces", "scratch")
+
+    def __init__(self, address: int, pieces: int, scratch: int, fields: bytes, operands: Sequence[Any]) -> None:
+        self.address, self.pieces, self.scratch, self.fields, self.operands = address, pieces, scratch, fields, operands
+
+    def encode(self, after: int) -> bytes:
+        """It starts when `after` pieces of its list are done."""
+        return _JOB.pack(self.address, self.pieces, after, self.fields)
+
+
+def run(jobs: bytes, threads: int, scratch: int) -> None:
+    """Run encoded jobs on up to `threads` threads, each with `scratch` bytes of its own."""
+    share = scratch + -scratch % 128
+    if len(local.scratch) < threads * share + 64:
+        local.scratch = np.empty(threads * share * 5 // 4 + 64, np.uint8)
+        local.scratch_address = local.scratch.ctypes.data + 63 & -64
+    address = ctypes.cast(jobs, ctypes.c_void_p).value  # type: ignore[arg-type]
+    _TEAM.pack_into(local.team, 0, address, len(jobs) // _JOB_SIZE, local.scratch_address, share, _YIELD_ADDRESS, 0, 0)
+    if parallel_for(0, threads, 1, _worker().address, local.team):
+        raise RuntimeError("torch could not start its threads. Set ANPD_KERNELS=torch to do without.")
 
 
 class Kernel:
-    """Decorates `body(part, ...)`, which takes ints and floats. Calling it runs parts 0 to `parts` - 1."""
+    """Decorates `body(piece, pieces, scratch, ...)`, whose other parameters are ints and floats.
+
+    Call it with the number of pieces, the bytes of scratch that a piece needs, and those parameters.
+    A tensor or a `Described` stands for its address, and None for 0.
+    """
 
     def __init__(self, body: Callable[..., None]) -> None:
         self._body = body
-        fields = list(inspect.signature(body).parameters.values())[1:]
+        fields = list(inspect.signature(body).parameters.values())[3:]
         self._layout = "".join("d" if field.annotation is float else "q" for field in fields)
         self._pack = struct.Struct(self._layout).pack
-        self._compiled: Any = None
-        self._lock = threading.Lock()
 
-    def __call__(self, parts: int, *fields: float) -> None:
-        if self._compiled is None:
-            self._compile()
-        job = 0, parts, 1, self._compiled.address, self._pack(*fields)
+    def __call__(self, pieces: int, scratch: int, *operands: Any) -> None:
+        fields = [x if isinstance(x, (int, float)) else 0 if x is None else x.data_ptr() for x in operands]
+        job = Job(self._compiled.address, pieces, scratch, self._pack(*fields), operands)
         if local.recorder is not None:
-            local.recorder.launches(functools.partial(_parallel_for, *job), local.space)
-        if _parallel_for(*job):
-            raise RuntimeError("torch could not start its threads. Set ANPD_KERNELS=torch to do without.")
+            local.recorder.launched(job)
+        run(job.encode(0), min(pieces, torch.get_num_threads()), scratch)
 
-    def _compile(self) -> None:
+    @functools.cached_property
+    def _compiled(self) -> Any:
         # numba cannot cache a closure over compiled functions, so they go in as globals.
         names = {"body": jit.inner(self._body), "unpack": _unpacker(self._layout), "__name__": __name__}
-        worker = FunctionType(_worker.__code__, names)
-        worker.__qualname__ = self._body.__name__
-        with self._lock:
-            if self._compiled is None:
-                self._compiled = jit.callback(worker, types.void(types.int64, types.int64, types.int64))
+        piece = FunctionType(_piece.__code__, names)
+        piece.__qualname__ = self._body.__name__
+        return jit.callback(piece, types.void(*[types.int64] * 4))
 
 
 body: Any = None
 unpack: Any = None
 
 
-def _worker(begin: int, end: int, job: int) -> None:
-    for part in range(begin, end):
-        body(part, *unpack(job))
+def _piece(piece: int, pieces: int, scratch: int, fields: int) -> None:
+    body(piece, pieces, scratch, *unpack(fields))
+
+
+def _unpacker(layout: str) -> Any:
+    """A compiled function from the address of a job's fields to the tuple of them."""
+    fields = numba.types.Tuple([types.int64 if code == "q" else types.float64 for code in layout])
+
+    @intrinsic
+    def unpack(_: Any, address: Any) -> Any:
+        def emit(context: Any, b: v.Builder, _: Any, args: list[v.Value]) -> v.Value:
+            return b.load(v.pointer(b, args[0], context.get_value_type(fields)), align=1)
+
+        return fields(address), emit
+
+    return unpack
+
+
+@v.instruction(v.integer(v.integer))
+def _increment(b: v.Builder, counter: v.Value) -> v.Value:
+    """Returns the count before."""
+    return b.atomic_rmw("add", v.pointer(b, counter, v.I64), v.I64(1), "acq_rel")
+
+
+@v.instruction(v.integer(v.integer))
+def _watch(b: v.Builder, counter: v.Value) -> v.Value:
+    return b.load_atomic(v.pointer(b, counter, v.I64), "acquire", 8)
+
+
+@v.instruction(types.void())
+def _pause(b: v.Builder) -> None:
+    if "+avx2" in v.FEATURES:
+        v.llvm(b, "x86.sse2.pause", ir.VoidType())
+
+
+@v.instruction(types.void(*[v.integer] * 5))
+def _call(b: v.Builder, function: v.Value, *args: v.Value) -> None:
+    b.call(v.pointer(b, function, ir.FunctionType(ir.VoidType(), [v.I64] * 4)), args)
+
+
+def _work(thread: int, _: int, team: int) -> None:
+    job = v.peek_integer(team + _JOBS)
+    end = job + v.peek_integer(team + _COUNT) * _JOB_SIZE
+    scratch = v.peek_integer(team + _SCRATCH) + thread * v.peek_integer(team + _SHARE)
+    first = 0  # the number of `job`'s first piece, counted over the whole list
+    while True:
+        claimed = _increment(team + _CLAIMED)
+        while job < end and claimed >= first + v.peek_integer(job + 8):
+            first += v.peek_integer(job + 8)
+            job += _JOB_SIZE
+        if job == end:
+            return
+        spins = 0
+        while _watch(team + _DONE) < v.peek_integer(job + 16):
+            spins += 1
+            _pause()
+            if spins > _SPINS:
+                _call(v.peek_integer(team + _YIELD), 0, 0, 0, 0)
+        _call(v.peek_integer(job), claimed - first, v.peek_integer(job + 8), scratch, job + 24)
+        _increment(team + _DONE)
+
+
+@functools.cache
+def _worker() -> Any:
+    return jit.callback(_work, types.void(*[types.int64] * 3))

@@ -5,7 +5,9 @@ Each returns None for operands that it cannot read.
 
 import math
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from anpd.kernels import simd as v
@@ -15,33 +17,58 @@ from anpd.kernels.simd import LANES
 _WORK_PER_THREAD = 1 << 15  # numbers
 
 
-def _parts(work: int) -> int:
+def _pieces(work: int) -> int:
     return 1 if work < _WORK_PER_THREAD else torch.get_num_threads()
 
 
-def rms_norm_reference(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    return weight * torch.nn.functional.rms_norm(x.float(), weight.shape, eps=epsilon).to(x.dtype)
+def add(x: Tensor, y: Tensor, out: Tensor) -> Tensor | None:
+    """`torch.add` on tensors of one shape, bit for bit, so that a replay need not leave compiled code for it."""
+    dtype = out.dtype
+    if not (dtype in KINDS and all(dense(part, dtype) and part.shape == out.shape for part in (x, y, out))):
+        return None
+    _add(_pieces(out.numel()), 0, out, x, y, KINDS[dtype], out.numel())
+    return out
 
 
-def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor | None:
+@Kernel
+def _add(piece: int, pieces: int, _: int, out: int, x: int, y: int, kind: int, count: int) -> None:
+    size, vectors = v.size_of(kind), (count + LANES - 1) // LANES
+    for k in range(vectors * piece // pieces * LANES, vectors * (piece + 1) // pieces * LANES, LANES):
+        total = v.read(x + k * size, kind, count - k) + v.read(y + k * size, kind, count - k)
+        v.write(out + k * size, kind, count - k, total)
+
+
+# Families scale a normalised row in three ways, which round differently.
+ROUND_THEN_SCALE, SCALE_THEN_ROUND, SCALE_BY_ONE_MORE = NORM_STYLES = range(3)
+
+
+def rms_norm_reference(x: Tensor, weight: Tensor, epsilon: float, style: int = ROUND_THEN_SCALE) -> Tensor:
+    exact = x.float()
+    normal = exact * torch.rsqrt(exact.pow(2).mean(-1, keepdim=True) + epsilon)
+    if style == ROUND_THEN_SCALE:
+        return weight * normal.to(x.dtype)
+    return (normal * (weight.float() if style == SCALE_THEN_ROUND else 1.0 + weight.float())).to(x.dtype)
+
+
+def rms_norm(x: Tensor, weight: Tensor, epsilon: float, style: int = ROUND_THEN_SCALE) -> Tensor | None:
     dtype, x = x.dtype, x.contiguous()
     if not (dtype in KINDS and dense(x, dtype) and dense(weight, dtype)):
         return None
     work, width = x.numel(), weight.numel()
     if not work or weight.shape != x.shape[-1:]:
         return None
-    out, parts = torch.empty_like(x), _parts(work)
-    pointers = x.data_ptr(), weight.data_ptr(), out.data_ptr()
-    _rms_norm(parts, parts, KINDS[dtype], *pointers, work // width, width, epsilon)
+    out = torch.empty_like(x)
+    _rms_norm(_pieces(work), 0, out, x, weight, KINDS[dtype], work // width, width, style, epsilon)
     return out
 
 
 @Kernel
 def _rms_norm(
-    part: int, parts: int, kind: int, x: int, weight: int, out: int, rows: int, width: int, epsilon: float
-) -> None:
-    size = v.size_of(kind)
-    for row in range(rows * part // parts, rows * (part + 1) // parts):
+    piece: int, pieces: int, _: int, out: int, x: int, weight: int,
+    kind: int, rows: int, width: int, style: int, epsilon: float,
+) -> None:  # fmt: skip
+    size, more = v.size_of(kind), v.splat(style == SCALE_BY_ONE_MORE)
+    for row in range(rows * piece // pieces, rows * (piece + 1) // pieces):
         start = row * width * size
         squares = v.splat(0)
         for k in range(0, width, LANES):
@@ -49,14 +76,17 @@ def _rms_norm(
             squares = v.fma(value, value, squares)
         factor = v.splat(1 / math.sqrt(v.total(squares) / width + epsilon))
         for k in range(0, width, LANES):
-            value = v.rounded(v.read(x + start + k * size, kind, width - k) * factor, kind)
-            v.write(out + start + k * size, kind, width - k, value * v.read(weight + k * size, kind, width - k))
+            value = v.read(x + start + k * size, kind, width - k) * factor
+            if style == ROUND_THEN_SCALE:
+                value = v.rounded(value, kind)
+            value = value * (v.read(weight + k * size, kind, width - k) + more)
+            v.write(out + start + k * size, kind, width - k, value)
 
 
 def rotate_reference(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Rotary positions: `x` is [batch, heads, tokens, size], the others [batch or 1, tokens, size]."""
-    low, high = x.chunk(2, dim=-1)
-    return x * cos[:, None] + torch.cat((-high, low), dim=-1) * sin[:, None]
+    half = x.shape[-1] // 2
+    return x * cos.unsqueeze(1) + torch.cat((-x[..., half:], x[..., :half]), dim=-1) * sin.unsqueeze(1)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor | None:
@@ -66,21 +96,21 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor | None:
     (batch, heads, tokens, size), steps, shape = x.shape, x.stride(), cos.shape
     if steps[3] != 1 or size % 2 or shape != sin.shape or shape not in ((1, tokens, size), (batch, tokens, size)):
         return None
-    out, parts = x.new_empty((batch, heads, tokens, size)), _parts(batch * heads * tokens * size)
+    out = x.new_empty((batch, heads, tokens, size))
     _rotate(
-        parts, parts, KINDS[dtype], x.data_ptr(), *steps[:3], cos.data_ptr(), sin.data_ptr(),
-        tokens * size * (shape[0] > 1), out.data_ptr(), batch, heads, tokens, size,
+        _pieces(4 * out.numel()), 0, out, x, *steps[:3], cos, sin, tokens * size * (shape[0] > 1),
+        KINDS[dtype], batch, heads, tokens, size,
     )  # fmt: skip
     return out
 
 
 @Kernel
 def _rotate(
-    part: int, parts: int, kind: int, x: int, x_batch: int, x_head: int, x_token: int, cos: int, sin: int,
-    angle_batch: int, out: int, batch: int, heads: int, tokens: int, size: int,
+    piece: int, pieces: int, _: int, out: int, x: int, x_batch: int, x_head: int, x_token: int, cos: int, sin: int,
+    angle_batch: int, kind: int, batch: int, heads: int, tokens: int, size: int,
 ) -> None:  # fmt: skip
     unit, half = v.size_of(kind), size // 2
-    for at in range(batch * heads * part // parts, batch * heads * (part + 1) // parts):
+    for at in range(batch * heads * piece // pieces, batch * heads * (piece + 1) // pieces):
         row, head = divmod(at, heads)
         for token in range(tokens):
             source = x + (row * x_batch + head * x_head + token * x_token) * unit
@@ -104,26 +134,26 @@ def top_reference(logits: Tensor, count: int, temperature: float) -> tuple[Tenso
     return torch.cat((best, torch.where(ids == best, ids[..., :1], ids)[..., 1:]), dim=-1), top
 
 
-def top(logits: Tensor, count: int, temperature: float) -> tuple[Tensor, Tensor] | None:
+def top(logits: Tensor, count: int, temperature: float) -> tuple[NDArray[np.int64], NDArray[np.float32]] | None:
     dtype = logits.dtype
     if not (dtype in KINDS and dense(logits, dtype) and logits.dim() and 0 < count <= logits.shape[-1]):
         return None
-    ids = logits.new_zeros((*logits.shape[:-1], count), dtype=torch.int64)
-    chances, parts = torch.empty_like(ids, dtype=torch.float32), _parts(logits.numel())
+    shape = *logits.shape[:-1], count
+    ids, chances = np.zeros(shape, np.int64), np.empty(shape, np.float32)
     _top(
-        parts, parts, KINDS[dtype], logits.data_ptr(), ids.numel() // count, logits.shape[-1], count,
-        1 / temperature, ids.data_ptr(), chances.data_ptr(),
+        _pieces(logits.numel()), 0, ids.ctypes.data, chances.ctypes.data, logits,
+        KINDS[dtype], ids.size // count, logits.shape[-1], count, 1 / temperature,
     )  # fmt: skip
-    return None if math.isnan(chances.numpy().sum()) else (ids, chances)
+    return None if math.isnan(chances.sum()) else (ids, chances)
 
 
 @Kernel
 def _top(
-    part: int, parts: int, kind: int, logits: int, rows: int, width: int, count: int, sharpness: float,
-    all_ids: int, all_chances: int,
+    piece: int, pieces: int, _: int, all_ids: int, all_chances: int, logits: int,
+    kind: int, rows: int, width: int, count: int, sharpness: float,
 ) -> None:  # fmt: skip
     unit = v.size_of(kind)
-    for row in range(rows * part // parts, rows * (part + 1) // parts):
+    for row in range(rows * piece // pieces, rows * (piece + 1) // pieces):
         source, ids, kept = (
             logits + row * width * unit,
             all_ids + 8 * row * count,

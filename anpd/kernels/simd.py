@@ -1,6 +1,6 @@
 """A SIMD vector of float32 for numba, and raw memory access.
 
-Only generic LLVM operations appear here, so LLVM emits nothing that the processor lacks.
+An instruction that only some processors have is used behind a flag here, and has a generic form too.
 Addresses are integers that count bytes. Nothing is bounds-checked.
 """
 
@@ -17,18 +17,20 @@ from numba.core.typing import templates
 from numba.extending import lower_builtin, models, register_model
 
 _wanted = numba.config.CPU_FEATURES
-_features = (codegen.get_host_cpu_features() if _wanted is None else _wanted).split(",")
-_arm = platform.machine().lower() in ("arm64", "aarch64")
+FEATURES = frozenset((codegen.get_host_cpu_features() if _wanted is None else _wanted).split(","))
+ARM = platform.machine().lower() in ("arm64", "aarch64")
 
-LANES = 16 if "+avx512f" in _features else 4 if _arm else 8
-REGISTERS = 32 if _arm or "+avx512f" in _features else 16
-HAS_FLOAT16 = _arm or "+f16c" in _features  # Otherwise LLVM calls a helper that numba does not link.
+LANES = 16 if "+avx512f" in FEATURES else 4 if ARM else 8
+REGISTERS = 32 if ARM or "+avx512f" in FEATURES else 16
+HAS_FLOAT16 = ARM or "+f16c" in FEATURES  # Otherwise LLVM calls a helper that numba does not link.
+HAS_BFLOAT16 = LANES == 16 and "+avx512bf16" in FEATURES
+BFLOAT16_DOTS = HAS_BFLOAT16  # whether products use `dot_bfloat16`; a test turns it on without the instruction
 VECTOR = 4 * LANES  # bytes
 FLOAT32, BFLOAT16, FLOAT16 = range(3)  # the "kind" of the numbers at an address
 
 I32, I64 = ir.IntType(32), ir.IntType(64)
 FLOATS, WORDS, SHORTS = (ir.VectorType(t, LANES) for t in (ir.FloatType(), I32, ir.IntType(16)))
-_HALVES = ir.VectorType(ir.HalfType(), LANES)
+HALVES = ir.VectorType(ir.HalfType(), LANES)
 
 Vector: TypeAlias = Any  # what compiled code holds
 Builder: TypeAlias = ir.IRBuilder
@@ -66,6 +68,13 @@ def instruction(signature: Any, name: Any = None) -> Callable[[Callable[..., Val
     return define
 
 
+def offset(b: Builder, base: Value, *terms: tuple[Value | int, Value | int]) -> Value:
+    """`base` plus each term's product."""
+    for term in terms:
+        base = b.add(base, b.mul(*(I64(factor) if isinstance(factor, int) else factor for factor in term)))
+    return base
+
+
 def pointer(b: Builder, address: Value, to: ir.Type) -> Value:
     return b.inttoptr(address, to.as_pointer())
 
@@ -75,11 +84,11 @@ def llvm(b: Builder, name: str, result: ir.Type, *args: Value) -> Value:
     return b.call(cgutils.get_or_insert_function(b.module, kind, f"llvm.{name}"), args)
 
 
-def _floats(value: float) -> Value:
+def floats(value: float) -> Value:
     return ir.Constant(FLOATS, [value] * LANES)
 
 
-def _words(value: int) -> Value:
+def words(value: int) -> Value:
     return ir.Constant(WORDS, [value] * LANES)
 
 
@@ -94,13 +103,28 @@ for _operator, _emit in {
 
 @instruction(vector(real))
 def splat(b: Builder, value: Value) -> Value:
-    first = b.insert_element(_floats(0), value, I32(0))
-    return b.shuffle_vector(first, first, _words(0))
+    first = b.insert_element(floats(0), value, I32(0))
+    return b.shuffle_vector(first, first, words(0))
 
 
 @instruction(vector(vector, vector, vector))
 def fma(b: Builder, x: Value, y: Value, z: Value) -> Value:
     return llvm(b, f"fmuladd.v{LANES}f32", FLOATS, x, y, z)
+
+
+def half_of(b: Builder, pairs: Value, half: int) -> Value:
+    """The first or second of the two bfloat16 numbers in each lane, as float32."""
+    bits = b.bitcast(pairs, WORDS)
+    return b.bitcast(b.and_(bits, words(-(1 << 16))) if half else b.shl(bits, words(16)), FLOATS)
+
+
+def dot_bfloat16(b: Builder, x: Value, y: Value, sums: Value) -> Value:
+    """`vdpbf16ps`: add to each lane of `sums` the two products of that lane's bfloat16 pairs."""
+    if HAS_BFLOAT16:
+        return llvm(b, "x86.avx512bf16.dpbf16ps.512", FLOATS, sums, b.bitcast(x, WORDS), b.bitcast(y, WORDS))
+    for half in (1, 0):
+        sums = fma(b, half_of(b, x, half), half_of(b, y, half), sums)
+    return sums
 
 
 @instruction(vector(vector, vector))
@@ -121,7 +145,7 @@ def any_above(b: Builder, x: Value, y: Value) -> Value:
 
 @instruction(types.boolean(vector))
 def any_nonzero(b: Builder, x: Value) -> Value:
-    return _any(b, b.fcmp_unordered("!=", x, _floats(0)))
+    return _any(b, b.fcmp_unordered("!=", x, floats(0)))
 
 
 @instruction(real(vector, integer))
@@ -137,18 +161,18 @@ def total(b: Builder, x: Value) -> Value:
 @instruction(vector(vector))
 def exp(b: Builder, x: Value) -> Value:
     """e^x as 2^n e^r, with a Taylor series for the small r. Exactly 0 where it would be denormal."""
-    tiny = b.fcmp_ordered("<", x, _floats(-87))
-    x = b.select(tiny, _floats(0), b.select(b.fcmp_ordered(">", x, _floats(88)), _floats(88), x))
+    tiny = b.fcmp_ordered("<", x, floats(-87))
+    x = b.select(tiny, floats(0), b.select(b.fcmp_ordered(">", x, floats(88)), floats(88), x))
     rounder = 1.5 * 2**23  # Adding it leaves the nearest integer in the low bits.
-    shifted = fma(b, x, _floats(1 / math.log(2)), _floats(rounder))
-    n = b.fsub(shifted, _floats(rounder))
+    shifted = fma(b, x, floats(1 / math.log(2)), floats(rounder))
+    n = b.fsub(shifted, floats(rounder))
     coarse = 355 / 512  # ln 2 in two parts, the first short enough to multiply exactly
-    r = fma(b, n, _floats(coarse - math.log(2)), fma(b, n, _floats(-coarse), x))
-    series = _floats(1 / math.factorial(7))
+    r = fma(b, n, floats(coarse - math.log(2)), fma(b, n, floats(-coarse), x))
+    series = floats(1 / math.factorial(7))
     for power in reversed(range(7)):
-        series = fma(b, series, r, _floats(1 / math.factorial(power)))
-    scale = b.shl(b.add(b.bitcast(shifted, WORDS), _words(127)), _words(23))
-    return b.select(tiny, _floats(0), b.fmul(series, b.bitcast(scale, FLOATS)))
+        series = fma(b, series, r, floats(1 / math.factorial(power)))
+    scale = b.shl(b.add(b.bitcast(shifted, WORDS), words(127)), words(23))
+    return b.select(tiny, floats(0), b.fmul(series, b.bitcast(scale, FLOATS)))
 
 
 @instruction(integer(integer))
@@ -158,17 +182,17 @@ def size_of(b: Builder, kind: Value) -> Value:
 
 def _widen(b: Builder, shorts: Value, kind: int) -> Value:
     if kind == FLOAT16:
-        return b.fpext(b.bitcast(shorts, _HALVES), FLOATS)
-    return b.bitcast(b.shl(b.zext(shorts, WORDS), _words(16)), FLOATS)
+        return b.fpext(b.bitcast(shorts, HALVES), FLOATS)
+    return b.bitcast(b.shl(b.zext(shorts, WORDS), words(16)), FLOATS)
 
 
-def _narrow(b: Builder, x: Value, kind: int) -> Value:
+def narrow(b: Builder, x: Value, kind: int) -> Value:
     if kind == FLOAT16:
-        return b.bitcast(b.fptrunc(x, _HALVES), SHORTS)
+        return b.bitcast(b.fptrunc(x, HALVES), SHORTS)
     bits = b.bitcast(x, WORDS)
-    to_even = b.add(b.and_(b.lshr(bits, _words(16)), _words(1)), _words(0x7FFF))
-    nearest = b.lshr(b.add(bits, to_even), _words(16))
-    return b.trunc(b.select(b.fcmp_unordered("uno", x, x), _words(0x7FC0), nearest), SHORTS)
+    to_even = b.add(b.and_(b.lshr(bits, words(16)), words(1)), words(0x7FFF))
+    nearest = b.lshr(b.add(bits, to_even), words(16))
+    return b.trunc(b.select(b.fcmp_unordered("uno", x, x), words(0x7FC0), nearest), SHORTS)
 
 
 def for_each_kind(b: Builder, kind: Value, emit: Callable[[int], object]) -> None:
@@ -185,7 +209,7 @@ def emit_load(b: Builder, address: Value, kind: int = FLOAT32) -> Value:
 
 
 def emit_store(b: Builder, address: Value, x: Value, kind: int = FLOAT32) -> None:
-    stored = x if kind == FLOAT32 else _narrow(b, x, kind)
+    stored = x if kind == FLOAT32 else narrow(b, x, kind)
     b.store(stored, pointer(b, address, stored.type), align=2)
 
 
@@ -205,15 +229,26 @@ def copy_bytes(b: Builder, target: Value, source: Value, count: Value) -> None:
     cgutils.raw_memmove(b, pointer(b, target, byte), pointer(b, source, byte), count, 1)
 
 
+def _padded(b: Builder, address: Value, size: Value, whole: Value) -> Value:
+    """`address`, or if it has fewer than `whole` bytes, that of a copy that is filled up with zeros."""
+    spare, partial = cgutils.alloca_once(b, FLOATS), b.icmp_signed("<", size, whole)
+    with b.if_then(partial, likely=False):
+        b.store(floats(0), spare)
+        copy_bytes(b, b.ptrtoint(spare, I64), address, size)
+    return b.select(partial, b.ptrtoint(spare, I64), address)
+
+
+@instruction(vector(integer, integer))
+def read_bytes(b: Builder, address: Value, size: Value) -> Value:
+    """Up to VECTOR bytes as they are. With fewer, the rest is zero and its memory is not read."""
+    return emit_load(b, _padded(b, address, size, I64(VECTOR)))
+
+
 @instruction(vector(integer, integer, integer))
 def read(b: Builder, address: Value, kind: Value, count: Value) -> Value:
-    """Up to LANES numbers of any kind. With fewer, the other lanes are zero and their memory is not read."""
-    spare, result = cgutils.alloca_once(b, FLOATS), cgutils.alloca_once(b, FLOATS)
-    partial = b.icmp_signed("<", count, I64(LANES))
-    with b.if_then(partial, likely=False):
-        b.store(_floats(0), spare)
-        copy_bytes(b, b.ptrtoint(spare, I64), address, b.mul(count, size_of(b, kind)))
-    source = b.select(partial, b.ptrtoint(spare, I64), address)
+    """The same for up to LANES numbers of any kind, as float32."""
+    size, result = size_of(b, kind), cgutils.alloca_once(b, FLOATS)
+    source = _padded(b, address, b.mul(count, size), b.mul(I64(LANES), size))
     for_each_kind(b, kind, lambda case: b.store(emit_load(b, source, case), result))
     return b.load(result)
 
@@ -233,7 +268,7 @@ def write(b: Builder, address: Value, kind: Value, count: Value, x: Value) -> No
 def rounded(b: Builder, x: Value, kind: Value) -> Value:
     """What `x` would be after a trip through a tensor of `kind`, as between two torch operations."""
     result = cgutils.alloca_once_value(b, x)
-    for_each_kind(b, kind, lambda case: case == FLOAT32 or b.store(_widen(b, _narrow(b, x, case), case), result))
+    for_each_kind(b, kind, lambda case: case == FLOAT32 or b.store(_widen(b, narrow(b, x, case), case), result))
     return b.load(result)
 
 
@@ -281,11 +316,17 @@ def add_pairs(b: Builder, x: Value, y: Value) -> Value:
     return b.fadd(*(b.shuffle_vector(x, y, ir.Constant(WORDS, [i + odd for i in evens])) for odd in (0, 1)))
 
 
-def emit_broadcast(b: Builder, address: Value, unit: int) -> Value:
-    """The `unit` floats at `address`, repeated across a vector."""
-    kind = ir.VectorType(ir.DoubleType() if unit == 2 else ir.FloatType(), LANES // unit)
-    first = b.insert_element(kind(None), b.load(pointer(b, address, kind.element), align=4), I32(0))
-    return b.bitcast(b.shuffle_vector(first, first, ir.VectorType(I32, kind.count)(None)), FLOATS)
+@instruction(vector(vector))
+def evens_first(b: Builder, x: Value) -> Value:
+    """[x0, x2, x1, x3, x4, x6, x5, x7, ...]"""
+    return b.shuffle_vector(x, x, ir.Constant(WORDS, [i & ~3 | (0, 2, 1, 3)[i & 3] for i in range(LANES)]))
+
+
+def emit_broadcast(b: Builder, address: Value, size: int, to: ir.Type = FLOATS) -> Value:
+    """The 4 or 8 bytes at `address`, repeated across a vector of FLOATS or HALVES."""
+    kind = ir.VectorType(ir.DoubleType() if size == 8 else ir.FloatType(), VECTOR // size // (1 + (to is HALVES)))
+    first = b.insert_element(kind(None), b.load(pointer(b, address, kind.element), align=2), I32(0))
+    return b.bitcast(b.shuffle_vector(first, first, ir.VectorType(I32, kind.count)(None)), to)
 
 
 @instruction(types.void(integer))
@@ -294,14 +335,30 @@ def prefetch(b: Builder, address: Value) -> None:
     llvm(b, "prefetch.p0", ir.VoidType(), pointer(b, address, I32), I32(0), I32(3), I32(1))
 
 
-def fence(b: Builder) -> None:
-    """Emits nothing, but keeps LLVM from holding a load in a register across it, when none is to spare."""
-    b.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
-
-
 @instruction(real(integer))
 def peek(b: Builder, address: Value) -> Value:
     return b.load(pointer(b, address, ir.FloatType()))
+
+
+@instruction(real(integer, integer))
+def peek_as(b: Builder, address: Value, kind: Value) -> Value:
+    """One number of any kind."""
+    result = cgutils.alloca_once(b, ir.FloatType())
+
+    def load_one(case: int) -> None:
+        if case == FLOAT32:
+            b.store(peek(b, address), result)
+        else:
+            shorts = b.insert_element(SHORTS(None), b.load(pointer(b, address, SHORTS.element)), I32(0))
+            b.store(b.extract_element(_widen(b, shorts, case), I32(0)), result)
+
+    for_each_kind(b, kind, load_one)
+    return b.load(result)
+
+
+@instruction(real(integer))
+def peek_byte(b: Builder, address: Value) -> Value:
+    return b.sitofp(b.load(pointer(b, address, ir.IntType(8))), ir.FloatType())
 
 
 @instruction(types.void(integer, real))
@@ -317,3 +374,8 @@ def peek_integer(b: Builder, address: Value) -> Value:
 @instruction(types.void(integer, integer))
 def poke_integer(b: Builder, address: Value, value: Value) -> None:
     b.store(value, pointer(b, address, I64))
+
+
+def fence(b: Builder) -> None:
+    """Emits nothing, but keeps LLVM from holding a load in a register across it, when none is to spare."""
+    b.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)

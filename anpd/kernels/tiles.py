@@ -6,30 +6,61 @@ depend on which other tokens share the pass.
 "Packed" numbers are laid out [vector][position][lane], with a stride in bytes between vectors.
 """
 
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
 from llvmlite import ir
 from numba.core import cgutils, types
 
 from anpd.jit import inner
 from anpd.kernels import simd as v
-from anpd.kernels.simd import I64, LANES, VECTOR, Builder, Value
+from anpd.kernels.simd import I64, LANES, VECTOR, Builder, Value, offset
 
-PANEL = 12  # weight rows in flight
+PANEL = 8  # weight rows in flight
 TOKENS = LANES // 2  # in one vector of a matrix product: fewer cost the same
+STEP = 16  # bytes of each row that one step of a matrix product takes
 SQUARE = LANES * VECTOR  # bytes
+_MOST = 3  # vectors of tokens in flight
+
+Load = Callable[[Builder, Value], Value]
 
 
-def offset(b: Builder, base: Value, *terms: tuple[Value, Value]) -> Value:
-    for count, step in terms:
-        base = b.add(base, b.mul(count, step))
-    return base
+class _Form(NamedTuple):
+    """One step along a row: the weights that meet each of the step's packed vectors, and how they multiply."""
+
+    loads: Sequence[Load]
+    multiply_add: Callable[..., Value] = v.fma
 
 
-def _tile(b: Builder, unit: int, rows: int, vectors: int, args: list[Value], ahead: Value) -> None:
+def _repeated(size: int, at: int = 0) -> Load:
+    return lambda b, row: v.emit_broadcast(b, b.add(row, I64(at)), size)
+
+
+def _from_bfloat16(at: int, half: int) -> Load:
+    return lambda b, row: v.half_of(b, _repeated(8, at)(b, row), half)
+
+
+def _from_float16(at: int) -> Load:
+    return lambda b, row: b.fpext(v.emit_broadcast(b, b.add(row, I64(at)), 4, v.HALVES), v.FLOATS)
+
+
+# In a matrix product each token has two lanes, which are added at the end. That halves the loads for each
+# multiplication, and the number of tokens that a pass is rounded up to.
+_EIGHT_BYTES = [_repeated(8, 0), _repeated(8, 8)]
+_PRODUCTS = {
+    v.FLOAT32: _Form(_EIGHT_BYTES),
+    v.BFLOAT16: _Form(_EIGHT_BYTES, v.dot_bfloat16)
+    if v.BFLOAT16_DOTS
+    else _Form([_from_bfloat16(at, half) for at in (0, 8) for half in (0, 1)]),
+    v.FLOAT16: _Form([_from_float16(at) for at in (0, 4, 8, 12)]),
+}
+
+
+def _tile(b: Builder, form: _Form, rows: int, vectors: int, args: list[Value]) -> None:
     """`rows` x `vectors` sums, held in registers over the whole depth."""
-    w, row_step, depth_step, depth, x, x_stride, sums, sums_stride, resume, pace, apart = args
-
+    w, row_step, depth_step, depth, x, x_stride, sums, sums_stride, resume, ahead, pace, apart = args
     grid = [(row, j) for row in range(rows) for j in range(vectors)]
-    places = {(row, j): offset(b, sums, (I64(j), sums_stride), (I64(row), I64(VECTOR))) for row, j in grid}
+    places = {(row, j): offset(b, sums, (j, sums_stride), (row, VECTOR)) for row, j in grid}
     held = {key: cgutils.alloca_once_value(b, ir.Constant(v.FLOATS, None)) for key in grid}
     with b.if_then(b.icmp_signed("!=", resume, I64(0))):
         for key in grid:
@@ -38,65 +69,67 @@ def _tile(b: Builder, unit: int, rows: int, vectors: int, args: list[Value], ahe
         k = loop.index
         v.prefetch(b, offset(b, ahead, (k, pace)))
         v.prefetch(b, offset(b, b.add(ahead, apart), (k, pace)))
-        lanes = [v.emit_load(b, offset(b, x, (I64(j), x_stride), (k, I64(VECTOR)))) for j in range(vectors)]
-        for row in range(rows):
-            weight = v.emit_broadcast(b, offset(b, w, (I64(row), row_step), (k, depth_step)), unit)
-            for j in range(vectors):
-                b.store(v.fma(b, weight, lanes[j], b.load(held[row, j])), held[row, j])
+        for index, load in enumerate(form.loads):
+            at = offset(b, x, (k, len(form.loads) * VECTOR), (index, VECTOR))
+            lanes = [v.emit_load(b, offset(b, at, (j, x_stride))) for j in range(vectors)]
+            for row in range(rows):
+                weight = load(b, offset(b, w, (row, row_step), (k, depth_step)))
+                for j in range(vectors):
+                    b.store(form.multiply_add(b, weight, lanes[j], b.load(held[row, j])), held[row, j])
+            v.fence(b)
     for key in grid:
         v.emit_store(b, places[key], b.load(held[key]))
 
 
-def _rows_for(vectors: int) -> int:
-    return max(n for n in (12, 6, 4) if (n + 1) * vectors < v.REGISTERS)
-
-
-def _multiply(b: Builder, unit: int, args: tuple[Value, ...]) -> None:
-    w, row_step, depth_step, depth, x, x_stride, vectors, sums, sums_stride, resume = args[:10]
-    ahead, ahead_size, apart = args[10:]
-    sweeps = b.lshr(b.add(b.mul(vectors, I64(PANEL // _rows_for(2))), I64(1)), I64(1))
-    steps = b.mul(sweeps, depth)
+def _multiply(b: Builder, form: _Form, args: Sequence[Value]) -> None:
+    w, row_step, depth_step, depth, x, x_stride, vectors, sums, sums_stride, resume, ahead, ahead_size, apart = args
+    groups = b.udiv(b.add(vectors, I64(_MOST - 1)), I64(_MOST))
+    narrow = b.icmp_signed("==", vectors, I64(1))
+    steps = b.mul(b.mul(groups, b.select(narrow, I64(1), I64(PANEL // _rows_for(_MOST)))), depth)
     pace = b.udiv(b.add(ahead_size, b.sub(steps, I64(1))), steps)
-    reached = cgutils.alloca_once_value(b, ahead)
-    # Two vectors at a time, but a last odd one joins its neighbours: alone it would wait on loads.
-    groups = b.select(b.icmp_signed("==", vectors, I64(1)), I64(1), b.lshr(vectors, I64(1)))
+    reached, done = cgutils.alloca_once_value(b, ahead), cgutils.alloca_once_value(b, I64(0))
     with cgutils.for_range(b, groups) as group:
-        done = b.mul(group.index, I64(2))
-        left = b.sub(vectors, done)
-        now = b.select(b.icmp_signed("<=", left, I64(3)), left, I64(2))
-        for count in (1, 2, 3):
+        first_vector = b.load(done)
+        now = b.udiv(b.sub(vectors, first_vector), b.sub(groups, group.index))  # even shares: four is two and two
+        b.store(b.add(first_vector, now), done)
+        for count in range(1, _MOST + 1):
             rows = _rows_for(count)
-            with (
-                b.if_then(b.icmp_signed("==", now, I64(count))),
-                cgutils.for_range(b, I64(PANEL // rows)) as loop,
-            ):
+            with b.if_then(b.icmp_signed("==", now, I64(count))), cgutils.for_range(b, I64(PANEL // rows)) as loop:
                 first = b.mul(loop.index, I64(rows))
-                weights, lanes = offset(b, w, (first, row_step)), offset(b, x, (done, x_stride))
-                to = offset(b, sums, (done, sums_stride), (first, I64(VECTOR)))
-                part = [weights, row_step, depth_step, depth, lanes, x_stride, to, sums_stride, resume, pace, apart]
-                _tile(b, unit, rows, count, part, b.load(reached))
+                weights, lanes = offset(b, w, (first, row_step)), offset(b, x, (first_vector, x_stride))
+                to = offset(b, sums, (first_vector, sums_stride), (first, VECTOR))
+                part = [weights, row_step, depth_step, depth, lanes, x_stride, to, sums_stride, resume]
+                _tile(b, form, rows, count, [*part, b.load(reached), pace, apart])
                 b.store(offset(b, b.load(reached), (depth, pace)), reached)
 
 
-@v.instruction(types.void(*[v.integer] * 13))
-def multiply(b: Builder, *args: Value) -> None:
-    """multiply(w, row_step, depth_step, depth, x, x_stride, vectors, sums, sums_stride, resume,
-    ahead, size, apart)
+def _rows_for(vectors: int) -> int:
+    return PANEL if (PANEL + 1) * vectors < v.REGISTERS else PANEL // 2
 
-    Packed `sums` = (or +=, to `resume`) PANEL float32 rows at `w` times packed `x`.
-    Meanwhile `size` bytes at `ahead`, and as many `apart` from those, are prefetched at an even pace.
-    Memory then never idles, and two streams draw more from it than one.
+
+def _instruction(form: _Form) -> Any:
+    return v.instruction(types.void(*[v.integer] * 13))(lambda b, *args: _multiply(b, form, args))
+
+
+# multiply(w, row_step, depth_step, depth, x, x_stride, vectors, sums, sums_stride, resume, ahead, size, apart)
+#
+# Packed `sums` = (or +=, to `resume`) PANEL float32 rows at `w` times packed `x`, one lane a token.
+# Meanwhile `size` bytes at `ahead`, and as many `apart` from those, are prefetched at an even pace.
+# Memory then never idles, and two streams draw more from it than one.
+multiply = _instruction(_Form([_repeated(4)]))
+multiply_bfloat16 = _instruction(_Form([_repeated(4)], v.dot_bfloat16))  # a position is a pair of numbers
+
+
+@v.instruction(types.void(*[v.integer] * 11))
+def product(b: Builder, kind: Value, w: Value, row_step: Value, steps: Value, *args: Value) -> None:
+    """product(kind, w, row_step, steps, x, x_stride, vectors, sums, sums_stride, ahead, size)
+
+    `multiply` for rows of any kind and of `steps` times STEP bytes, with two lanes a token.
     """
-    _multiply(b, 1, args)
-
-
-@v.instruction(types.void(*[v.integer] * 13))
-def multiply_pairs(b: Builder, *args: Value) -> None:
-    """The same with two lanes a token, for even and odd positions; `depth` counts pairs.
-
-    That halves the loads for each multiplication, and the number of tokens that a pass is rounded up to.
-    """
-    _multiply(b, 2, args)
+    *packed, ahead, size = args
+    half = b.lshr(size, I64(1))
+    operands = [w, row_step, I64(STEP), steps, *packed, I64(0), ahead, half, half]
+    v.for_each_kind(b, kind, lambda case: _multiply(b, _PRODUCTS[case], operands))
 
 
 @inner
@@ -110,6 +143,7 @@ def widen(target: int, target_step: int, source: int, step: int, kind: int, rows
             v.store(to + whole * VECTOR, v.read(at + whole * LANES * v.size_of(kind), kind, width % LANES))
 
 
+@inner
 def padded(count: int) -> int:
     """Bytes for `count` positions of one packed vector, with room for a last panel and square."""
-    return -(-(count + PANEL) // LANES) * SQUARE + 64
+    return (count + PANEL + LANES - 1) // LANES * SQUARE + 64

@@ -1,46 +1,46 @@
-"""Record what a pass does on a CPU, and replay it without the model's Python: our CUDA graph.
+"""Capture what a pass does on a CPU, so that it can be replayed without the model's Python: our CUDA graph.
 
-Between two matrix products a model runs hundreds of microseconds of Python, which is a fifth of a pass.
-A tape holds the kernel launches and torch operations of one pass, bound to buffers of its own. Only the
-cache update and attention change from pass to pass, so those two run afresh on "late" operands. Anything
-else that touches a late operand, reads a tensor's values or asks for the length spoils the tape.
+Kernel launches and torch operations are written down with buffers of the plan's own. The masks and the KV cache's
+slots move and grow from pass to pass, so kernels reach these "moving" operands through descriptors. A pass is
+uncapturable if anything else touches one, reads a tensor's values, or asks for the cache's length.
 """
 
 import contextlib
+import ctypes
 import functools
 import weakref
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from anpd.kernels import attention, launch
+from anpd.kernels import launch, rowwise
+from anpd.model.plan import Plan
 
 _aten = torch.ops.aten
 _ALLOCATIONS = {_aten.empty, _aten.empty_like, _aten.new_empty}
 _VIEWS = {_aten.view.default, _aten.transpose.int, _aten.unsqueeze.default}  # the common ones, for speed
-_UNREPEATABLE = {
-    torch.Tag.data_dependent_output,
-    torch.Tag.dynamic_output_shape,
-    torch.Tag.nondeterministic_seeded,
-}
+_UNREPEATABLE = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.nondeterministic_seeded}
 _READS = {"tolist", "numpy", "__array__", "__dlpack__"}  # These bypass the dispatcher.
+_PRODUCTS = {"mm", "addmm", "linear"}
+_FEW_STEPS = 48  # torch operations in a pass that cost little. Embedding and rotary angles take up to half.
 
 
-def recording() -> "Tape | None":
-    tape: Tape | None = launch.local.recorder
-    return tape
+def capturing() -> "Capture | None":
+    capture: Capture | None = launch.local.recorder
+    return capture
 
 
 @contextlib.contextmanager
-def _unheard() -> Iterator[None]:
-    with launch.recorded_by(None), torch._C._DisableTorchDispatch():
+def unrecorded() -> Iterator[None]:
+    with torch._C._DisableTorchDispatch():
         yield
 
 
@@ -49,7 +49,7 @@ class _Lease(weakref.ref[np.ndarray]):
 
 
 class _Buffers:
-    """Memory that is reused as soon as the model lets go of it, so that a replay stays in the caches."""
+    """Memory that is reused as soon as the model lets go of it, so that a replay stays in the processor's caches."""
 
     def __init__(self) -> None:
         self.blocks: dict[int, np.ndarray] = {}
@@ -66,137 +66,168 @@ class _Buffers:
         self._leases[-1].block = block
         return _view(lease, tensor)
 
-    def held(self, tensor: Tensor) -> Tensor:
-        """The same memory, in a form that does not count as the model's use of it."""
-        block = self.blocks.get(tensor.untyped_storage().data_ptr())
-        return tensor if block is None else _view(block, tensor)
-
 
 def _view(block: np.ndarray, like: Tensor) -> Tensor:
     storage = torch.from_numpy(block).untyped_storage()
     return like.new_empty(0).set_(storage, like.storage_offset(), like.shape, like.stride())
 
 
-class Tape(TorchDispatchMode):
-    def __init__(self) -> None:
+def _address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+class Capture(TorchDispatchMode):
+    """`weights` holds the addresses of the storages that outlive the call. `adds` says whether that kernel may run."""
+
+    def __init__(self, weights: Container[int], moving: int, adds: bool = True) -> None:
         super().__init__()
-        self.spoilt = False
-        self._steps: list[Callable[[], Any]] = []
-        self._buffers = _Buffers()
-        self._kept: list[Any] = []
-        self._late: list[Tensor] = []  # as they are in the pass that is running
-        self._places: dict[int, int] = {}  # from a late tensor's id to its place
+        self.uncapturable: str | None = None  # why
+        self._weights, self._adds = weights, adds
+        self._buffers, self._descriptors = _Buffers(), np.zeros((moving, 5), np.int64)
+        self._moving: dict[int, tuple[Tensor, int]] = {}  # by id: the tensor, and its row of the descriptors
+        self._steps: list[Any] = []
+        self._kept: list[object] = []
+        self._scratch, self._outlives_call, self._in_torch = 0, True, Counter[str]()
+        self._begin_jobs()
 
-    def record(self, call: Callable[..., Tensor], fed: list[Tensor], masks: list[Tensor], strict: bool) -> Tensor:
-        """Run `call(*fed)`, which uses `masks`. `strict` is slower, and also notices reads of values."""
-        self._fed = [tensor.clone() for tensor in fed]
-        for mask in masks:
-            self._make_late(mask)
+    def run(
+        self, call: Callable[..., Tensor], inputs: list[Tensor], masks: list[Tensor], strict: bool
+    ) -> tuple[Tensor, Plan | None]:
+        """`call(*inputs)`, which uses `masks`, and its plan. `strict` is slower, and also notices reads of values."""
+        inputs = [self._buffers.like(given.clone()).copy_(given) for given in inputs]
+        for row, mask in enumerate(masks):
+            self.moves(mask, row)
+        self._masks = len(masks)
         with launch.recorded_by(self), self, _Reads(self) if strict else contextlib.nullcontext():
-            result = call(*self._fed)
-        self._result = self._buffers.held(result)
-        self._places.clear()
-        return result
+            result = call(*inputs)
+        self._end_jobs()
+        held, own = self._hold(result), [self._hold(tensor) for tensor in inputs]
+        self._moving.clear()
+        if self.uncapturable:
+            return result, None
+        buffers, kept = list(self._buffers.blocks.values()), self._kept
+        return result, Plan(
+            own,
+            self._descriptors,
+            self._steps,
+            held,
+            buffers,
+            self._scratch,
+            kept,
+            self._outlives_call,
+            self._slowness(),
+        )
 
-    def replay(self, fed: list[Tensor], masks: list[Tensor]) -> Tensor:
-        """The result is overwritten by the next replay."""
-        for own, given in zip(self._fed, fed):
-            own.copy_(given)
-        self._late[: len(masks)] = masks
-        for step in self._steps:
-            step()
-        return self._result
+    def refuse(self, cause: str) -> None:
+        self.uncapturable = self.uncapturable or cause
 
-    def update(
-        self, update: Callable[..., tuple[Tensor, Tensor]], keys: Tensor, values: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        with _unheard():
-            results, late = update(keys, values), self._late
-            keys, values = self._hold(keys), self._hold(values)
-        first, second = map(self._make_late, results)
+    def moves(self, tensor: Tensor, row: int) -> None:
+        self._moving[id(tensor)] = tensor, row
+        self._descriptors[row] = launch.describe(tensor)
 
-        def step() -> None:
-            late[first], late[second] = update(keys, values)
+    def slots_move(self, tensor: Tensor, buffer: int) -> None:
+        """`tensor` is the slots in use of the KV cache's buffer with this number."""
+        self.moves(tensor, self._masks + buffer)
 
-        self._steps.append(step)
-        return results
+    def descriptor(self, tensor: Tensor) -> NDArray[np.int64]:
+        if id(tensor) in self._moving:
+            return self._descriptors[self._moving[id(tensor)][1]]
+        descriptor = np.array(launch.describe(tensor), np.int64)
+        self._kept.append(descriptor)
+        return descriptor
 
-    def attention(
-        self, q: Tensor, k: Tensor, value: Tensor, mask: Tensor | None, scale: float, causal: bool
-    ) -> Tensor | None:
-        places, late = [self._places.get(id(tensor), -1) for tensor in (k, value, mask)], self._late
-        if -1 in places:
-            return attention.attention(q, k, value, mask, scale, causal)
-        with _unheard():
-            out = self._buffers.like(q.new_empty((len(q), q.shape[2], q.shape[1], value.shape[3])))
-            result = attention.attention(q, k, value, mask, scale, causal, out)
-            q, out = self._hold(q), self._hold(out)
-        keys, values, masked = places
+    def launched(self, job: launch.Job) -> None:
+        """A job waits for earlier ones only if it shares memory with them. The products for q, k and v do not."""
+        written, *read = (self._memory_of(operand) for operand in job.operands if hasattr(operand, "data_ptr"))
+        if written in self._read or not self._written.isdisjoint((written, *read)):
+            self._after, self._read, self._written = self._pieces, set(), set()
+        self._read.update(read)
+        self._written.add(written)
+        self._jobs.append(job.encode(self._after))
+        self._pieces += job.pieces
+        self._scratch = max(self._scratch, job.scratch)
 
-        def step() -> None:
-            if attention.attention(q, late[keys], late[values], late[masked], scale, causal, out) is None:
-                raise RuntimeError("The attention kernel declined a recorded pass. Set ANPD_KERNELS=torch.")
+    def _begin_jobs(self) -> None:
+        self._jobs: list[bytes] = []
+        self._pieces = self._after = 0  # in all, and before the latest wait
+        self._read, self._written = set[int](), set[int]()  # since that wait
 
-        self._steps.append(step)
-        return result
+    def _end_jobs(self) -> None:
+        if self._jobs:
+            self._steps.append(b"".join(self._jobs))
+            self._begin_jobs()
 
-    def reads(self, tensor: Tensor) -> None:
-        """A kernel is about to take this tensor's address."""
-        self.spoilt |= id(tensor) in self._places
-        if type(tensor) in launch.PLAIN and tensor.layout is torch.strided:
-            storage = tensor.untyped_storage()
-            if storage.data_ptr() not in self._buffers.blocks:
-                self._kept.append(storage)
+    def _memory_of(self, operand: Any) -> int:
+        tensor = operand.tensor if isinstance(operand, launch.Described) else operand
+        if tensor is operand or id(tensor) not in self._moving:
+            self._check_not_moving(tensor, "a kernel")
+            if _address(tensor) not in self._buffers.blocks and _address(tensor) not in self._weights:
+                self._kept.append(tensor.untyped_storage())
+                self._outlives_call = False
+        return _address(tensor)
 
-    def launches(self, step: Callable[[], Any], scratch: Any) -> None:
-        self._steps.append(step)
-        self._kept.append(scratch)
+    def _hold(self, tensor: Tensor) -> Tensor:
+        """The same memory, in a form that neither counts as the model's use of a buffer nor keeps a weight alive."""
+        address, size = _address(tensor), tensor.untyped_storage().nbytes()
+        if (block := self._buffers.blocks.get(address)) is not None:
+            return _view(block, tensor)
+        if size and address in self._weights:
+            return _view(np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8), tensor)
+        self._outlives_call &= not size
+        return tensor
+
+    def _check_not_moving(self, tensor: Any, user: Any) -> None:
+        if id(tensor) in self._moving:
+            self.refuse(f"the mask or the cache goes through {user} and not only our attention kernel")
+
+    def _slowness(self) -> str | None:
+        count, products = self._in_torch.total(), _PRODUCTS & self._in_torch.keys()
+        if count <= _FEW_STEPS and not products:
+            return None
+        examples = dict.fromkeys([*sorted(products), *(name for name, _ in self._in_torch.most_common(3))])
+        return f"{count} operations in each pass have no kernel of ours ({', '.join(examples)})"
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # Nothing is compiled while we record, and torch's guard against it is slow.
+        return False  # Nothing is compiled while we capture, and torch's guard against it is slow.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if self.spoilt or launch.local.recorder is not self:
+        result, kwargs = func(*args, **(kwargs or {})), kwargs or {}
+        if self.uncapturable or launch.local.recorder is not self:
             return result
-        if func in _VIEWS:
-            self.spoilt |= id(args[0]) in self._places
-            return result
-        if func.overloadpacket in _ALLOCATIONS and type(result) is Tensor and result.is_cpu and result.numel():
-            self.spoilt |= id(args[0]) in self._places
-            return self._buffers.like(result)
+        name = func.overloadpacket.__name__
+        allocates = func.overloadpacket in _ALLOCATIONS and type(result) is Tensor and result.is_cpu and result.numel()
+        if allocates or func in _VIEWS:
+            self._check_not_moving(args[0], name)
+            return self._buffers.like(result) if allocates else result
         given = [value for value in tree_leaves((args, kwargs)) if isinstance(value, Tensor)]
         outputs = list(result) if isinstance(result, tuple | list) else [result]
-        if (
-            not _UNREPEATABLE.isdisjoint(func.tags)
-            or any(id(tensor) in self._places for tensor in given)
-            or not all(type(t) in launch.PLAIN and t.is_cpu and t.layout is torch.strided for t in given + outputs)
-        ):
-            self.spoilt = True
-            return result
-        sources = {tensor.untyped_storage().data_ptr() for tensor in given}
-        fresh = [output.untyped_storage().data_ptr() not in sources for output in outputs]
-        if not any(fresh) and not func._schema.is_mutable:
+        for tensor in given:
+            self._check_not_moving(tensor, name)
+        if not _UNREPEATABLE.isdisjoint(func.tags):
+            self.refuse(f"what the model does depends on a tensor's values ({name})")
+        if not all(type(t) in launch.PLAIN and t.is_cpu and t.layout is torch.strided for t in given + outputs):
+            self.refuse(f"the model runs {name} on a special kind of tensor")
+        return result if self.uncapturable else self._record(func, args, kwargs, given, result)
+
+    def _record(self, func: Any, args: Any, kwargs: Any, given: list[Tensor], result: Any) -> Any:
+        outputs = list(result) if isinstance(result, tuple | list) else [result]
+        sources = set(map(_address, given))
+        fresh = any(_address(output) not in sources for output in outputs)
+        if func is _aten.lift_fresh.default:  # a constant that the forward wrote out
+            func, args, fresh = result.clone().clone, (), True
+        elif not fresh and not func._schema.is_mutable:
             return result  # A view goes on showing the same memory.
-        if isinstance(result, Tensor) and fresh[0] and result.numel():
-            outputs = [self._buffers.like(result)]
-            result = outputs[0].copy_(result)
-        args, kwargs, targets = tree_map_only(Tensor, self._hold, (args, kwargs or {}, outputs))
-        if func is _aten.add.Tensor:
-            self._steps.append(functools.partial(torch.add, *args, **kwargs, out=targets[0]))
-        else:
-            self._steps.append(functools.partial(_again, func, args, kwargs, targets if any(fresh) else []))
+        if fresh:
+            outputs = [self._buffers.like(output).copy_(output) if output.numel() else output for output in outputs]
+            result = outputs[0] if isinstance(result, Tensor) else type(result)(outputs)
+        usual_sum = func is _aten.add.Tensor and self._adds and len(given) == 2 and not kwargs
+        if not usual_sum or rowwise.add(given[0], given[1], result) is None:
+            self._end_jobs()
+            self._in_torch[func.__name__.partition(".")[0]] += 1
+            held = tree_map_only(Tensor, self._hold, (args, kwargs, outputs if fresh else []))
+            self._steps.append(functools.partial(_again, func, *held))
         return result
-
-    def _hold(self, tensor: Tensor) -> Tensor:
-        self.spoilt |= id(tensor) in self._places
-        return self._buffers.held(tensor)
-
-    def _make_late(self, tensor: Tensor) -> int:
-        self._places[id(tensor)] = len(self._late)
-        self._late.append(tensor)
-        return len(self._late) - 1
 
 
 def _again(func: Any, args: Any, kwargs: Any, targets: list[Tensor]) -> None:
@@ -206,11 +237,11 @@ def _again(func: Any, args: Any, kwargs: Any, targets: list[Tensor]) -> None:
 
 
 class _Reads(TorchFunctionMode):
-    def __init__(self, tape: Tape) -> None:
+    def __init__(self, capture: Capture) -> None:
         super().__init__()
-        self._tape = tape
+        self._capture = capture
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "") in _READS and launch.local.recorder is self._tape:
-            self._tape.spoilt = True
+        if getattr(func, "__name__", "") in _READS and launch.local.recorder is self._capture:
+            self._capture.refuse(f"what the model does depends on a tensor's values ({func.__name__})")
         return func(*args, **(kwargs or {}))

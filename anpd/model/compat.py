@@ -1,4 +1,4 @@
-"""The private names of transformers that we use, and how they differ between its versions."""
+"""The private names of transformers, peft and accelerate that we use, and how they differ between versions."""
 
 import inspect
 from collections.abc import Callable
@@ -7,14 +7,17 @@ from typing import Any
 from torch import Tensor
 from transformers import cache_utils
 from transformers.generation import utils as generation
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.utils import ModelOutput
+
+from anpd.model.limits import FAR
 
 Kwargs = dict[str, Any]
 
 _OUTPUT_FIELDS = generation.GenerateDecoderOnlyOutput.__dataclass_fields__
 CACHE_NAME = "cache" if "cache" in _OUTPUT_FIELDS else "past_key_values"  # renamed in 5.24
-STATIC_LAYERS = (cache_utils.StaticLayer, cache_utils.StaticSlidingWindowLayer)
-ATTENTION_LAYERS = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer, *STATIC_LAYERS)
+EMPTY_LAYERS = getattr(cache_utils, "DummyLayer", ())
+QUANTIZED_LAYERS = getattr(cache_utils, "BaseQuantizedLayer", cache_utils.QuantizedLayer)
 
 
 def cache_in(kwargs: Kwargs) -> Any:
@@ -63,6 +66,34 @@ def pad_id(config: Any) -> int | None:
 
 def attention_name(model: Any) -> str:
     return str(model.config.get_text_config(decoder=True)._attn_implementation)
+
+
+def attention_function(model: Any) -> Any:
+    return ALL_ATTENTION_FUNCTIONS.get(attention_name(model))
+
+
+def embedded_ids(model: Any) -> int:
+    try:
+        return int(model.get_decoder().get_input_embeddings().num_embeddings)
+    except (AttributeError, NotImplementedError):
+        return FAR
+
+
+def is_only_offloaded(module: Any) -> bool:
+    """Whether a module's own `forward` is accelerate's, around the class's, and only moves tensors."""
+    forward, hook = vars(module)["forward"], getattr(module, "_hf_hook", None)
+    wrapper, inside = getattr(forward, "func", None), getattr(module, "_old_forward", None)
+    homes = [getattr(wrapper, "__module__", ""), *(type(part).__module__ for part in getattr(hook, "hooks", [hook]))]
+    return (
+        all(home.startswith("accelerate.") for home in homes)
+        and getattr(inside, "__func__", None) is type(module).forward
+    )
+
+
+def adapt_every_token(kwargs: Kwargs) -> None:
+    """Activated LoRA adapts an input's last so many tokens. Past the prompt that must be all, as in a single step."""
+    if offsets := kwargs.get("alora_offsets"):
+        kwargs["alora_offsets"] = [offset and FAR for offset in offsets]
 
 
 def record_past(layer: Any, tokens: int) -> None:

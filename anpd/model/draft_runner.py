@@ -8,8 +8,8 @@ from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin
 
 from anpd.draft import DraftTree
-from anpd.model import probe
-from anpd.model.call import TOO_SHORT, Session, Stretch, embedded_ids
+from anpd.model import compat, probe
+from anpd.model.call import ModelCall, Segment
 from anpd.model.limits import Limits
 from anpd.model.verifiers import StandIn, TreeVerifier
 
@@ -27,10 +27,11 @@ class DraftRunner:
     def __init__(self, model: Any, source: Tensor | None) -> None:
         model = getattr(model, "_orig_mod", model)  # from torch.compile
         self._model = model if isinstance(model, GenerationMixin) else model.get_base_model()  # peft wraps it.
-        self._source, self._ids = source, embedded_ids(self._model)
+        self._source, self._ids = source, compat.embedded_ids(self._model)
         self._window = min(Limits.of(model.config).switches, default=_LONGEST)
-        self._open: tuple[Session, Stretch] | None = None
-        self._start = self._entered = 0  # in the text: where the model's context begins, and the stretch
+        self._open: tuple[ModelCall, Segment] | None = None
+        self._start = self._entered = 0  # in the text: where the model's context begins, and the segment
+        self._settled = 0  # in the text: how far back the cache can still be cut
         self._fed: list[int] = []  # the text, as far as the cache holds it
 
     def logits(self, text: list[int], settled: int) -> Tensor:
@@ -43,59 +44,60 @@ class DraftRunner:
             with torch.random.fork_rng([device] if device.type == "cuda" else []):
                 self._open = self._begin(text, max(1, min(settled, len(text)) - 1))
             held = self._entered
-        runner = self._open[1].runner
-        if isinstance(runner, TreeVerifier):
-            runner.rewind(0, held - self._entered)
-            settled = len(text)  # Otherwise what is unsettled is fed again in each pass.
+        verifier = self._open[1].verifier
+        if isinstance(verifier, TreeVerifier):
+            verifier.rewind(0, held - self._entered)
+        keepable = len(text) if isinstance(verifier, TreeVerifier) else settled  # A chain feeds the rest each time.
         while True:
             end = min(len(text), held + _WIDEST)
             tokens = self._known(text[held:end])
             chain = [DraftTree.chain(tokens[0], tokens[1:])]
-            if kept := len(tokens) if end < len(text) else max(0, min(settled, end) - held):
-                logits = runner.run(chain, len(tokens))
-                runner.keep([range(kept)])
+            if kept := len(tokens) if end < len(text) else max(0, min(keepable, end) - held):
+                logits = verifier.run(chain, len(tokens))
+                verifier.keep([range(kept)])
             else:  # Not every recurrent layer can undo a whole pass.
-                logits = runner.peek(StandIn(self._open[0].twin, None), chain, len(tokens))
+                with verifier.branch(StandIn(self._open[0].model)) as branch:
+                    logits = branch.run(chain, len(tokens))
             held += kept
+            self._settled = max(self._settled, min(held, settled - 1))
+            verifier.settle(self._settled - self._entered)
             if end == len(text):
                 self._fed = text[:held]
                 return logits[0, -1]
 
     def close(self) -> None:
         if self._open:
-            (session, stretch), self._open = self._open, None
-            session.end(stretch, None)
-            session.close()
+            (call, segment), self._open = self._open, None
+            call.end(segment, None)
+            call.close()
 
     def _can_resume(self, held: int, length: int) -> bool:
         assert self._open is not None
-        stretch = self._open[1]
-        floor = self._entered if isinstance(stretch.runner, TreeVerifier) else len(self._fed)
-        return held >= floor and length - self._entered <= stretch.tokens
+        segment = self._open[1]
+        floor = self._settled if isinstance(segment.verifier, TreeVerifier) else len(self._fed)
+        return held >= floor and length - self._entered <= segment.tokens
 
-    def _begin(self, text: list[int], length: int) -> tuple[Session, Stretch]:
+    def _begin(self, text: list[int], length: int) -> tuple[ModelCall, Segment]:
         """Prefill up to `length`. Near the model's last position, go on with the latter half of the text."""
         self.close()
         if len(text) - self._start > self._window - 2 * probe.ROOM or self._start >= length:
             self._start = max(0, min(len(text) - self._window // 2, length - 1))
         ids = torch.tensor([self._known(text[self._start : length + 1])], device=self._model.device)
         config, kwargs = self._prepared(ids[:, :-1])
-        session = Session(self._model, config, kwargs, _WIDEST)
+        call = ModelCall(self._model, config, kwargs, _WIDEST)
         try:
-            session.prefill(ids[:, :-1], 1)
-            stretch = session.open(ids, self._window)
-            if stretch.reason == TOO_SHORT:  # The first step of a model with hooks is a plain one.
-                stretch = session.open(ids, self._window)
-            if stretch.runner.mode == "plain":
-                raise CannotDraft(stretch.reason)
+            call.prefill(ids[:, :-1], 1)
+            segment = call.open(ids, self._window)
+            if segment.verifier.mode == "plain":
+                raise CannotDraft(segment.reason)
         except BaseException:
-            session.close()
+            call.close()
             raise
-        self._entered = length
-        if len(text) - length > stretch.tokens:
-            self._open = session, stretch
+        self._entered = self._settled = length
+        if len(text) - length > segment.tokens:
+            self._open = call, segment
             raise CannotDraft(f"its {self._window} positions are too few")
-        return session, stretch
+        return call, segment
 
     def _prepared(self, ids: Tensor) -> tuple[Any, dict[str, Any]]:
         """Have `generate` make the cache, positions and encoder output, and hand them over unused."""

@@ -6,23 +6,26 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from anpd.model.patch import Forward, Tuner
+from anpd.model.patch import Forward, Patcher
 
 
-class Tap:
-    """A twin's tuner, around another. It keeps the last `widest` positions of each pass."""
+class HiddenStates:
+    """A patcher, around another. It keeps the last `widest` positions of each pass."""
 
-    def __init__(self, model: Any, tune: Tuner, widest: int) -> None:
-        self._head, self._tune, self._widest = model.get_output_embeddings(), tune, widest
-        self._thread, self._tuned = threading.get_ident(), False
+    def __init__(self, model: Any, patcher: Patcher, widest: int) -> None:
+        self._head, self._patcher, self._widest = model.get_output_embeddings(), patcher, widest
+        self._thread, self._patched = threading.get_ident(), False
         self._hook: Any = None
         self._states: Tensor | None = None
 
-    def __call__(self, original: nn.Module, copy: nn.Module) -> Forward | None:
-        inner = self._tune(original, copy)
+    def runs_library_code(self, module: nn.Module) -> bool:
+        return self._patcher.runs_library_code(module)
+
+    def forward_for(self, original: Any, copy: Any) -> Forward | None:
+        inner = self._patcher.forward_for(original, copy)
         if original is not self._head:
             return inner
-        self._tuned, project = True, inner or functools.partial(type(original).forward, copy)
+        self._patched, project = True, inner or functools.partial(type(original).forward, copy)
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             self._catch(original, args)
@@ -31,8 +34,8 @@ class Tap:
         return forward
 
     def open(self) -> None:
-        """An offloaded layer has no copy in the twin, and gets a hook for the length of the call."""
-        if not self._tuned and self._head is not None:
+        """An offloaded layer has no copy in the patched model, and gets a hook for the length of the call."""
+        if not self._patched and self._head is not None:
             self._hook = self._head.register_forward_pre_hook(self._catch)
 
     def close(self) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+FAR = 1 << 40  # tokens: no limit
 _POSITION_LIMIT = re.compile(
     r"(original_)?max_(\w+_)?position_embeddings|max_(target|text)_positions|n_positions|n_ctx|max_seq_len"
 )
@@ -21,7 +22,7 @@ _WINDOW_SETTINGS = {"sliding_attention": "sliding_window", "chunked_attention": 
 @dataclass(frozen=True)
 class Limits:
     switches: tuple[int, ...]  # lengths at which positions run out or the rope changes
-    restless_from: int | None  # the length from which the rope changes with every token
+    dynamic_rope_from: int | None  # the length from which the rope changes with every token
     ties_from: int | None  # the length from which an indexer must choose between equal scores
     localities: dict[str, int]  # by setting
     layer_types: tuple[str, ...] | None  # None if all layers are alike
@@ -33,12 +34,12 @@ class Limits:
         text = config.get_text_config(decoder=True)
         settings = {**_numbers(config), **_numbers(text)}
         switches = {value for name, value in settings.items() if _POSITION_LIMIT.fullmatch(name)}
-        restless_from = None
+        dynamic_rope_from = None
         for rope in _ropes(getattr(text, "rope_parameters", None)):
             if rope["rope_type"] == "longrope":
                 switches.add(rope.get("original_max_position_embeddings") or text.max_position_embeddings)
             elif "dynamic" in rope["rope_type"]:
-                restless_from = text.max_position_embeddings
+                dynamic_rope_from = text.max_position_embeddings
 
         heads = settings.get("index_n_heads") or settings.get("indexer_n_heads") or _TIE_FREE_HEADS
         budget = settings.get("index_topk") or settings.get("indexer_budget")
@@ -51,7 +52,7 @@ class Limits:
         }
         return cls(
             switches=tuple(sorted(limit for limit in switches if limit > 0)),
-            restless_from=restless_from,
+            dynamic_rope_from=dynamic_rope_from,
             ties_from=budget if heads < _TIE_FREE_HEADS else None,
             localities={name: n for name, n in _numbers(text).items() if _LOCALITY.fullmatch(name) and n > 0},
             layer_types=tuple(layer_types) if layer_types else None,

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from anpd.draft import DraftTree
-from anpd.model.kv_cache import Span
+from anpd.model.cache_layers import Extent
 
 
 def tail(trees: Sequence[DraftTree], lengths: Sequence[int], width: int) -> NDArray[np.bool_]:
@@ -33,39 +33,43 @@ class Masks:
         self._buffer = real.new_empty((len(real), 1, 0, 0), dtype=dtype)
         self._settled = self._written = 0
 
-    def build(self, span: Span, capacity: int, visible: Tensor, places: Tensor) -> Tensor | dict[str, Tensor]:
-        """`visible` is the `tail`; `places` is [rows, width], the slot that each node would have if accepted."""
+    def build(self, extent: Extent, capacity: int, visible: Tensor, positions: Tensor) -> dict[str, Tensor]:
+        """A mask for each layer type.
+
+        `visible` is the `tail`; `positions` is [rows, width], the slot that each node would have if accepted.
+        """
         rows, width, _ = visible.shape
-        end = span.end + width
-        if width > self._buffer.shape[2] or capacity > self._buffer.shape[3]:
-            size = rows, 1, max(width, self._buffer.shape[2]), capacity
+        end = extent.end + width
+        if width > self._buffer.shape[2] or end > self._buffer.shape[3]:
+            slots = capacity if extent.compiled_slots is not None else max(capacity, end + 256)
+            size = rows, 1, max(width, self._buffer.shape[2]), slots
             self._buffer = self._buffer.new_full(size, self._hidden)
-            self._settled = self._real.shape[1]
+            self._settled, self._written = self._real.shape[1], 0
             self._buffer[..., : self._settled].masked_fill_(self._real[:, None, None], 0)
-        if self._settled < span.shortest:
-            self._buffer[..., self._settled : span.shortest] = 0
+        if self._settled < extent.shortest:
+            self._buffer[..., self._settled : extent.shortest] = 0
         self._written = max(self._written, end)
-        self._buffer[..., span.shortest : self._written] = self._hidden
-        self._buffer[:, 0, :width, span.shortest : end].masked_fill_(visible, 0)
-        self._settled, self._written = span.shortest, end
+        self._buffer[..., extent.shortest : self._written] = self._hidden
+        self._buffer[:, 0, :width, extent.shortest : end].masked_fill_(visible, 0)
+        self._settled, self._written = extent.shortest, end
 
-        full = self._buffer[:, :, :width, :end] if span.slots is None else self._buffer[:, :, :width]
-        masks = {kind: self._narrowed(full, kind, span, places) for kind in self._windows}
-        if span.slots is not None:  # Strides are compiled in too.
+        full = self._buffer[:, :, :width, :end] if extent.compiled_slots is None else self._buffer[:, :, :width]
+        masks = {kind: self._narrowed(full, kind, extent, positions) for kind in self._windows}
+        if extent.compiled_slots is not None:  # Strides are compiled in too.
             masks = {kind: mask.clone(memory_format=torch.contiguous_format) for kind, mask in masks.items()}
-        return masks if len(masks) > 1 else masks.popitem()[1]
+        return masks
 
-    def _narrowed(self, full: Tensor, kind: str, span: Span, places: Tensor) -> Tensor:
+    def _narrowed(self, full: Tensor, kind: str, extent: Extent, positions: Tensor) -> Tensor:
         window = self._windows[kind]
         if not window:
             return full
-        start, (rows, width) = span.start(window), places.shape
+        start, (rows, width) = extent.start(window), positions.shape
         keys = torch.arange(start, full.shape[3], device=full.device).repeat(rows, 1)
-        keys[:, span.end - start : span.end - start + width] = places
-        keys, queries = keys[:, None, None], places[:, None, :, None]
+        keys[:, extent.end - start : extent.end - start + width] = positions
+        keys, queries = keys[:, None, None], positions[:, None, :, None]
         if kind == "chunked_attention":
             far = (keys - self._padding) // window != (queries - self._padding) // window
         else:
             far = keys <= queries - window
-        # Filler stands at the root's place, so it still sees the root.
+        # Filler stands at the root's position, so it still sees the root.
         return full[..., start:].masked_fill(far, self._hidden)

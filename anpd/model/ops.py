@@ -1,193 +1,181 @@
-"""Faster forwards for the operations that many architectures share.
+"""The table of operations: which modules our kernels can run, and how to recognise them.
 
-transformers repeats these word for word from model to model. So an operation is replaced only where its
-bytecode is that of Llama's, and whatever a kernel declines goes to the model's own code.
+No entry names a family. A module is an operation if it is traced to make the same torch operations, with the
+same constants, as the kernel's reference. Whatever a kernel declines goes to the model's own code.
 """
 
 import functools
-import types
-from typing import Any
+import itertools
+from collections.abc import Callable, Hashable
+from types import MethodType
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import AttentionInterface
-from transformers.activations import ACT2FN
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.models.llama import modeling_llama as llama
 
-from anpd.kernels import attention, linear, rowwise
-from anpd.kernels.choice import NARROW, Chooser
-from anpd.kernels.launch import dense
-from anpd.model import capture as tape
+from anpd.kernels import linear, rowwise
+from anpd.kernels.linear import Weights
+from anpd.kernels.selection import Kernels
+from anpd.model import attention_ops, formats
+from anpd.model.code import Code
+from anpd.model.fingerprint import Fingerprinter
 from anpd.model.patch import Forward, has_hooks
+from anpd.model.runner import ModelRunner
+from anpd.model.trace import Trace, constants
 
-_SILU = (nn.SiLU, type(ACT2FN["silu"]))
-_ATTENTION_EXTRAS = ("position_bias", "softcap", "s_aux", "head_mask")
-
-
-def _same_code(function: Any, known: Any) -> bool:
-    """Whether `function` is a copy of transformers' own `known`, which nobody has patched."""
-    ours, theirs = (getattr(f, "__code__", None) for f in (function, known))
-    if ours is None or theirs is None or hasattr(function, "__wrapped__") or theirs.co_filename != llama.__file__:
-        return False
-    return _outline(ours) == _outline(theirs)
+LONG_PREFILL = 96  # positions. Up to so many stay on our kernels, so asking for more logits changes no rounding.
 
 
-@functools.cache
-def _outline(code: types.CodeType) -> tuple[Any, ...]:
-    constants = [value for value in code.co_consts if value is not None and not isinstance(value, str)]
-    return code.co_code, code.co_names, code.co_argcount, constants
+class Ops:
+    """Gives each module of a patched model its forward. `weights` can put other weights in a layer's place."""
 
-
-def _with_globals(function: Any, names: dict[str, Any]) -> Any:
-    """A copy of a function, and of the decorators around it, that sees other values for some globals."""
-    scope, cells = function.__globals__, function.__closure__
-    if wrapped := getattr(function, "__wrapped__", None):
-        inside = types.CellType(_with_globals(wrapped, names))
-        cells = cells and tuple(inside if cell == types.CellType(wrapped) else cell for cell in cells)
-    else:
-        scope = {**scope, **names}
-    copy = types.FunctionType(function.__code__, scope, function.__name__, function.__defaults__, cells)
-    copy.__kwdefaults__ = function.__kwdefaults__
-    return copy
-
-
-class Tuning:
-    """Gives each module of a twin its forward."""
-
-    def __init__(self, chooser: Chooser) -> None:
-        self._chooser = chooser
+    def __init__(
+        self, model: Any, kernels: Kernels, weights: Callable[[nn.Module], Weights | None] | None = None
+    ) -> None:
+        self.kernels, self.dtype = kernels, model.dtype
+        self.weights = weights or functools.partial(formats.weights_of, kernels=kernels)
+        self.code_of = functools.cache(Code.of)
+        self.prefilling = False
+        self.unread: set[str] = set()  # formats of weights that no kernel reads
+        self.on_kernels = self.in_torch = 0  # matrices
+        self._matches, self._fingerprinter = ModelRunner.of(model).matches, Fingerprinter()
         self._attention_forwards: dict[type, Any] = {}
 
-    def __call__(self, original: Any, copy: Any) -> Forward | None:
-        kind: Any = type(original)
-        if self._chooser.native:
-            if kind is nn.Linear and self._is_plain_linear(original):
-                return self._linear(original)
-            if _same_code(kind.forward, llama.LlamaRMSNorm.forward):
-                return self._norm(original)
-            if _same_code(kind.forward, llama.LlamaMLP.forward) and self._is_plain_gate(original):
-                return self._mlp(original, copy)
+    def forward_for(self, module: Any, copy: Any) -> Forward | None:
+        kind = type(module)
+        if self.kernels.native and self.runs_library_code(module):
+            for op in TABLE:
+                if op.kernel in self.kernels and op.may_be(module) and (found := self._match(op, module)) is not None:
+                    return op.forward(self, module, copy, *found)
+        self.in_torch += any(weight is not None and weight.dim() > 1 for weight in module._parameters.values())
         if kind not in self._attention_forwards:
-            self._attention_forwards[kind] = self._attention_forward(kind)
+            self._attention_forwards[kind] = attention_ops.forward_for(kind, self)
         forward = self._attention_forwards[kind]
-        return forward and types.MethodType(forward, copy)
+        return forward and MethodType(forward, copy)
 
-    @staticmethod
-    def _is_plain_linear(module: Any) -> bool:
-        if type(module) is not nn.Linear or "forward" in vars(module) or "bias" not in module._parameters:
-            return False
-        weight = module._parameters.get("weight")
-        return weight is not None and dense(weight, weight.dtype) and weight.dim() == 2 and weight.numel() > 0
+    def close(self) -> None:
+        self._attention_forwards.clear()  # They refer back to this object.
 
-    def _is_plain_gate(self, mlp: Any) -> bool:
-        plain = all(self._is_plain_linear(part) and part.bias is None for part in (mlp.gate_proj, mlp.up_proj))
-        return plain and type(mlp.act_fn) in _SILU and "forward" not in vars(mlp.act_fn)
+    def runs_library_code(self, module: nn.Module) -> bool:
+        return self.code_of(type(module)).runs_library_code_for(module)
 
-    def _on_lanes(self, module: nn.Linear) -> Forward:
-        """A quick test of whether the lanes are the choice for this layer and an input."""
-        chosen = functools.cache(functools.partial(self._chooser.linear, module.weight))
-        narrow = NARROW * module.weight.shape[1]
-        return lambda x: chosen(x.numel() > narrow)
+    def leaves_to_torch(self, positions: int) -> bool:
+        return self.prefilling and self.kernels.torch_prefills and positions > LONG_PREFILL
 
-    def _linear(self, module: Any) -> Forward:
-        parameters, on_lanes = module._parameters, self._on_lanes(module)
+    def remembered(self, key: Hashable, recognise: Callable[[], Any]) -> Any:
+        if (key, self.dtype) not in self._matches:
+            self._matches[key, self.dtype] = recognise()
+        return self._matches[key, self.dtype]
 
-        def forward(input: Tensor) -> Tensor:
-            weight, bias = parameters["weight"], parameters["bias"]
-            out = linear.linear(input, weight, bias) if on_lanes(input) else None
-            return F.linear(input, weight, bias) if out is None else out
-
-        return forward
-
-    @staticmethod
-    def _norm(module: Any) -> Forward:
-        def forward(hidden_states: Tensor) -> Tensor:
-            out = rowwise.rms_norm(hidden_states, module.weight, module.variance_epsilon)
-            return type(module).forward(module, hidden_states) if out is None else out
-
-        return forward
-
-    def _mlp(self, module: Any, copy: Any) -> Forward:
-        gate, up, activation = module.gate_proj, module.up_proj, module.act_fn
-        on_lanes = self._on_lanes(gate)
-
-        def forward(*args: Tensor, **kwargs: Tensor) -> Tensor:
-            out = None
-            watched = has_hooks(gate) or has_hooks(up) or has_hooks(activation)
-            if len(args) == 1 and not watched and on_lanes(args[0]):
-                out = linear.gated(args[0], gate._parameters["weight"], up._parameters["weight"])
-            return type(module).forward(copy, *args, **kwargs) if out is None else copy.down_proj(out)
-
-        return forward
-
-    def _attention_forward(self, kind: Any) -> Any:
-        """The class's own forward, looking up our attention and rotation in place of its module's."""
-        chain = [kind.forward]
-        while hasattr(chain[-1], "__wrapped__"):
-            chain.append(chain[-1].__wrapped__)
-        if not all(isinstance(function, types.FunctionType) for function in chain):
+    def _match(self, op: "Op", module: nn.Module) -> tuple[Any, ...] | None:
+        if op.recognise is None:
+            return ()
+        parts = {"": module} | dict(module.named_children())
+        if not all(self.runs_library_code(part) and "forward" not in vars(part) for part in parts.values()):
             return None
-        used, scope = chain[-1].__code__.co_names, chain[-1].__globals__
-        names: dict[str, Any] = {}
-        stock = scope.get("ALL_ATTENTION_FUNCTIONS") if "ALL_ATTENTION_FUNCTIONS" in used else None
-        if stock is not None and stock.get("sdpa") is sdpa_attention_forward:
-            names["ALL_ATTENTION_FUNCTIONS"] = ours = AttentionInterface()
-            ours.update({**stock, "sdpa": self._attend})
-        rotate = scope.get("apply_rotary_pos_emb") if "apply_rotary_pos_emb" in used else None
-        if self._chooser.native and rotate is not None and _is_llamas_rotation(rotate):
-            names["apply_rotary_pos_emb"] = functools.partial(_rotate, rotate)
-        return _with_globals(kind.forward, names) if names else None
-
-    def _attend(
-        self,
-        module: Any,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        attention_mask: Any,
-        *args: Any,
-        **kwargs: Any,
-    ) -> tuple[Tensor, None]:
-        mask, out = attention_mask, None
-        usual = not (args or kwargs.get("dropout") or any(kwargs.get(k) is not None for k in _ATTENTION_EXTRAS))
-        if usual and query.dim() == key.dim() == 4:
-            _, heads, tokens, size = query.shape
-            scale = size**-0.5 if kwargs.get("scaling") is None else kwargs["scaling"]
-            causal = getattr(module, "is_causal", True) if kwargs.get("is_causal") is None else kwargs["is_causal"]
-            wide = tokens > NARROW
-            if isinstance(scale, float) and self._chooser.attention(query, key, wide):
-                out = (tape.recording() or attention).attention(
-                    query, key, value, mask, scale, tokens > 1 and mask is None and causal
-                )
-            shared_mask = isinstance(mask, torch.Tensor) and mask.dim() == 4 and mask.shape[1:3] == (1, tokens)
-            if out is None and not wide and shared_mask and heads > key.shape[1] == value.shape[1]:
-                out = attention.folded(query, key, value, mask, scale)
-        if out is None:
-            return sdpa_attention_forward(module, query, key, value, mask, *args, **kwargs)
-        return out, None
+        summary = self._fingerprinter
+        key = tuple(
+            (name, summary.of_code(self.code_of(type(part))), summary.of_attributes(part, tensors=False))
+            for name, part in parts.items()
+        )
+        return self.remembered((op.recognise, key), lambda: op.recognise(module, self.dtype))  # type: ignore[misc]
 
 
-def _bare(function: Any) -> Any:
-    """If the `kernels` package is installed, transformers wraps some functions in a module."""
-    if isinstance(function, nn.Module) and hasattr(function, "kernel_layer_name"):
-        cells = [cell.cell_contents for cell in getattr(type(function).forward, "__closure__", None) or ()]
-        return next((value for value in cells if isinstance(value, types.FunctionType)), function)
-    return function
+class Op(NamedTuple):
+    kernel: str  # its name in `kernels.selection.CHECKS`, which compares it with its torch reference
+    may_be: Callable[[Any], bool]  # a quick first look at a module
+    recognise: Callable[[Any, torch.dtype], tuple[Any, ...] | None] | None  # its constants, by tracing; or None
+    forward: Callable[..., Forward | None]  # from (ops, module, the module's copy, *constants)
 
 
-def _is_llamas_rotation(function: Any) -> bool:
-    function, known = _bare(function), _bare(llama.apply_rotary_pos_emb)
-    if not (_same_code(function, known) and function.__defaults__ == (1,)):
-        return False
-    return _same_code(function.__globals__.get("rotate_half"), llama.rotate_half)
+def _is_linear(module: Any) -> bool:
+    return type(module) is nn.Linear and module._parameters.keys() >= {"weight", "bias"}
 
 
-def _rotate(stock: Forward, *args: Tensor, **kwargs: Any) -> Any:
-    if len(args) == 4 and not kwargs:
-        q, k, cos, sin = args
-        turned = rowwise.rotate(q, cos, sin), rowwise.rotate(k, cos, sin)
-        if turned[0] is not None and turned[1] is not None:
-            return turned
-    return stock(*args, **kwargs)
+def _linear(ops: Ops, module: Any, copy: Any) -> Forward | None:
+    parameters = module._parameters
+    if ops.weights(module) is None:
+        ops.unread.add(type(parameters["weight"]).__name__)
+        ops.in_torch += 1
+        return None
+    ops.on_kernels += 1
+
+    def forward(input: Tensor) -> Tensor:
+        weights = None if input.dim() > 1 and ops.leaves_to_torch(input.shape[-2]) else ops.weights(module)
+        out = weights and weights.linear(input, parameters["bias"])
+        return F.linear(input, parameters["weight"], parameters["bias"]) if out is None else out
+
+    return forward
+
+
+def _may_be_norm(module: Any) -> bool:
+    weight = module._parameters.get("weight")
+    return weight is not None and weight.dim() == 1 and len(module._parameters) == 1 and not module._modules
+
+
+def _recognise_norm(module: Any, dtype: torch.dtype) -> tuple[float, int] | None:
+    x, weight = torch.ones((1, 2, 6), dtype=dtype, device="cpu"), torch.ones(6, dtype=dtype, device="cpu")
+    trace = Trace({"x": x, "weight": weight})
+    found = trace.of(lambda: type(module).forward(_with_parts(module, weight=weight), x))
+    for match in itertools.product(constants(found), rowwise.NORM_STYLES):
+        if found == trace.of(functools.partial(rowwise.rms_norm_reference, x, weight, *match)):
+            return match
+    return None
+
+
+def _norm(ops: Ops, module: Any, copy: Any, epsilon: float, style: int) -> Forward:
+    def forward(*args: Tensor, **kwargs: Tensor) -> Tensor:
+        out = rowwise.rms_norm(args[0], module.weight, epsilon, style) if len(args) == 1 and not kwargs else None
+        return type(module).forward(module, *args, **kwargs) if out is None else out
+
+    return forward
+
+
+def _may_be_gated_mlp(module: Any) -> bool:
+    parts = module._modules.values()
+    return 3 <= len(parts) <= 5 and sum(map(_is_linear, parts)) == 3 and not any(p and p._modules for p in parts)
+
+
+def _recognise_gated_mlp(module: Any, dtype: torch.dtype) -> tuple[str, str, str, int] | None:
+    layers = {name: part for name, part in module.named_children() if _is_linear(part)}
+    x = torch.ones((1, 2, 6), dtype=dtype, device="cpu")
+    trace = Trace({"x": x})
+    parts = {name: functools.partial(type(part).forward, part) for name, part in module.named_children()}
+    parts |= {name: functools.partial(trace.opaque, name, outputs=6) for name in layers}
+    found = trace.of(lambda: type(module).forward(_with_parts(module, **parts), x))
+
+    def reference(gate: str, up: str, down: str, activation: int) -> Tensor:
+        return parts[down](linear.ACTIVATIONS[activation](parts[gate](x)) * parts[up](x))
+
+    for (gate, up, down), activation in itertools.product(itertools.permutations(layers), linear.ACTIVATIONS):
+        if found is not None and found == trace.of(functools.partial(reference, gate, up, down, activation)):
+            return gate, up, down, activation
+    return None
+
+
+def _gated_mlp(ops: Ops, module: Any, copy: Any, gate: str, up: str, down: str, activation: int) -> Forward:
+    fused = [part for name, part in module.named_children() if name != down]
+    layers = module._modules[gate], module._modules[up]
+
+    def forward(*args: Tensor, **kwargs: Tensor) -> Tensor:
+        out, usual = None, len(args) == 1 and not kwargs and args[0].dim() > 1
+        if usual and not ops.leaves_to_torch(args[0].shape[-2]) and not any(map(has_hooks, fused)):
+            first, second = (ops.weights(layer) if layer._parameters["bias"] is None else None for layer in layers)
+            out = first and second and first.gated(args[0], second, activation)
+        return type(module).forward(copy, *args, **kwargs) if out is None else getattr(copy, down)(out)
+
+    return forward
+
+
+def _with_parts(module: nn.Module, **parts: Any) -> Any:
+    shell = object.__new__(type(module))
+    vars(shell).update(vars(module), **parts)
+    return shell
+
+
+TABLE = (
+    Op("linear", _is_linear, None, _linear),
+    Op("norm", _may_be_norm, _recognise_norm, _norm),
+    Op("linear", _may_be_gated_mlp, _recognise_gated_mlp, _gated_mlp),
+)

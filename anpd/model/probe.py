@@ -18,11 +18,11 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from anpd.draft import DraftTree
-from anpd.model import compat
-from anpd.model import kv_cache as store
+from anpd.model import compat, kv_cache
+from anpd.model.cache_layers import ATTENTION_LAYERS
 from anpd.model.verifiers import ChainVerifier, PlainVerifier, State
 
-ROOM = 10  # slots that the probe needs
+ROOM = 10  # slots that the probe needs at least
 
 # A relative error in the logits up to the first figure is rounding. Up to the second it may be.
 _TOLERANCES = {torch.float64: (1e-6, 1e-5), torch.float32: (1e-5, 3e-4), torch.float16: (3e-3, 2e-2)}
@@ -50,13 +50,17 @@ class _NoRandomness(TorchDispatchMode):
 class Probe:
     """Each `why_no_` method returns None if the check passed."""
 
-    def __init__(self, state: State, allowed: Callable[[int], bool], vocabulary: int, suspect_rng: bool) -> None:
+    def __init__(
+        self, state: State, allowed: Callable[[int], bool], vocabulary: int, suspect_rng: bool, room: int
+    ) -> None:
+        """With more `room` than it needs, it makes its passes that wide."""
+        self._room, self._more = room, room - ROOM
         self._state, self._suspect_rng = state, suspect_rng
         draws = (token for token in random.Random(0).choices(range(vocabulary), k=200) if allowed(token))
         self._tokens = (list(dict.fromkeys(draws)) * 19 or [0] * 19)[:19]
         self._roots = self._tokens[-1:] * len(state.ids)  # The real ones may be special, as a pad token is.
         self._tight, self._loose = _TOLERANCES.get(_precision(state.model), _COARSE)
-        # In half precision one unlucky tie between experts can spoil a try; a real fault spoils both.
+        # In half precision one unlucky tie between experts can fail a try; a real fault fails both.
         self._tries = range(2 if self._loose > 1e-3 else 1)
         self._references: dict[int, Tensor] = {}
         self._chain_errors: dict[int, float] = {}
@@ -87,24 +91,26 @@ class Probe:
     def _trial(self, make: Callable[[State], PlainVerifier]) -> Iterator[PlainVerifier]:
         cache = compat.cache_in(self._state.kwargs)
         # Dynamic layers replace their tensors and never write into them, so the copy can share those.
-        caches = [store.decoder_cache(cache), getattr(cache, "cross_attention_cache", None)]
+        caches = [kv_cache.decoder_cache(cache), getattr(cache, "cross_attention_cache", None)]
         layers = [layer for part in caches if part is not None for layer in part.layers]
-        dynamic = [layer for layer in layers if type(layer) in compat.ATTENTION_LAYERS and not layer.is_compileable]
+        dynamic = [layer for layer in layers if type(layer) in ATTENTION_LAYERS and not layer.is_compileable]
         shared = {id(tensor): tensor for layer in dynamic for tensor in (layer.keys, layer.values)}
         kwargs = compat.with_cache(self._state.kwargs, copy.deepcopy(cache, shared))
-        runner = make(dataclasses.replace(self._state, kwargs=kwargs))
+        verifier = make(dataclasses.replace(self._state, kwargs=kwargs))
         try:
-            yield runner
+            yield verifier
         finally:
-            runner.close(None)
+            verifier.close(None)
 
     def _words(self, attempt: int) -> tuple[list[int], list[int]]:
         """The three tokens that really follow the root, and six that are rejected."""
         return self._tokens[9 * attempt :][:3], self._tokens[9 * attempt + 3 :][:6]
 
-    def _run(self, runner: PlainVerifier, firsts: Sequence[int], rest: Sequence[int], parents: Sequence[int]) -> Tensor:
+    def _run(
+        self, verifier: PlainVerifier, firsts: Sequence[int], rest: Sequence[int], parents: Sequence[int]
+    ) -> Tensor:
         trees = [DraftTree([first, *rest], [-1, *parents], [1] * (1 + len(rest))) for first in firsts]
-        return runner.run(trees, len(trees[0])).to(torch.float32, copy=True)
+        return verifier.run(trees, len(trees[0])).to(torch.float32, copy=True)
 
     def _error(self, attempt: int, logits: list[Tensor]) -> float:
         wanted, found = self._reference(attempt), torch.stack(logits, dim=1)
@@ -117,10 +123,10 @@ class Probe:
         if attempt not in self._references:
             columns = [self._roots, *([token] * len(self._roots) for token in self._words(attempt)[0])]
             with (
-                self._trial(PlainVerifier) as runner,
+                self._trial(PlainVerifier) as verifier,
                 _NoRandomness() if self._suspect_rng else contextlib.nullcontext(),
             ):
-                self._references[attempt] = torch.cat([self._run(runner, ids, (), ()) for ids in columns], dim=1)
+                self._references[attempt] = torch.cat([self._run(verifier, ids, (), ()) for ids in columns], dim=1)
         return self._references[attempt]
 
     def _chain_error(self, attempt: int) -> float:
@@ -128,12 +134,12 @@ class Probe:
             self._reference(attempt)
             (a, b, c), junk = self._words(attempt)
             rows = len(self._roots)
-            with self._trial(functools.partial(ChainVerifier, room=ROOM)) as runner:
-                first = self._run(runner, self._roots, [a, *junk[:3]], range(4))
-                runner.keep([[0, 1]] * rows)
-                second = self._run(runner, [b] * rows, (), ())
-                runner.keep([[0]] * rows)
-                third = self._run(runner, [c] * rows, junk[3:4], [0])
+            with self._trial(functools.partial(ChainVerifier, room=self._room)) as verifier:
+                first = self._run(verifier, self._roots, [a, *junk[:3], *junk[:1] * self._more], range(4 + self._more))
+                verifier.keep([[0, 1]] * rows)
+                second = self._run(verifier, [b] * rows, (), ())
+                verifier.keep([[0]] * rows)
+                third = self._run(verifier, [c] * rows, junk[3:4], [0])
             self._chain_errors[attempt] = self._error(attempt, [first[:, 0], first[:, 1], second[:, 0], third[:, 0]])
         return self._chain_errors[attempt]
 
@@ -141,13 +147,14 @@ class Probe:
         self._reference(attempt)
         (a, b, c), junk = self._words(attempt)
         others = len(self._roots) - 1
-        with self._trial(make) as runner:
+        with self._trial(make) as verifier:
             # The real path comes last, as far from its own slots as it can be.
-            first = self._run(runner, self._roots, [*junk[:5], a, junk[5], b], [0, 0, 1, 3, 0, 0, 6, 6])
-            runner.keep([[0, 6, 8]] + [[0, 6]] * others)  # The rows now differ in length.
-            second = self._run(runner, [c] + [b] * others, [junk[0], c], [0, 0])
+            tokens, at = [*junk[:5], *junk[:1] * self._more, a, junk[5], b], 6 + self._more
+            first = self._run(verifier, self._roots, tokens, [0, 0, 1, 3, 0, *[0] * self._more, 0, at, at])
+            verifier.keep([[0, at, at + 2]] + [[0, at]] * others)  # The rows now differ in length.
+            second = self._run(verifier, [c] + [b] * others, [junk[0], c], [0, 0])
         last = torch.cat((second[:1, 0], second[1:, 2]))
-        return self._error(attempt, [first[:, 0], first[:, 6], first[:, 8], last])
+        return self._error(attempt, [first[:, 0], first[:, at], first[:, at + 2], last])
 
 
 def _precision(model: Any) -> torch.dtype:

@@ -1,18 +1,14 @@
-"""A twin of a model that can leave layers out."""
+"""A patched model that can leave layers out."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from anpd.kernels.choice import Chooser
-from anpd.model.ops import Tuning
-from anpd.model.patch import Forward, Twin
-from anpd.model.replay import Replayer, Standing
+from anpd.kernels.selection import Kernels
+from anpd.model.ops import Ops
+from anpd.model.patch import Forward, PatchedModel
 from anpd.model.verifiers import StandIn
-
-_MANY_TOKENS = 1 << 30
-_PATIENCE = 4  # A step may be only a try, which is not worth recording.
 
 
 def layers_of(model: Any) -> list[nn.Module]:
@@ -28,32 +24,32 @@ class Skipping:
         self._skip: frozenset[int] | None = None  # None while measuring
         self._form: Any = None  # what the last layer returned
         self._reached = 0
-        chooser = Chooser(model.device, model.dtype)
-        self._tuning, self._native = Tuning(chooser), chooser.native
-        self._twin = Twin(model, self._tune, muted=True)
-        self._stand_ins: dict[frozenset[int], StandIn] = {}
+        self._ops = Ops(model, Kernels(model.device, model.dtype))
+        self._patched = PatchedModel(model, self, muted=True)
         self.works = self._reached == len(self._indices)
 
     def measuring(self) -> StandIn:
         """The whole model, which updates `influence`."""
         self._skip = None
-        return StandIn(self._twin.model, None)
+        return StandIn(self._patched.model)
 
-    def without(self, skip: frozenset[int]) -> StandIn:
+    def without(self, skip: frozenset[int], trial: bool = False) -> StandIn:
+        """A `trial` is not worth capturing."""
         self._skip = skip
-        if skip not in self._stand_ins:
-            replayer = Replayer(Standing(), self._twin.is_watched, _MANY_TOKENS, _PATIENCE) if self._native else None
-            self._stand_ins[skip] = StandIn(self._twin.model, replayer)
-        return self._stand_ins[skip]
+        return StandIn(self._patched.model, None if trial else ("without", skip))
 
     def close(self) -> None:
-        self._stand_ins.clear()
-        self._twin.close()
+        self._patched.close()
+        self._ops.close()
+        del self._patched
 
-    def _tune(self, original: Any, copy: Any) -> Forward | None:
+    def runs_library_code(self, module: nn.Module) -> bool:
+        return self._ops.runs_library_code(module)
+
+    def forward_for(self, original: Any, copy: Any) -> Forward | None:
         index = self._indices.get(id(original))
         if index is None:
-            return self._tuning(original, copy)
+            return self._ops.forward_for(original, copy)
         self._reached += 1
 
         def forward(*args: Any, **kwargs: Any) -> Any:

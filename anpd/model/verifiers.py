@@ -1,12 +1,12 @@
-"""Three ways to feed drafts to a model, from the most that it can allow to the least."""
+"""Three ways to feed drafts to a model, from the least that it may allow to the most."""
 
 import contextlib
 import copy
 import dataclasses
 import inspect
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -14,8 +14,8 @@ from torch import Tensor
 
 from anpd.draft import DraftTree
 from anpd.model import compat, masks
-from anpd.model import kv_cache as store
 from anpd.model.compat import Kwargs
+from anpd.model.kv_cache import KVCache
 from anpd.model.replay import Replayer
 
 Paths = Sequence[Sequence[int]]
@@ -28,7 +28,7 @@ class State:
     model: Any
     ids: Tensor  # [rows, length]
     kwargs: Kwargs  # as `generate` would hold them; masks and positions cover the last column
-    native: bool  # whether our kernels may run
+    native: bool  # whether our kernels may move the cache's slots
 
     def inputs(self, ids: Tensor, kwargs: Kwargs, width: int) -> Kwargs:
         return dict(self.model.prepare_inputs_for_generation(ids, next_sequence_length=width, **kwargs))
@@ -42,36 +42,42 @@ class State:
 
 @dataclass(frozen=True)
 class StandIn:
-    """A variant of the model that can run on its cache."""
+    """A cheaper variant of the model that can run on its cache."""
 
     model: Any
-    replayer: Replayer | None
+    name: Hashable = None  # under which its passes are captured; None if they must not be
+    weights: dict[int, Any] = field(default_factory=dict)  # storages of its own that outlive the call, by address
 
 
 class PlainVerifier:
     """One token a pass on the real cache, just as `generate` does it."""
 
     mode = "plain"
+    backend = "eager"  # of the last pass
     steady = True  # False if the last pass did work that says nothing of its width's cost
+    slowed_by: str | None = None
 
     def __init__(self, state: State) -> None:
         self._state = state
         self._past, self.kwargs = state.ids[:, :-1], state.kwargs
 
     def run(self, trees: Sequence[DraftTree], width: int) -> Tensor:
-        """The logits after every node, [rows, width, vocabulary]. Smaller trees are filled up."""
+        """The logits after every node, [rows, width, vocabulary], until the next pass. Smaller trees are filled up."""
         state = self._state
         self._past = state.extended(self._past, [tree.tokens.tolist() for tree in trees])
         outputs = state.model(**state.inputs(self._past, self.kwargs, 1), return_dict=True)
         self.kwargs = compat.one_token_on(state.model, self.kwargs, outputs)
         return outputs.logits[:, -1:]
 
-    def peek(self, stand_in: StandIn, trees: Sequence[DraftTree], width: int) -> Tensor:
-        """`run` on a stand-in, leaving the cache as it was."""
-        raise NotImplementedError("A plain pass cannot be undone.")
-
     def keep(self, paths: Paths) -> None:
         """Keep these nodes of the last pass, for each row, and forget the others."""
+
+    def settle(self, tokens: int) -> None:
+        """The first `tokens` since the start are final in every row."""
+
+    def branch(self, stand_in: StandIn) -> contextlib.AbstractContextManager[Self]:
+        """A verifier that goes on from here with `stand_in`. What it keeps is forgotten when the context ends."""
+        raise NotImplementedError("A plain pass cannot be undone.")
 
     def close(self, tokens: int | None) -> None:
         """Leave the cache and `kwargs` `tokens` further on than at the start; None if nobody will look."""
@@ -84,11 +90,8 @@ class ChainVerifier(PlainVerifier):
 
     def __init__(self, state: State, room: int) -> None:
         super().__init__(state)
-        cache = compat.cache_in(state.kwargs)
-        self._others = store.other_layers(cache)
-        self._unkept: list[tuple[Any, Any, int, Callable[[], None]]] = []
-        self._store = store.Store(cache, len(state.ids), room, state.native)
-        self._store.open()
+        self.cache = KVCache(compat.cache_in(state.kwargs))
+        self.cache.open(len(state.ids), room, state.native)
 
     def run(self, trees: Sequence[DraftTree], width: int) -> Tensor:
         state = self._state
@@ -96,129 +99,122 @@ class ChainVerifier(PlainVerifier):
         self._steps = [self.kwargs]
         for _ in range(width):
             self._steps.append(compat.one_token_on(state.model, self._steps[-1]))
-        self._store.prepare(width)
-        for layer in self._others:
-            compat.record_past(layer, width)
-        self._unkept = [(layer, compat.extent(layer), width, compat.snapshot(layer)) for layer in self._others]
+        self.cache.prepare(width)
         inputs = state.inputs(self._fed, self._steps[-2], width)
         if "logits_to_keep" in inputs:
             inputs["logits_to_keep"] = width
         return state.model(**inputs, return_dict=True).logits[:, -width:]
 
-    def peek(self, stand_in: StandIn, trees: Sequence[DraftTree], width: int) -> Tensor:
-        # Which recurrent layers a stand-in reaches is not known, so it is given copies.
-        layers = store.decoder_cache(compat.cache_in(self.kwargs)).layers
-        real, copies = list(layers), {id(layer): copy.deepcopy(layer) for layer in self._others}
-        other = copy.copy(self)
-        other._state, other._others = dataclasses.replace(self._state, model=stand_in.model), list(copies.values())
-        try:
-            layers[:] = [copies.get(id(layer), layer) for layer in real]
-            return other.run(trees, width)
-        finally:
-            layers[:] = real
-
     def keep(self, paths: Paths) -> None:
-        kept, self._unkept = len(paths[0]), []
-        for layer in self._others:
-            layer.crop(kept - (len(self._steps) - 1))
-        self._store.keep(paths)
+        kept = len(paths[0])
+        self.cache.keep(paths)
         self._past, self.kwargs = self._fed[:, : self._past.shape[1] + kept], self._steps[kept]
 
+    def settle(self, tokens: int) -> None:
+        self.cache.settle(self.cache.entered + tokens)
+
+    @contextlib.contextmanager
+    def branch(self, stand_in: StandIn) -> Iterator[Self]:
+        other = copy.copy(self)
+        other._state = dataclasses.replace(self._state, model=stand_in.model)
+        with self.cache.provisional():
+            yield other
+
     def close(self, tokens: int | None) -> None:
-        for layer, extent, width, restore in self._unkept:  # A pass was interrupted: undo the layers that it reached.
-            if compat.extent(layer) != extent:
-                with contextlib.suppress(IndexError, RuntimeError):  # The one that it stopped in is past help.
-                    layer.crop(-width)
-            restore()
-        for layer in self._others:
-            compat.stop_recording(layer)
-        self._store.close(None if tokens is None else min(self._store.lengths))
+        self.cache.close(None if tokens is None else min(self.cache.lengths))
 
 
-class TreeVerifier(PlainVerifier):
+class TreeVerifier(ChainVerifier):
     """A tree for each row, with our masks and positions. Rows keep what they like, and have their own length.
 
     With `compiled`, every pass of one width has the same shapes, so that CUDA graphs can replay it.
+    `replayer` makes a `Replayer` from what else decides a pass's operations.
     """
 
     mode = "tree"
 
     def __init__(
-        self,
-        state: State,
-        room: int,
-        windows: dict[str, int],
-        compiled: Callable[..., Any] | None = None,
-        replayer: Replayer | None = None,
-    ) -> None:
-        super().__init__(state)
-        self._replayer = replayer
-        self._call, self._fixed = compiled or state.model, compiled is not None
+        self, state: State, room: int, windows: dict[str, int],
+        compiled: Callable[..., Any] | None = None, replayer: Callable[[Hashable], Replayer] | None = None,
+    ) -> None:  # fmt: skip
+        PlainVerifier.__init__(self, state)
+        self._call, self._fixed, self._room = compiled or state.model, compiled is not None, room
         self._inputs = state.inputs(state.ids, state.kwargs, 1)
         self._device = self._inputs[state.key("input_ids")].device
-        rows = len(state.ids)
-        self._store = store.Store(compat.cache_in(state.kwargs), rows, room, state.native, self._fixed)
-        self._entered = self._store.span.end
+        self.cache = KVCache(compat.cache_in(state.kwargs))
+        rows, entered = len(state.ids), self.cache.entered
         real = state.kwargs.get(state.key("attention_mask"))
-        real = torch.ones((rows, self._entered), device=self._device) if real is None else real[:, :-1]
-        if real.shape != (rows, self._entered):
-            raise ValueError(f"its mask covers {real.shape[1]} tokens and its cache {self._entered}")
+        real = torch.ones((rows, entered), device=self._device) if real is None else real[:, :-1]
+        if real.shape != (rows, entered):
+            raise ValueError(f"its mask covers {real.shape[1]} tokens and its cache {entered}")
         self._masks = masks.Masks(real.to(self._device, torch.bool), windows, state.model.dtype)
         # What a node's position id is above its slot: padding and images set the two apart.
         first = self._inputs.get(state.key("position_ids"))
-        self._shift = 0 if first is None else first - self._entered
+        self._shift = 0 if first is None else first - entered
         self._per_token = [name for name, value in self._inputs.items() if "token_type" in name and value is not None]
         if "logits_to_keep" in self._inputs:
             self._inputs["logits_to_keep"] = 0
-        self._store.open()
+        self.cache.open(rows, room, state.native, self._fixed)
+        self.backend = "compiled" if self._fixed else "eager"
+        settings = [(name, x if isinstance(x, int | float | str) else type(x)) for name, x in self._inputs.items()]
+        layout = *settings, *windows.items(), *self.cache.attention, getattr(first, "shape", None)
+        self._replayer = replayer(layout) if replayer and self.cache.can_describe else None
+        self._variants: dict[Hashable, Replayer] = {}
 
     @staticmethod
     def takes_positions(state: State) -> bool:
         return state.key("position_ids") in inspect.signature(type(state.model).forward).parameters
 
     def run(self, trees: Sequence[DraftTree], width: int) -> Tensor:
-        stored, key = self._store, self._state.key
-        tokens, places, visible, moves = upload(
+        cache, extent, key = self.cache, self.cache.extent, self._state.key
+        tokens, positions, visible, moves = upload(
             self._device,
             [_filled(tree.tokens.tolist(), width) for tree in trees],
-            [[length + depth for depth in _filled(tree.depths, width)] for tree, length in zip(trees, stored.lengths)],
-            masks.tail(trees, stored.lengths, width),
-            stored.pending,
+            [[length + depth for depth in _filled(tree.depths, width)] for tree, length in zip(trees, cache.lengths)],
+            masks.tail(trees, cache.lengths, width),
+            cache.pending,
         )
-        stored.prepare(width, moves.T if stored.pending else None)
+        cache.prepare(width, moves.T if cache.pending else None)
         if self._fixed:
-            stored.span.slots = torch.arange(stored.span.end, stored.span.end + width, device=self._device)
+            extent.compiled_slots = torch.arange(extent.end, extent.end + width, device=self._device)
             tokens = tokens.clone()  # A view's offset would be compiled in.
-        mask = self._masks.build(stored.span, stored.capacity, visible.bool(), places)
+        by_type = self._masks.build(extent, cache.capacity, visible.bool(), positions)
+        mask = by_type if len(by_type) > 1 else next(iter(by_type.values()))
 
-        def call(ids: Tensor, positions: Tensor) -> Tensor:
+        def call(ids: Tensor, position_ids: Tensor) -> Tensor:
             inputs = {name: self._inputs[name][:, -1:].expand(ids.shape) for name in self._per_token}
-            inputs |= {key("input_ids"): ids, key("position_ids"): positions, key("attention_mask"): mask}
+            inputs |= {key("input_ids"): ids, key("position_ids"): position_ids, key("attention_mask"): mask}
             return self._call(**self._inputs | inputs, return_dict=True).logits
 
-        fed = [tokens, places + self._shift]
-        if self._replayer is None:
-            return call(*fed)
-        all_masks = list(mask.values()) if isinstance(mask, dict) else [mask]
-        logits = self._replayer.run(call, fed, all_masks, stored.span.shortest - self._entered)
-        self.steady = self._replayer.steady
+        inputs, replayer = [tokens, positions + self._shift], self._replayer
+        if replayer is None:
+            return call(*inputs)
+        left = cache.entered + self._room - extent.end - width
+        logits = replayer.run(call, inputs, list(by_type.values()), lambda: cache.describe(width), left)
+        self.backend = "replay" if replayer.replayed else "eager"
+        self.steady, self.slowed_by = replayer.steady, replayer.slowed_by
         return logits
 
-    def peek(self, stand_in: StandIn, trees: Sequence[DraftTree], width: int) -> Tensor:
-        other = copy.copy(self)
-        other._call, other._replayer = stand_in.model, None if self._fixed else stand_in.replayer
-        return other.run(trees, width)
-
     def keep(self, paths: Paths) -> None:
-        self._store.keep(paths)
+        self.cache.keep(paths)
 
     def rewind(self, row: int, tokens: int) -> None:
-        """Let `row` keep only its first `tokens` since the start."""
-        self._store.lengths[row] = min(self._store.lengths[row], self._entered + tokens)
+        """Let `row` keep only its first `tokens` since the start, which must not be fewer than are settled."""
+        self.cache.lengths[row] = min(self.cache.lengths[row], self.cache.entered + tokens)
+
+    @contextlib.contextmanager
+    def branch(self, stand_in: StandIn) -> Iterator[Self]:
+        if self._replayer and stand_in.name is not None and stand_in.name not in self._variants:
+            self._variants[stand_in.name] = self._replayer.variant(stand_in.name, stand_in.weights)
+        other = copy.copy(self)
+        other._call, other._replayer = stand_in.model, self._variants.get(stand_in.name)
+        with self.cache.provisional():
+            yield other
 
     def close(self, tokens: int | None) -> None:
-        self._replayer = None  # Its tapes would keep the store's buffers alive beside the cache's.
-        self._store.close(None if tokens is None else min(self._entered + tokens, *self._store.lengths))
+        self.cache.close(None if tokens is None else self.cache.entered + tokens)
+        for replayer in filter(None, (self._replayer, *self._variants.values())):
+            replayer.close()
         for _ in range(tokens or 0):
             self.kwargs = compat.one_token_on(self._state.model, self.kwargs)
 

@@ -1,0 +1,274 @@
+"""Weights rounded to 4, 6 or 8 bits, for drafts only: the products round the activations to 8 bits too.
+
+Each GROUP weights of a row share a bfloat16 scale, and a weight is (level - 2 ** (bits - 1)) * scale. A vector holds
+four levels of each of LANES outputs, so one integer dot product serves LANES outputs with no horizontal sum.
+
+The layout is [panel of LANES outputs][block of two groups][2 * bits + 1 vectors]: each group's levels in `bits`
+vectors, then both groups' scales. `_PLANES` says where in its group's vectors each bit of a level lies.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from llvmlite import ir
+from numba.core import cgutils, types
+from torch import Tensor
+
+from anpd.jit import inner
+from anpd.kernels import simd as v
+from anpd.kernels.launch import KINDS, Kernel
+from anpd.kernels.linear import Weights, through_gate
+from anpd.kernels.simd import FLOATS, I32, I64, LANES, VECTOR, WORDS, Builder, Value, offset, words
+
+BITS = (4, 6, 8)
+GROUP = 32
+TILE = 8 if v.REGISTERS == 32 else 4  # tokens that share one unpacking of the weights
+INSTRUCTIONS = "generic"
+if LANES > 4 and ("+avx512bw" if LANES == 16 else "+avx2") in v.FEATURES:
+    INSTRUCTIONS = "vnni" if ("+avx512vnni" if LANES == 16 else "+avxvnni") in v.FEATURES else "avx2"
+
+_BLOCK = 2 * GROUP
+_RECORD = GROUP + 8  # one token's group: its int8 numbers, their scale, and what the levels' offset adds to a dot
+_AHEAD = 4096  # bytes that are prefetched
+_TRIES = 9  # scales tried for each group
+# For each four positions of a group: the (vector, shift, bits) of its levels' parts, lowest part first.
+_PLANES = {
+    4: [[(quad // 2, quad % 2 * 4, 4)] for quad in range(8)],
+    6: [[(quad // 2, quad % 2 * 4, 4), (4 + quad // 4, quad % 4 * 2, 2)] for quad in range(8)],
+    8: [[(quad, 0, 8)] for quad in range(8)],
+}
+
+
+def packed_bytes(shape: tuple[int, ...], bits: int) -> int:
+    return -(-shape[0] // LANES) * -(-shape[1] // _BLOCK) * (2 * bits + 1) * VECTOR
+
+
+class LowBit(Weights):
+    """A copy of a dense, contiguous `matrix`.
+
+    `importance` is the typical size of each input. Columns that meet large inputs are then rounded more finely.
+    """
+
+    def __init__(self, matrix: Tensor, bits: int, importance: Tensor | None = None) -> None:
+        self.shape, self.bits = matrix.shape, bits
+        outputs, width = matrix.shape
+        self._blocks = -(-width // _BLOCK)
+        # Columns are stretched before rounding, and the inputs shrunk to match (AWQ, arXiv 2306.00978).
+        stretch = torch.ones(width, device="cpu") if importance is None else importance.float().sqrt()
+        stretch = F.pad(stretch.float(), (0, -width % _BLOCK), value=1)
+        self._shrink = 1 / stretch
+        self._packed = torch.empty(packed_bytes(matrix.shape, bits), dtype=torch.uint8, device="cpu")
+        pieces, kind = torch.get_num_threads(), KINDS[matrix.dtype]
+        _pack(pieces, (_BLOCK + 2) * VECTOR, self._packed, matrix, stretch, kind, bits, outputs, width)
+
+    def dequantized(self) -> Tensor:
+        vectors = self._packed.view(-1, self._blocks, 2 * self.bits + 1, LANES, 4)
+        planes = vectors[:, :, :-1].unflatten(2, (2, self.bits)).int()
+        quads = [
+            sum((planes[:, :, :, at] >> shift & (1 << bits) - 1) << 4 * i for i, (at, shift, bits) in enumerate(parts))
+            for parts in _PLANES[self.bits]
+        ]
+        levels = torch.stack(quads, 3).permute(0, 4, 1, 2, 3, 5).flatten(4)  # [panels, LANES, blocks, 2, GROUP]
+        scales = vectors[:, :, -1].contiguous().view(torch.bfloat16).transpose(1, 2).float()
+        matrix = ((levels - (1 << self.bits - 1)) * scales[..., None]).flatten(2).flatten(0, 1) * self._shrink
+        return matrix[: self.shape[0], : self.shape[1]]
+
+    def _launch(self, out: Tensor, x: Tensor, tokens: int, bias: Tensor | None, up: Any, activation: int) -> bool:
+        """A gate and its `up` read one input, and so must have been packed with one importance."""
+        if up and up.bits != self.bits:
+            return False
+        scratch = 2 * TILE * VECTOR + 4 * GROUP + -(-tokens // TILE) * TILE * self._blocks * 2 * _RECORD
+        _low_bit_product(
+            self._pieces(tokens), scratch, out, x, bias, self._packed, up and up._packed, self._shrink,
+            self.bits, KINDS[x.dtype], activation, tokens, *self.shape,
+        )  # fmt: skip
+        return True
+
+
+def _for_each_size(b: Builder, bits: Value, emit: Any) -> None:
+    for case in BITS:
+        with b.if_then(b.icmp_signed("==", bits, I64(case))):
+            emit(case)
+
+
+def _dot(b: Builder, sums: Value, levels: Value, numbers: Value, bits: int) -> Value:
+    """Add to each lane the products of its four unsigned `levels` and its four signed `numbers`."""
+    if INSTRUCTIONS == "vnni":
+        return v.llvm(b, f"x86.avx512.vpdpbusd.{32 * LANES}", WORDS, sums, levels, numbers)
+    if INSTRUCTIONS == "generic":
+        for shift in (0, 8, 16, 24):
+            level = b.and_(b.lshr(levels, words(shift)), words(255))
+            sums = b.add(sums, b.mul(level, b.ashr(b.shl(numbers, words(24 - shift)), words(24))))
+        return sums
+    names = ("avx2.pmadd.ub.sw", "avx2.pmadd.wd") if LANES == 8 else ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512")
+    octets, shorts = ir.VectorType(ir.IntType(8), 4 * LANES), ir.VectorType(ir.IntType(16), 2 * LANES)
+    # Two products of 8-bit levels would overflow the 16 bits that the first instruction has for their sum.
+    parts = {1: levels} if bits < 8 else {1 << shift: _field(b, levels, shift, 4) for shift in (0, 4)}
+    for weight, part in parts.items():
+        pairs = v.llvm(b, f"x86.{names[0]}", shorts, b.bitcast(part, octets), b.bitcast(numbers, octets))
+        sums = b.add(sums, v.llvm(b, f"x86.{names[1]}", WORDS, pairs, ir.Constant(shorts, [weight] * 2 * LANES)))
+    return sums
+
+
+def _field(b: Builder, plane: Value, shift: int, bits: int) -> Value:
+    return plane if bits == 8 else b.and_(b.lshr(plane, words(shift)), words(0x01010101 * ((1 << bits) - 1)))
+
+
+def _emit_tile(b: Builder, bits: int, tokens: int, sums: Value, weights: Value, records: Value, blocks: Value) -> None:
+    totals = [cgutils.alloca_once_value(b, ir.Constant(FLOATS, None)) for _ in range(tokens)]
+    with cgutils.for_range(b, blocks) as block:
+        w = offset(b, weights, (block.index, (2 * bits + 1) * VECTOR))
+        for half in (0, 1):
+            for line in range(half * bits * VECTOR, ((half + 1) * bits + half) * VECTOR, 64):
+                v.prefetch(b, b.add(w, I64(_AHEAD + line)))
+            x = [
+                offset(b, records, (block.index, 2 * TILE * _RECORD), (half * TILE + t, _RECORD)) for t in range(tokens)
+            ]
+            planes = [b.bitcast(v.emit_load(b, offset(b, w, (half * bits + i, VECTOR))), WORDS) for i in range(bits)]
+            dots = [v.emit_broadcast(b, b.add(record, I64(GROUP + 4)), 4, WORDS) for record in x]
+            for quad, parts in enumerate(_PLANES[bits]):
+                levels, *high = (_field(b, planes[at], shift, size) for at, shift, size in parts)
+                levels = b.or_(levels, b.shl(high[0], words(4))) if high else levels
+                for token, record in enumerate(x):
+                    numbers = v.emit_broadcast(b, b.add(record, I64(4 * quad)), 4, WORDS)
+                    dots[token] = _dot(b, dots[token], levels, numbers, bits)
+            scale = v.half_of(b, v.emit_load(b, offset(b, w, (2 * bits, VECTOR))), half)
+            for dot, record, total in zip(dots, x, totals):
+                both = b.fmul(scale, v.emit_broadcast(b, b.add(record, I64(GROUP)), 4))
+                b.store(v.fma(b, b.sitofp(dot, FLOATS), both, b.load(total)), total)
+            v.fence(b)
+    for token, total in enumerate(totals):
+        v.emit_store(b, offset(b, sums, (token, VECTOR)), b.load(total))
+
+
+@v.instruction(types.void(*[v.integer] * 6))
+def _tile(b: Builder, bits: Value, tokens: Value, *args: Value) -> None:
+    """_tile(bits, tokens, sums, weights, records, blocks): one panel's sums for up to TILE tokens."""
+    with b.if_else(b.icmp_signed(">", tokens, I64(TILE // 2))) as (many, few):
+        with many:
+            _for_each_size(b, bits, lambda case: _emit_tile(b, case, TILE, *args))
+        with few:
+            _for_each_size(b, bits, lambda case: _emit_tile(b, case, TILE // 2, *args))
+
+
+@v.instruction(types.void(*[v.integer] * 3))
+def _round_group(b: Builder, record: Value, numbers: Value, middle: Value) -> None:
+    group, real = ir.VectorType(ir.FloatType(), GROUP), ir.FloatType()
+    x = b.load(v.pointer(b, numbers, group), align=4)
+    sizes = b.bitcast(v.llvm(b, "fabs.v32f32", group, x), ir.VectorType(I32, GROUP))  # They order as integers do.
+    largest = b.bitcast(v.llvm(b, "vector.reduce.smax.v32i32", I32, sizes), real)
+    scale = b.fadd(b.fmul(largest, real(1 / 127)), real(1e-30))
+    inverse = b.insert_element(group(None), b.fdiv(real(1), scale), I32(0))
+    inverse = b.shuffle_vector(inverse, inverse, ir.VectorType(I32, GROUP)(None))
+    rounded = b.fptosi(v.llvm(b, "rint.v32f32", group, b.fmul(x, inverse)), ir.VectorType(I32, GROUP))
+    octets = b.trunc(rounded, ir.VectorType(ir.IntType(8), GROUP))
+    b.store(octets, v.pointer(b, record, octets.type), align=1)
+    v.poke(b, b.add(record, I64(GROUP)), scale)
+    total = v.llvm(b, "vector.reduce.add.v32i32", I32, rounded)
+    b.store(b.neg(b.mul(total, b.trunc(middle, I32))), v.pointer(b, b.add(record, I64(GROUP + 4)), I32))
+
+
+@Kernel
+def _low_bit_product(
+    piece: int, pieces: int, scratch: int, out: int, x: int, bias: int, packed: int, up: int, shrink: int,
+    bits: int, kind: int, activation: int, tokens: int, outputs: int, width: int,
+) -> None:  # fmt: skip
+    size, blocks, panels = v.size_of(kind), (width + _BLOCK - 1) // _BLOCK, (outputs + LANES - 1) // LANES
+    numbers = scratch + 2 * TILE * VECTOR
+    records = numbers + 4 * GROUP
+    for token in range(tokens):  # The rest of a tile holds anything, and its sums are not used.
+        for group in range(2 * blocks):
+            for k in range(group * GROUP, (group + 1) * GROUP, LANES):
+                y = v.read(x + (token * width + k) * size, kind, max(width - k, 0)) * v.load(shrink + 4 * k)
+                v.store(numbers + 4 * (k - group * GROUP), y)
+            record = records + ((token // TILE * 2 * blocks + group) * TILE + token % TILE) * _RECORD
+            _round_group(record, numbers, 1 << bits - 1)
+
+    for panel in range(panels * piece // pieces, panels * (piece + 1) // pieces):
+        n, at = panel * LANES, panel * blocks * (2 * bits + 1) * VECTOR
+        shift = v.read(bias + n * size, kind, outputs - n) if bias else v.splat(0)
+        for first in range(0, tokens, TILE):
+            for second in range(1 + (up != 0)):
+                sums, weights = scratch + second * TILE * VECTOR, (up if second else packed) + at
+                _tile(bits, tokens - first, sums, weights, records + first * 2 * blocks * _RECORD, blocks)
+            for i in range(min(TILE, tokens - first)):
+                y = v.load(scratch + i * VECTOR) + shift
+                if up:
+                    y = through_gate(y, v.load(scratch + (TILE + i) * VECTOR), activation, kind)
+                v.write(out + ((first + i) * outputs + n) * size, kind, outputs - n, y)
+
+
+@v.instruction(v.vector(v.vector, v.vector))
+def _nearest_level(b: Builder, x: Value, middle: Value) -> Value:
+    """The nearest whole number from -middle to middle - 1. NaN gives the first."""
+    x = v.larger(b, v.llvm(b, f"rint.v{LANES}f32", FLOATS, x), b.fneg(middle))
+    return b.select(b.fcmp_ordered("<", x, middle), x, b.fsub(middle, v.floats(1)))
+
+
+@v.instruction(v.vector(*[v.vector] * 4))
+def _if_above(b: Builder, x: Value, y: Value, then: Value, otherwise: Value) -> Value:
+    return b.select(b.fcmp_ordered(">", x, y), then, otherwise)
+
+
+@v.instruction(types.void(*[v.integer] * 3))
+def _store_block(b: Builder, target: Value, source: Value, bits: Value) -> None:
+    """From a vector for each position's level, and then one for each group's scale, all as float32."""
+
+    def emit(size: int) -> None:
+        with cgutils.for_range(b, I64(2)) as half:
+            planes = [words(0)] * size
+            for k in range(GROUP):
+                level = b.fptosi(v.emit_load(b, offset(b, source, (half.index, GROUP * VECTOR), (k, VECTOR))), WORDS)
+                for i, (at, shift, count) in enumerate(_PLANES[size][k // 4]):
+                    part = b.and_(b.lshr(level, words(4 * i)), words((1 << count) - 1))
+                    planes[at] = b.or_(planes[at], b.shl(part, words(shift + k % 4 * 8)))
+            for at, plane in enumerate(planes):
+                v.emit_store(b, offset(b, target, (half.index, size * VECTOR), (at, VECTOR)), plane)
+
+    _for_each_size(b, bits, emit)
+    low, high = (b.bitcast(v.emit_load(b, offset(b, source, (_BLOCK + i, VECTOR))), WORDS) for i in (0, 1))
+    v.emit_store(b, offset(b, target, (bits, 2 * VECTOR)), b.or_(b.lshr(low, words(16)), high))
+
+
+@inner
+def _round_weights(group: int, scale_at: int, middle: int) -> None:
+    """Replace a group's weights, one output in each lane, by levels, with the scale that errs least of a few."""
+    zero, one, limit = v.splat(0), v.splat(1), v.splat(middle)
+    extreme = v.splat(1e-15)
+    for at in range(group, group + GROUP * VECTOR, VECTOR):
+        w = v.load(at)
+        extreme = _if_above(w * w, extreme * extreme, w, extreme)
+    best, best_fit = extreme / (zero - limit), zero
+    for attempt in range(_TRIES):
+        # The largest weight goes near -middle, which is the level furthest from zero.
+        inverse, dot, norm = v.splat(0.6 - middle - 0.2 * attempt) / extreme, zero, v.splat(1e-9)
+        for at in range(group, group + GROUP * VECTOR, VECTOR):
+            level = _nearest_level(v.load(at) * inverse, limit)
+            dot, norm = v.fma(level, v.load(at), dot), v.fma(level, level, norm)
+        scale = dot / norm  # by least squares, which leaves an error that falls as scale * dot rises
+        best, best_fit = _if_above(scale * dot, best_fit, scale, best), v.larger(scale * dot, best_fit)
+    best = v.rounded(best, v.BFLOAT16)
+    v.store(scale_at, best)
+    for at in range(group, group + GROUP * VECTOR, VECTOR):
+        v.store(at, _nearest_level(v.load(at) * (one / best), limit) + limit)
+
+
+@Kernel
+def _pack(
+    piece: int, pieces: int, scratch: int, packed: int, matrix: int, stretch: int,
+    kind: int, bits: int, outputs: int, width: int,
+) -> None:  # fmt: skip
+    size, blocks, panels = v.size_of(kind), (width + _BLOCK - 1) // _BLOCK, (outputs + LANES - 1) // LANES
+    for panel in range(panels * piece // pieces, panels * (piece + 1) // pieces):
+        for block in range(blocks):
+            for k in range(block * _BLOCK, (block + 1) * _BLOCK, LANES):
+                square = scratch + (k - block * _BLOCK) * VECTOR
+                for i in range(LANES):
+                    row = panel * LANES + i
+                    w = v.read(matrix + (row * width + k) * size, kind, max(width - k, 0) * (row < outputs))
+                    v.store(square + i * VECTOR, w * v.load(stretch + 4 * k))
+                v.transpose(square)
+            for half in range(2):
+                _round_weights(scratch + half * GROUP * VECTOR, scratch + (_BLOCK + half) * VECTOR, 1 << bits - 1)
+            _store_block(packed + (panel * blocks + block) * (2 * bits + 1) * VECTOR, scratch, bits)

@@ -1,0 +1,220 @@
+"""One class for each kind of layer in a transformers cache: what it allows, and how it keeps an accepted path."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import Cache, DynamicLayer, cache_utils
+
+from anpd.kernels import slots
+from anpd.model import capture, compat
+
+
+@dataclass(slots=True)
+class Extent:
+    """Where the next pass stands, in slots. All layers read it."""
+
+    settled: int  # No row will go back to before this.
+    shortest: int  # the length of the shortest row
+    end: int  # that of the longest, where the pass writes
+    compiled_slots: Tensor | None = None  # where a compiled pass writes, since an int would be compiled in
+
+    def start(self, window: int) -> int:
+        """The first slot that any node can see."""
+        return max(0, self.shortest - window + 1) if window and self.compiled_slots is None else 0
+
+
+class FullLayer(DynamicLayer):
+    """Keys and values for every token. It takes the real layer's place, with buffers that a pass writes into."""
+
+    window = 0  # how many tokens a query sees, itself included; 0 for all
+    last_slot: int | None = None  # where the real layer is full
+
+    def __init__(self, real: Any) -> None:
+        self.real, self.is_sliding, self.is_initialized = real, real.is_sliding, True
+        self.dtype, self.device = real.keys.dtype, real.keys.device
+
+    def open(self, extent: Extent, number: int, room: int, fixed: bool) -> None:
+        """The buffers will be `number` and the next. With `fixed` they never change, and have `room` free slots."""
+        held = min(extent.end, self.real.keys.shape[2])
+        self._extent, self._number, self._handed_back = extent, number, extent.end
+        self.offset = extent.end - held  # the slot at which the buffers begin
+        self.buffers = [self.real.keys[:, :, :held], self.real.values[:, :, :held]]
+        if fixed:  # From slot 0, so that one mask fits every layer.
+            self.buffers = [torch.nn.functional.pad(b, (0, 0, self.offset, room)) for b in self.buffers]
+            self.offset = 0
+            for buffer in self.buffers:
+                torch._dynamo.mark_static_address(buffer)
+        else:
+            self.grow(0, min(room, 256))
+
+    @property
+    def capacity(self) -> int:
+        return self.offset + int(self.buffers[0].shape[2])
+
+    def grow(self, width: int, spare: int) -> None:
+        """Make room for a pass of `width`, and about `spare` slots more."""
+        self._reallocate(self.offset, width + spare)
+        self._share()
+
+    def _reallocate(self, first: int, free: int) -> None:
+        held, new = self._extent.end - first, []
+        for old in self._between(first, self._extent.end):
+            new.append(old.new_empty((*old.shape[:2], (held + free) // 16 * 16 + 16, old.shape[3])))
+            new[-1][:, :, :held] = old
+        self.buffers, self.offset = new, first
+
+    def _share(self) -> None:
+        """Let go of the real layer's own copy."""
+        self.real.keys, self.real.values = self._between(self.offset, max(self._handed_back, self.offset))
+
+    def _between(self, start: int, end: int) -> list[Tensor]:
+        return [buffer.narrow(2, start - self.offset, end - start) for buffer in self.buffers]
+
+    def hand_back(self, length: int) -> None:
+        """Have the real layer hold the first `length` tokens."""
+        if length > self._handed_back:
+            self.real.update(*self._between(self._handed_back, length))
+            self._handed_back = length
+
+    # The rest is what a model calls.
+
+    @property
+    def keys(self) -> Tensor:
+        return self._between(self.offset, self._length())[0]
+
+    @property
+    def values(self) -> Tensor:
+        return self._between(self.offset, self._length())[1]
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        extent, width = self._extent, key_states.shape[2]
+        if (at := extent.compiled_slots) is not None:
+            return self.buffers[0].index_copy_(2, at, key_states), self.buffers[1].index_copy_(2, at, value_states)
+        recorder = capture.capturing()
+        with capture.unrecorded() if recorder else contextlib.nullcontext():
+            keys, values = self._between(extent.start(self.window), extent.end + width)
+        for number, visible, new in ((self._number, keys, key_states), (self._number + 1, values, value_states)):
+            if recorder:
+                recorder.slots_move(visible, number)
+            if not recorder or not slots.append(visible, new):
+                visible[:, :, -width:] = new
+        return keys, values
+
+    def get_seq_length(self) -> Any:
+        return self._length() if self._extent.compiled_slots is None else self._extent.compiled_slots[0]
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        start = self._extent.start(self.window)
+        return self._length() + query_length - start, start
+
+    def _length(self) -> int:
+        if self._extent.compiled_slots is None and (recorder := capture.capturing()):
+            recorder.refuse("the model asks for the cache's length")
+        return self._extent.end
+
+
+class SlidingLayer(FullLayer):
+    """Keys and values for a window of tokens. When its buffers are full, it drops what no row can see again."""
+
+    def __init__(self, real: Any) -> None:
+        super().__init__(real)
+        self.window = int(real.get_max_length())
+
+    def grow(self, width: int, spare: int) -> None:
+        if getattr(self.real, "record_past", False):  # Its owner means to crop it.
+            return super().grow(width, spare)
+        self._reallocate(max(self.offset, self._extent.settled - self.window + 1), width + min(spare, self._spare()))
+        self._share()
+
+    def _spare(self) -> int:
+        return max(32, self.window // 4)
+
+    def hand_back(self, length: int) -> None:
+        if getattr(self.real, "record_past", False):
+            return super().hand_back(length)
+        last = self._between(max(self.offset, length - self.window + 1), length)
+        self.real.keys, self.real.values, self.real.cumulative_length = last[0].clone(), last[1].clone(), length
+
+
+class StaticLayer(FullLayer):
+    """The real layer's tensors are allocated once, and must stay as they are."""
+
+    def __init__(self, real: Any) -> None:
+        super().__init__(real)
+        self.last_slot = real.max_cache_len
+
+    def _share(self) -> None:
+        pass
+
+
+class StaticSlidingLayer(SlidingLayer):
+    def grow(self, width: int, spare: int) -> None:
+        self.hand_back(self._extent.settled)  # before those slots are dropped
+        super().grow(width, spare)
+
+    def _share(self) -> None:
+        pass
+
+    def hand_back(self, length: int) -> None:
+        FullLayer.hand_back(self, length)
+
+
+class RecurrentLayer:
+    """A recurrent or convolution state, or any other that follows one sequence. The real layer rolls itself back."""
+
+    def __init__(self, real: Any) -> None:
+        self.real, self._name = real, type(real).__name__
+        self.why_no_tree = f"the cache's {self._name} follows one sequence"
+        self.last_slot = None if getattr(real, "is_sliding", False) else getattr(real, "max_cache_len", None)
+        self._undo: tuple[Any, int, Callable[[], None]] | None = None
+
+    def why_no_chain(self, padded: bool) -> str | None:
+        if not getattr(self.real, "is_croppable", False):
+            return f"the cache's {self._name} cannot be rolled back"
+        # Its mask may slide over the padding by the pass and not by the token, long after the probe.
+        if padded and getattr(self.real, "is_sliding", False) and type(self.real).__module__ != Cache.__module__:
+            return f"the cache's {self._name} has a window of its own kind, and the prompt is padded"
+        return None
+
+    def prepare(self, width: int) -> None:
+        compat.record_past(self.real, width)
+        self._undo = compat.extent(self.real), width, compat.snapshot(self.real)
+
+    def keep(self, tokens: int) -> None:
+        assert self._undo is not None
+        (_, width, _), self._undo = self._undo, None
+        self.real.crop(tokens - width)
+
+    def close(self) -> None:
+        if self._undo:  # A pass was interrupted, perhaps after it reached this layer.
+            extent, width, restore = self._undo
+            if compat.extent(self.real) != extent:
+                with contextlib.suppress(IndexError, RuntimeError):  # The one that it stopped in is past help.
+                    self.real.crop(-width)
+            restore()
+        compat.stop_recording(self.real)
+
+
+class QuantizedLayer(RecurrentLayer):
+    def why_no_chain(self, padded: bool) -> str | None:
+        return "the cache is quantised, and how it rounds depends on how many tokens a pass adds"
+
+
+# By exact type, since a subclass may hold more than keys and values.
+ATTENTION_LAYERS: dict[type, type[FullLayer]] = {
+    cache_utils.DynamicLayer: FullLayer,
+    cache_utils.DynamicSlidingWindowLayer: SlidingLayer,
+    cache_utils.StaticLayer: StaticLayer,
+    cache_utils.StaticSlidingWindowLayer: StaticSlidingLayer,
+}
+
+
+def other_layer(real: Any) -> RecurrentLayer | None:
+    """For a layer that is none of those; None if it holds nothing."""
+    if type(real) in ATTENTION_LAYERS or isinstance(real, compat.EMPTY_LAYERS):
+        return None
+    return QuantizedLayer(real) if isinstance(real, compat.QUANTIZED_LAYERS) else RecurrentLayer(real)

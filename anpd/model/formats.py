@@ -1,0 +1,38 @@
+"""Recognise how a linear layer's weights are stored. Each format is a class of `kernels.linear.Weights`."""
+
+import sys
+from typing import Any
+
+from torch import nn
+
+from anpd.kernels.launch import PLAIN
+from anpd.kernels.linear import Dense, Int8, Weights
+from anpd.kernels.selection import Kernels
+
+
+def weights_of(layer: nn.Module, kernels: Kernels) -> Weights | None:
+    """None if no kernel reads them. They are never copied, so what is written to them later still counts."""
+    weight: Any = layer._parameters.get("weight")
+    if type(weight) in PLAIN:
+        return Dense(weight) if "linear" in kernels else None
+    if "int8" not in kernels or _rounds_activations(weight):
+        return None
+    torchao, found = sys.modules.get("torchao.quantization"), None  # If nobody imported it, no weight is its.
+    if type(weight) is getattr(torchao, "Int8Tensor", False) and getattr(weight, "act_pre_scale", None) is None:
+        found = Int8(weight.qdata, weight.scale, None)  # Its own product leaves the zero points out too.
+    elif type(weight) is getattr(torchao, "IntxUnpackedToInt8Tensor", False):
+        found = Int8(weight.qdata, weight.scale, weight.zero_point)
+    return found if found and found.is_readable() else None
+
+
+def rounds_activations(module: nn.Module) -> bool:
+    """Whether a layer of torchao's or quanto's quantises its input, which amplifies any change in rounding."""
+    weight = module._parameters.get("weight")
+    return vars(module).get("activation_qtype") is not None or (
+        type(weight) not in PLAIN and _rounds_activations(weight)
+    )
+
+
+def _rounds_activations(weight: Any) -> bool:
+    settings = ("act_quant_kwargs", "activation_quantization", "input_quant_func")
+    return any(getattr(weight, name, None) is not None for name in settings)
