@@ -7,7 +7,6 @@ import inspect
 import logging
 import os
 import pickle
-import shutil
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -15,7 +14,9 @@ from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
-from numba.core import event
+from numba.core import caching, event, serialize
+
+from anpd.atomic import write_atomically
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -54,16 +55,12 @@ def callback(function: Callable[..., None], signature: Any) -> Any:
 
 def _compile(function: Callable[..., Any], decorator: Callable[..., Any]) -> Any:
     with _lock, event.install_listener("numba:run_pass", _notice):
-        for _ in range(2):
-            cache = None
-            try:
-                cache = _cache_for(Path(inspect.getfile(function)).parent)
-                with _caching_in(cache):
-                    return decorator(cache=True, **_OPTIONS)(function)
-            except (RuntimeError, OSError):  # No folder is writable, or the disk is full.
-                break
-            except (pickle.UnpicklingError, EOFError):
-                shutil.rmtree(str(cache), ignore_errors=True)
+        # Without a folder to write in, numba raises one of these. A failure to compile is raised again below.
+        with (
+            contextlib.suppress(RuntimeError, OSError),
+            _caching_in(_cache_for(Path(inspect.getfile(function)).parent)),
+        ):
+            return decorator(cache=True, **_OPTIONS)(function)
         return decorator(**_OPTIONS)(function)
 
 
@@ -75,11 +72,43 @@ def _cache_for(folder: Path) -> Path:
 
 @contextlib.contextmanager
 def _caching_in(cache: Path) -> Iterator[None]:
-    chosen, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(cache)
+    before = numba.config.CACHE_DIR, caching.IndexDataCacheFile
+    numba.config.CACHE_DIR, caching.IndexDataCacheFile = str(cache), _CheckedFiles
     try:
         yield
     finally:
-        numba.config.CACHE_DIR = chosen
+        numba.config.CACHE_DIR, caching.IndexDataCacheFile = before
+
+
+class _CheckedFiles:
+    """Stores one function's machine code in place of numba's own class, which runs whatever it finds on disk.
+
+    Each signature has one file, replaced whole and led by a checksum. With no index to fall out of step,
+    processes share the folder without a lock.
+    """
+
+    def __init__(self, cache_path: str, filename_base: str, source_stamp: Any) -> None:
+        self._folder, self._name, self._source_stamp = Path(cache_path), filename_base, source_stamp
+
+    def load(self, key: Any) -> Any:
+        """None, which makes numba compile and save, unless the file is exactly what `save` wrote."""
+        try:
+            checksum, _, code = self._path(key).read_bytes().partition(b"\n")
+        except OSError:
+            return None
+        return pickle.loads(code) if checksum == self._checksum(key, code) else None
+
+    def save(self, key: Any, compiled: Any) -> None:
+        code = serialize.dumps(compiled)
+        with contextlib.suppress(OSError):  # A full disk only means that the next process compiles too.
+            write_atomically(self._path(key), self._checksum(key, code) + b"\n" + code)
+
+    def _path(self, key: Any) -> Path:
+        variant = hashlib.sha256(repr((numba.__version__, key)).encode()).hexdigest()[:16]
+        return self._folder / f"{self._name}.{variant}.nbc"
+
+    def _checksum(self, key: Any, code: bytes) -> bytes:
+        return hashlib.sha256(repr((self._path(key).name, self._source_stamp)).encode() + code).hexdigest().encode()
 
 
 @functools.cache
@@ -95,7 +124,7 @@ class _Notice(event.Listener):
         if not self.told:
             self.told = True
             logging.getLogger("anpd").warning(
-                "anpd is compiling for this machine, which takes about 20 s. Later runs reuse the result."
+                "anpd is compiling for this machine, which takes about 25 s. Later runs reuse the result."
             )
 
     def on_end(self, _: Any) -> None:

@@ -6,7 +6,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numba
+import pytest
+
 import anpd
+from anpd import jit
 
 # The table alone, without the package's __init__, which would import torch.
 SCRIPT = """
@@ -34,7 +38,56 @@ def test_compiling(tmp_path):
     for blocked in (package / "ngram" / "__pycache__", tmp_path / "blocked"):
         blocked.touch()
     assert [run(package, tmp_path / "cache") for _ in range(2)] == [1, 0]
-    for stored in (tmp_path / "cache").rglob("*.nb[ic]"):
-        stored.write_bytes(stored.read_bytes()[:40])
+    for stored in (tmp_path / "cache").rglob("*.nbc"):
+        with stored.open("r+b") as file:  # still a pickle, but of other machine code
+            file.seek(4096)
+            file.write(bytes(4096))
     assert [run(package, tmp_path / "cache") for _ in range(2)] == [1, 0], "a damaged cache is made anew"
     assert run(package, tmp_path / "blocked") == 1
+
+
+def double(number):
+    return 2 * number
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    return tmp_path
+
+
+def was_cached(kind=numba.int64):
+    compiled = jit.callback(double, kind(kind))
+    assert compiled.ctypes(21) == 42
+    return bool(compiled.cache_hits)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda _: b"", lambda data: data[:40], lambda data: data + b"x"],
+    ids=["emptied", "cut", "lengthened"],
+)
+def test_a_damaged_file_is_made_anew(cache, damage):
+    assert [was_cached(), was_cached()] == [False, True]
+    for stored in cache.rglob("*.nbc"):
+        stored.write_bytes(damage(stored.read_bytes()))
+    assert [was_cached(), was_cached()] == [False, True]
+
+
+def test_sound_code_for_other_types_is_not_run(cache):
+    assert [was_cached(numba.int64), was_cached(numba.float64)] == [False, False]
+    one, other = cache.rglob("*.nbc")
+    codes = one.read_bytes(), other.read_bytes()
+    other.write_bytes(codes[0])
+    one.write_bytes(codes[1])
+    assert [was_cached(numba.int64), was_cached(numba.float64)] == [False, False]
+
+
+def test_what_cannot_be_compiled_raises_and_leaves_numba_as_it_was(cache):
+    def reads(number):
+        return open(number)
+
+    stock = numba.core.caching.IndexDataCacheFile
+    with pytest.raises(numba.core.errors.NumbaError):
+        jit.entry(reads)(1)
+    assert numba.core.caching.IndexDataCacheFile is stock and str(cache) == numba.config.CACHE_DIR
