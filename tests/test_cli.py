@@ -11,6 +11,8 @@ import zoo
 
 from anpd import Memory
 from anpd.cli import contenders
+from anpd.cli.documents import read_all
+from anpd.cli.files import read_text
 from anpd.cli.generate import Printer
 from anpd.cli.main import main
 from anpd.cli.prompts import BUILT_IN, read_prompts
@@ -100,6 +102,37 @@ def test_a_bad_prompt_file_names_the_cause(tmp_path, data, words):
 def test_a_file_cut_inside_a_character_is_still_utf_8(tmp_path):
     (tmp_path / "p.txt").write_bytes("café 你好".encode()[:-1])
     assert read_prompts(tmp_path / "p.txt")[0].text == "café 你\ufffd"
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("It\u2019s a naïve “quote” for €5.\n", "cp1252"),
+        ("Why is the sky blue? Ask José.\n", "cp1252"),
+        ("Привет, как дела? Почему небо голубое?\n", "cp1251"),
+        ("こんにちは、空はなぜ青いのですか。\n", "shift_jis"),
+        ("天空为什么是蓝色的\n", "gbk"),
+        ("one two\n" * 40_000 + "Grüße aus München\n", "cp1252"),
+        ("one two\n" * 40_000 + "Grüße, 你好\n", "utf-8"),
+        ("", "utf-8"),
+    ],
+    ids=range(8),
+)
+def test_other_encodings_are_read_and_named(tmp_path, capsys, text, encoding):
+    (tmp_path / "p.txt").write_bytes(text.encode(encoding))
+    assert read_text(tmp_path / "p.txt") == text
+    assert ("Reading" in capsys.readouterr().err) == (encoding != "utf-8")
+
+
+@pytest.mark.parametrize("name", ["log.jsonl", "log.json"])
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize("bare", [False, True])
+def test_an_array_of_chats_is_learnt_as_chats(tmp_path, name, indent, bare):
+    chats = [[{"role": "user", "content": ask}, {"role": "assistant", "content": "tell"}] for ask in ("one", "two")]
+    (tmp_path / name).write_text(json.dumps(chats if bare else [{"messages": c} for c in chats], indent=indent))
+    tokenizer = zoo.tokenizer()
+    tokenizer.chat_template = TEMPLATE
+    assert list(read_all([tmp_path / name], tokenizer)) == [["user.one.assistant.tell.", "user.two.assistant.tell."]]
 
 
 def test_learn_keeps_the_sound_lines_of_a_log_named_after_a_flag(folder, tmp_path, capsys):

@@ -50,16 +50,18 @@ def read_all(files: list[Path], tokenizer: Any) -> Iterator[list[str]]:
 def _texts_in(path: Path, tokenizer: Any) -> list[str]:
     text = read_text(path)
     if path.suffix.lower() in (".jsonl", ".ndjson"):
-        return [found for record in _sound_records(path, text) for found in _texts_of(record, tokenizer)]
+        return [found for record in _unlisted(_sound_records(path, text)) for found in _texts_of(record, tokenizer)]
     if path.suffix.lower() == ".json":  # a chat log, or else a file like any other
-        try:
-            records = [record for _, record in json_records(path, text)]
-        except UserError:
-            records = []
-        records = [item for r in records for item in (r if isinstance(r, list) and not _turns(r) else [r])]
-        if records and all(_turns(record) for record in records):
-            return [found for record in records for found in _texts_of(record, tokenizer)]
+        with contextlib.suppress(UserError):
+            records = _unlisted([record for _, record in json_records(path, text)])
+            if records and all(_turns(record) for record in records):
+                return [found for record in records for found in _texts_of(record, tokenizer)]
     return [text]
+
+
+def _unlisted(records: list[Any]) -> list[Any]:
+    """An array of records stands for its items, unless it is itself the turns of one conversation."""
+    return [item for r in records for item in (r if isinstance(r, list) and not _turns(r) else [r])]
 
 
 def _sound_records(path: Path, text: str) -> list[Any]:
@@ -71,7 +73,7 @@ def _sound_records(path: Path, text: str) -> list[Any]:
         for line in lines:
             with contextlib.suppress(ValueError, RecursionError):
                 records.append(json.loads(line.lstrip("\ufeff"), strict=False))
-        if not any(isinstance(record, dict) for record in records):
+        if not any(isinstance(record, dict) or _turns(record) for record in _unlisted(records)):
             raise
         say(f"Skipped {len(lines) - len(records)} bad line(s). The first: {error}", "yellow", stderr=True)
         return records

@@ -1,6 +1,5 @@
 """Read users' text files as they are really saved, and write results without losing what was there."""
 
-import codecs
 import json
 import os
 import re
@@ -8,15 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from anpd.cli.terminal import UserError
+import chardet
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-_NOT_TEXT = re.compile("[\x01-\x07\x0e-\x19\x1c-\x1f\ufffd]")
+from anpd.cli.terminal import UserError, say
+
 _BETWEEN_RECORDS = re.compile(r"[\s\ufeff\x1a]*")  # Joined files bring their byte-order marks along.
 
 
@@ -25,28 +19,19 @@ class NotText(UserError):
 
 
 def read_text(path: Path) -> str:
-    """Whatever a byte-order mark says; else UTF-8, mostly Latin UTF-16, or Windows-1252."""
+    """The text in the encoding that chardet finds. One that is not Unicode can only be inferred, so it is named."""
     try:
         data = path.read_bytes()
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    text = _decoded(data)
-    if "\0" in text or len(_NOT_TEXT.findall(text[:8192])) > 2 + min(len(text), 8192) // 20:
+    # With the DOS, Mac and mainframe code pages among the candidates, short Windows-1252 texts are misread.
+    era = chardet.EncodingEra.MODERN_WEB
+    found = chardet.detect(data, encoding_era=era, max_bytes=len(data) + 1, prefer_superset=True)
+    if not (encoding := found["encoding"]) or "\0" in (text := data.decode(encoding, "replace")):
         raise NotText(f"{path} is not a text file, or is in an encoding that cannot be told. Save it as UTF-8.")
+    if not encoding.lower().startswith(("utf", "ascii")):
+        say(f"Reading {path} as {encoding}. If that is wrong, save it as UTF-8.", "yellow", stderr=True)
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _decoded(data: bytes) -> str:
-    if marked := [encoding for mark, encoding in _MARKS.items() if data.startswith(mark)]:
-        return data.decode(marked[0], "replace")
-    head = data[:4096]
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) // 4 and min(even, odd) <= len(head) // 100:
-        return data.decode("utf-16-le" if odd > even else "utf-16-be", "replace")
-    text = data.decode("utf-8", "replace")
-    # One bad byte, as in a file that was cut short, does not make the rest any less UTF-8.
-    bad, beyond_ascii = text.count("\ufffd"), len(text) - len(text.encode("ascii", "ignore"))
-    return text if bad <= beyond_ascii - bad else data.decode("cp1252", "replace")
 
 
 def json_records(path: Path, text: str) -> Iterator[tuple[int, Any]]:
