@@ -5,6 +5,8 @@ that is `_sample`, the loop for greedy decoding and sampling, do we take over. S
 every call without an assistant, runs transformers' own code.
 """
 
+import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -14,6 +16,7 @@ import torch
 import transformers
 from transformers import GenerationMixin
 
+from anpd import arguments, ignored
 from anpd.decode.request import Request
 from anpd.decode.stats import Stats
 
@@ -21,31 +24,54 @@ _SUPPORTED = "transformers>=5.17,<6"
 _NEEDED = ("_sample", "_prefill", "_update_model_kwargs_for_generation", "_valid_auto_compile_criteria")
 _RIVALS = ("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit")
 _ASSISTANT_MODEL_INDEX = 6  # among the positional arguments
+_SEGMENT = "anpd_segment"  # a keyword that Whisper hands on: the request to copy for each of its calls
+_COUNTS = ("tokens", "passes", "drafted", "accepted")
+_FAILED = Stats(reason="the call failed before decoding began")
 
 _waiting: ContextVar[Request | None] = ContextVar("anpd_request", default=None)
 
 
 def install(request_for: Callable[[object], Request]) -> None:
     """Wrap the methods. Installing again replaces our wrappers and does not stack them."""
-    wraps = {"generate": _wrap_generate, "_sample": _wrap_sample, "_validate_model_kwargs": _wrap_validation}
-    for name, wrap in wraps.items():
-        if method := getattr(GenerationMixin, name, None):
+    wraps = [
+        (GenerationMixin, "generate", _wrap_generate),
+        (GenerationMixin, "generate_batch", _wrap_batch),
+        (GenerationMixin, "_sample", _wrap_sample),
+        (GenerationMixin, "_validate_model_kwargs", _wrap_validation),
+    ]
+    with contextlib.suppress(ImportError):
+        from transformers.models.whisper.generation_whisper import WhisperGenerationMixin
+
+        wraps.append((WhisperGenerationMixin, "generate", _wrap_segments))
+    for owner, name, wrap in wraps:
+        if method := getattr(owner, name, None):
             ours = getattr(method, "anpd_wrapper", None) is method  # `wraps` copies attributes outwards.
             wrapper = wrap(request_for, method.__wrapped__ if ours else method)
             wrapper.anpd_wrapper = wrapper
-            setattr(GenerationMixin, name, wrapper)
+            setattr(owner, name, wrapper)
 
 
 def _wrap_generate(request_for: Callable[[object], Request], stock: Any) -> Any:
+    def unassisted(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if _waiting.get() is None:
+            ignored.misplaced(request_for, _in_configs(self, args, kwargs), ignored.IN_CONFIG)
+            return stock(self, *args, **kwargs)
+        token = _waiting.set(None)  # A call within a call, as in token healing, leaves the assistant to the outer one.
+        try:
+            return stock(self, *args, **kwargs)
+        finally:
+            _waiting.reset(token)
+
     @functools.wraps(stock)
     def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
-        assistant = kwargs.pop("assistant", None)
-        if assistant is None:
-            return stock(self, *args, **kwargs)
-        request = request_for(assistant)
+        assistant, segment = kwargs.pop("assistant", None), kwargs.pop(_SEGMENT, None)
+        if assistant is None and segment is None:
+            return (stock if torch.compiler.is_compiling() else unassisted)(self, *args, **kwargs)
+        request = dataclasses.replace(segment) if segment else request_for(assistant)
         _check_version()
-        settings = [args[1] if len(args) > 1 else kwargs.get("generation_config"), self.generation_config]
+        settings = _configs(self, args, kwargs)
         _check_rivals(args, kwargs, settings)
+        ignored.stock_settings(kwargs)
         request.model, request.tokenizer = self, kwargs.get("tokenizer")
         inputs = (*args[:1], kwargs.get("inputs"), kwargs.get("input_ids"))
         request.source = next((value for value in inputs if value is not None), None)
@@ -58,9 +84,36 @@ def _wrap_generate(request_for: Callable[[object], Request], stock: Any) -> Any:
             return result
         finally:
             _waiting.reset(token)
-            request.report(request.stats or Stats(reason="the call failed before decoding began"))
+            request.report(request.stats or _FAILED)
 
     return generate
+
+
+def _wrap_segments(request_for: Callable[[object], Request], stock: Any) -> Any:
+    """Whisper calls the stock `generate` for each stretch of audio, and again for each fallback temperature."""
+
+    @functools.wraps(stock)
+    def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if (assistant := kwargs.pop("assistant", None)) is None:
+            return stock(self, *args, **kwargs)
+        request = request_for(assistant)
+        parts: list[Stats] = []
+        try:
+            return stock(self, *args, **kwargs, **{_SEGMENT: dataclasses.replace(request, report=parts.append)})
+        finally:
+            request.report(_total(parts))
+
+    return generate
+
+
+def _wrap_batch(request_for: Callable[[object], Request], stock: Any) -> Any:
+    @functools.wraps(stock)
+    def generate_batch(self: Any, *args: Any, **kwargs: Any) -> Any:
+        given = [kwargs.pop("assistant", None), *_in_configs(self, args, kwargs)]
+        ignored.misplaced(request_for, given, ignored.IN_BATCH)
+        return stock(self, *args, **kwargs)
+
+    return generate_batch
 
 
 def _wrap_validation(request_for: Callable[[object], Request], stock: Any) -> Any:
@@ -81,13 +134,13 @@ def _wrap_sample(_: object, stock: Any) -> Any:
         request = None if torch.compiler.is_compiling() else _waiting.get()
         if request is None or request.model is not self:
             return stock(self, *args, **kwargs)
-        _waiting.set(None)  # A processor or a streamer may call `generate` itself.
+        _waiting.set(None)
         if reason := _why_plain(self, args, kwargs):
             result = stock(self, *args, **kwargs)
             request.stats = _plain_stats(result, _length(args[0] if args else None), reason)
             return result
         kwargs.pop("synced_gpus", None)
-        return _load_loop()(request, *args, **kwargs)
+        return _load_loop()(request, *args, **arguments.with_python_numbers(kwargs))
 
     return _sample
 
@@ -103,17 +156,33 @@ def _why_plain(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str
         return "use_cache=False leaves no cache to draft on; pass use_cache=True"
     if kwargs.get("synced_gpus"):
         return "synced_gpus needs the same passes on every rank"
+    pads = any(hasattr(criterion, "eos_token_id") for criterion in kwargs["stopping_criteria"])
+    if pads and (pad := config._pad_token_tensor) is not None and (pad.numel() > 1 or pad.is_floating_point()):
+        return "the padding is not one token id; pass a whole number as pad_token_id"
     if config.return_dict_in_generate and (config.output_attentions or config.output_hidden_states):
         return "attentions and hidden states are returned one pass a token"
     return None
 
 
 def _other_method(kwargs: dict[str, Any], settings: list[Any]) -> str:
+    if kwargs.get("custom_generate") is not None:
+        return "custom_generate replaces the decoding loop; leave it out, or pass assistant= to a generate within it"
     if (_setting("num_beams", kwargs, settings) or 1) > 1:
-        return "beam search cannot be drafted for"
+        return "beam search cannot be drafted for; pass num_beams=1"
     if kwargs.get("cache_implementation") == "paged":
-        return "the paged cache has a decoding loop of its own"
+        return "the paged cache has a decoding loop of its own; leave out cache_implementation"
+    if _setting("use_mtp", kwargs, settings):
+        return "use_mtp=True drafts in transformers' own loop instead; pass use_mtp=False, or leave out assistant="
     return "this call used a decoding method other than greedy search and sampling"
+
+
+def _configs(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The call's generation config and the model's, either of which may be None."""
+    return [args[1] if len(args) > 1 else kwargs.get("generation_config"), getattr(model, "generation_config", None)]
+
+
+def _in_configs(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[object]:
+    return [getattr(config, "assistant", None) for config in _configs(model, args, kwargs)]
 
 
 def _setting(name: str, kwargs: dict[str, Any], settings: list[Any]) -> Any:
@@ -166,3 +235,10 @@ def _plain_stats(result: Any, skipped: int, reason: str) -> Stats:
     sequences = getattr(result, "sequences", result)
     steps = max(_length(sequences) - skipped, 0)
     return Stats(tokens=steps and steps * len(sequences), passes=steps, reason=reason)
+
+
+def _total(parts: list[Stats]) -> Stats:
+    """The counts summed; all else is of the part that drafted in the best mode."""
+    best = max(parts, key=lambda part: (part.mode == "tree", part.mode == "chain", part.tokens), default=_FAILED)
+    counts: dict[str, Any] = {name: sum(getattr(part, name) for part in parts) for name in _COUNTS}
+    return dataclasses.replace(best, **counts)

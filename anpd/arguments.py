@@ -1,0 +1,47 @@
+"""Turn the numbers that `generate` tolerates into the Python numbers that the loop counts and indexes with.
+
+transformers only compares and adds most settings, so a float, a numpy number or a tensor works there. By now
+the processors are built, so nothing here can change what they do. The caller's objects are copied, not altered.
+"""
+
+import copy
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import transformers
+
+_ENDLESS = 1 << 40
+
+
+def _number(value: Any) -> float:
+    return float(value.item() if hasattr(value, "item") else value)
+
+
+def _count(value: Any) -> int:
+    """The first whole number that reaches `value`: a limit of 20.5 is met at 21, and infinity or NaN never."""
+    number = _number(value)
+    return math.ceil(max(number, -_ENDLESS)) if number < _ENDLESS else _ENDLESS
+
+
+_EVERY_CALL = dict.fromkeys(("max_length", "max_new_tokens", "num_return_sequences"), _count)
+_SAMPLING = {"top_k": _count, "temperature": _number, "top_p": _number, "min_p": _number}  # else never read
+
+
+def with_python_numbers(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The keyword arguments of `_sample`, with the same meaning."""
+    config = kwargs["generation_config"]
+    criteria = transformers.StoppingCriteriaList(
+        _converted(each, {"max_length": _count}) if type(each) is transformers.MaxLengthCriteria else each
+        for each in kwargs["stopping_criteria"]
+    )
+    config = _converted(config, _EVERY_CALL | (_SAMPLING if config.do_sample else {}))
+    return kwargs | {"generation_config": config, "stopping_criteria": criteria, "use_cache": bool(kwargs["use_cache"])}
+
+
+def _converted(settings: Any, conversions: Mapping[str, Callable[[Any], float]]) -> Any:
+    settings = copy.copy(settings)
+    for name, convert in conversions.items():
+        if (value := getattr(settings, name, None)) is not None:
+            setattr(settings, name, convert(value))
+    return settings
