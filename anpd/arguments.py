@@ -6,11 +6,12 @@ the processors are built, so nothing here can change what they do. The caller's 
 
 import copy
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import transformers
 
+_Conversions = dict[str, Callable[[Any], float]]
 _ENDLESS = 1 << 40
 
 
@@ -24,8 +25,8 @@ def _count(value: Any) -> int:
     return math.ceil(max(number, -_ENDLESS)) if number < _ENDLESS else _ENDLESS
 
 
-_EVERY_CALL = dict.fromkeys(("max_length", "max_new_tokens", "num_return_sequences"), _count)
-_SAMPLING = {"top_k": _count, "temperature": _number, "top_p": _number, "min_p": _number}  # else never read
+_EVERY_CALL: _Conversions = dict.fromkeys(("max_length", "max_new_tokens", "num_return_sequences"), _count)
+_SAMPLING: _Conversions = {"top_k": _count, "temperature": _number, "top_p": _number, "min_p": _number}
 
 
 def with_python_numbers(kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -35,11 +36,11 @@ def with_python_numbers(kwargs: dict[str, Any]) -> dict[str, Any]:
         _converted(each, {"max_length": _count}) if type(each) is transformers.MaxLengthCriteria else each
         for each in kwargs["stopping_criteria"]
     )
-    config = _converted(config, _EVERY_CALL | (_SAMPLING if config.do_sample else {}))
+    config = _converted(config, _EVERY_CALL | _SAMPLING if config.do_sample else _EVERY_CALL)
     return kwargs | {"generation_config": config, "stopping_criteria": criteria, "use_cache": bool(kwargs["use_cache"])}
 
 
-def _converted(settings: Any, conversions: Mapping[str, Callable[[Any], float]]) -> Any:
+def _converted(settings: Any, conversions: _Conversions) -> Any:
     settings = copy.copy(settings)
     for name, convert in conversions.items():
         if (value := getattr(settings, name, None)) is not None:

@@ -128,7 +128,7 @@ def test_other_encodings_are_read_and_named(tmp_path, capsys, text, encoding):
 @pytest.mark.parametrize("indent", [None, 2])
 @pytest.mark.parametrize("bare", [False, True])
 def test_an_array_of_chats_is_learnt_as_chats(tmp_path, name, indent, bare):
-    chats = [[{"role": "user", "content": ask}, {"role": "assistant", "content": "tell"}] for ask in ("one", "two")]
+    chats = [[{"role": "User", "content": ask}, {"role": "assistant", "content": "tell"}] for ask in ("one", "two")]
     (tmp_path / name).write_text(json.dumps(chats if bare else [{"messages": c} for c in chats], indent=indent))
     tokenizer = zoo.tokenizer()
     tokenizer.chat_template = TEMPLATE

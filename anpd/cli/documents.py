@@ -85,7 +85,7 @@ def _turns(record: Any) -> list[dict[str, str]]:
         record = record.get("messages") or record.get("conversations")
     if not isinstance(record, list) or not all(isinstance(t, dict) and {"role", "from"} & t.keys() for t in record):
         return []
-    roles = [str(turn.get("role", turn.get("from"))) for turn in record]
+    roles = [str(turn.get("role", turn.get("from"))).strip().lower() for turn in record]
     contents = ["\n".join(_strings(turn.get("content", turn.get("value")))) for turn in record]
     return [{"role": _SPEAKERS.get(role, role), "content": text} for role, text in zip(roles, contents) if text]
 
