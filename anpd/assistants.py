@@ -10,7 +10,7 @@ from anpd.decode.request import Request
 from anpd.decode.stats import Stats
 from anpd.draft import Drafter
 from anpd.drafters.ngram import NGramDrafter, PaperDrafter
-from anpd.ngram.memory import Memory
+from anpd.ngram.memory import Memory, corpus_of
 from anpd.ngram.text import Texts
 
 DraftTokens = int | Literal["auto"]
@@ -104,7 +104,7 @@ class NGramAssistant(Assistant):
             if not isinstance(self.memory, Memory):
                 kind = type(self.memory).__name__
                 raise TypeError(f"memory must be a Memory, not {kind}. Pass Memory() or Memory.load(path).")
-            self.memory._claim(self.tokenizer)
+            corpus_of(self.memory).bind(self.tokenizer)
         return functools.partial(NGramDrafter, Texts("prediction", self.prediction), self.memory, self.tokenizer)
 
 

@@ -1,8 +1,8 @@
-"""Fit the weights that the n-gram drafter starts from, and rewrite anpd/ngram/priors.json.
+"""Fit the weights that the n-gram scorer starts from, for trees and for chains: anpd/ngram/priors.json.
 
     python scripts/fit_priors.py record MODEL PROMPTS runs.pickle   # generate, and keep what drafters are shown
     python scripts/fit_priors.py fit runs.pickle...                 # replay, and fit by maximum likelihood
-    python scripts/fit_priors.py score runs.pickle...               # replay: tokens a pass, then with a memory
+    python scripts/fit_priors.py score runs.pickle...               # replay: tokens a pass of trees and chains
 
 A replay takes seconds, so it is also the quick way to compare changes to the drafter. It only knows the
 guesses of the trees that were recorded: confirm a gain with `anpd bench`.
@@ -10,6 +10,7 @@ guesses of the trees that were recorded: confirm a gain with `anpd bench`.
 
 import argparse
 import dataclasses
+import itertools
 import json
 import pickle
 import random
@@ -24,8 +25,9 @@ from anpd import Assistant, Memory
 from anpd.cli import models
 from anpd.cli.prompts import read_prompts
 from anpd.drafters.ngram import NGramDrafter
-from anpd.ngram import chances
-from anpd.ngram.table import NgramTable
+from anpd.ngram.chain import Chains
+from anpd.ngram.evidence import CHAIN_SOURCES, PRIORS, PRIORS_FILE, TREE_SOURCES
+from anpd.ngram.tree import NgramTable
 
 
 def record(args):
@@ -60,7 +62,7 @@ def garbled(answer, seed):
     return prediction
 
 
-def replay(context, results, memory, predicted=False):
+def replay(context, results, memory, predicted=False, guesses=True):
     """Yield the table as it stands before each token, with the tokens still to come."""
     coming = [token for result in results for token in result.tokens.tolist()]
     prediction = garbled(coming, len(context.prompt)) if predicted else ()
@@ -71,10 +73,17 @@ def replay(context, results, memory, predicted=False):
             table.extend([token])
             coming = coming[1:]
         table.recycle(result.tree, len(result.path), result.top_ids, result.top_chances)
-    table.remember()
+    if guesses:
+        table.remember()
+    else:
+        memory.add(text_of(context, results))
 
 
-def score(runs, memory=None, budget=15):
+def text_of(context, results):
+    return np.concatenate([context.prompt, *(result.tokens for result in results)]).astype(np.int32)
+
+
+def score_trees(runs, memory=None, budget=15):
     rates = defaultdict(list)
     for category, context, results in runs:
         passes = tokens = skip = 0
@@ -92,66 +101,98 @@ def score(runs, memory=None, budget=15):
     print(f"all {geometric_mean([rate for values in rates.values() for rate in values]):.3f}")
 
 
-def fit(runs, memories):
-    owners, features, values, groups, hits = [], [], [], [], []
-    step = 0
-    cases = [(run, memory, False) for run, memory in zip(runs, memories)]
+def score_chains(runs, draft_tokens, least_chance):
+    chains, passes, drafted, accepted = Chains(1, 8192, draft_tokens, least_chance), 0, 0, 0
+    for _, context, results in runs:
+        text, length = text_of(context, results), len(context.prompt) + 1
+        while length < len(text):
+            (chain,) = chains.draft(text[None], [length])
+            right = int(np.cumprod([ours == true for ours, true in zip(chain, text[length:])]).sum())
+            length, passes, drafted, accepted = length + right + 1, passes + 1, drafted + len(chain), accepted + right
+    print(
+        f"chains of up to {draft_tokens}, cut at {least_chance}: {1 + accepted / passes:.3f} tokens a pass; "
+        f"{accepted} of {drafted} drafted tokens accepted"
+    )
+
+
+def with_memories(runs):
+    """Each run with a memory of up to 56 earlier ones, and now and then a prompt that was asked before."""
+    for index, run in enumerate(runs):
+        if index % 56 == 0:
+            memory = Memory()
+        yield run, memory
+        if index % 8 == 7:
+            yield runs[index - 3], memory
+
+
+def tree_steps(cases, guesses=True):
+    """Yield a drafter that has just scored the next token, and that token. Every third run recurs, predicted."""
+    cases = [(run, memory, False) for run, memory in cases]
     cases += [(run, memory and Memory(), True) for run, memory, _ in cases[::3]]
     for (_, context, results), memory, predicted in cases:
-        for table, coming in replay(context, results, memory, predicted):
+        for table, coming in replay(context, results, memory, predicted, guesses):
             table.grow(1)
-            found, evidence = table._found[0], table._evidence[0]
-            owners.append(evidence["candidate"][: evidence["count"]] + len(groups))
-            features.append(evidence["feature"][: evidence["count"]].copy())
-            values.append(evidence["value"][: evidence["count"]].copy())
-            hits.append(found["ids"][: found["count"]] == coming[0])
-            groups += [step] * found["count"]
-            step += 1
+            yield table, coming[0]
+
+
+def chain_steps(cases):
+    for (_, context, results), memory in cases:
+        chains, text = Chains(1, 8192, 1, 0, memory=memory), text_of(context, results)
+        for length in range(len(context.prompt) + 1, len(text)):
+            chains.draft(text[None], [length])
+            yield chains, text[length]
+        if memory is not None:
+            memory.add(text)
+
+
+def fit(name, steps, blocks=1):
+    """Maximum likelihood. Each of several `blocks` of features stays near their mean, so rare ones borrow."""
+    owners, features, values, groups, hits = [], [], [], [], []
+    for step, (drafter, token) in enumerate(steps):
+        candidates, evidence = drafter.candidates[0], drafter.evidence[0]
+        owners.append(evidence["candidate"][: evidence["count"]] + len(groups))
+        features.append(evidence["feature"][: evidence["count"]].copy())
+        values.append(evidence["value"][: evidence["count"]].copy())
+        hits.append(candidates["ids"][: candidates["count"]] == token)
+        groups += [step] * candidates["count"]
+    count = len(hits)
     owners, features, values, hits = (torch.from_numpy(np.concatenate(a)) for a in (owners, features, values, hits))
-    groups, weights = torch.tensor(groups), torch.zeros(chances.PRIORS["alone"].shape, requires_grad=True)
-    optimiser = torch.optim.LBFGS([weights], max_iter=150, line_search_fn="strong_wolfe")
+    groups, weights = torch.tensor(groups), torch.zeros(PRIORS[name].shape, requires_grad=True)
+    optimiser = torch.optim.LBFGS([weights], max_iter=200, line_search_fn="strong_wolfe")
 
     def loss():
         optimiser.zero_grad()
         chosen = weights.index_select(0, features)
         scores = torch.zeros(len(groups)).index_add(0, owners, chosen[:, 0] + chosen[:, 1] * values) + weights[0, 0]
-        totals = torch.ones(step).index_add(0, groups, scores.clamp(max=60).exp())
-        value = (totals.log().sum() - scores[hits].sum() + 0.5 * weights[1:].square().sum()) / step
+        totals = torch.ones(count).index_add(0, groups, scores.clamp(max=60).exp())
+        parts = weights[1:].view(blocks, -1, 2)
+        apart = parts - parts.mean(0)  # A block's first feature is its bias, which may differ more.
+        penalty = (
+            0.5 * parts.mean(0).square().sum() + 8 * apart[:, 1:].square().sum() + 0.1 * apart[:, 0].square().sum()
+        )
+        value = (totals.log().sum() - scores[hits].sum() + penalty) / count
         value.backward()
         return value
 
     optimiser.step(loss)
-    print(f"{step} tokens, log loss {loss().item():.4f}")
-    return weights.detach()
-
-
-class TextOnly(Memory):
-    """Like a memory that was filled with `add`: counts, and no guesses."""
-
-    def _take(self, ids, guesses=None):
-        super()._take(ids)
+    print(f"{name}: {count} tokens, log loss {loss().item():.4f}")
+    PRIORS[name][:] = weights.detach().numpy()
 
 
 def fit_all(runs):
-    """Memories of both kinds and all ages, and now and then a prompt that was asked before."""
-    mixed, memories = [], []
-    for kind, order in ((Memory, runs), (TextOnly, runs[::-1])):
-        for index, run in enumerate(order):
-            if index % 56 == 0:
-                memory = kind()
-            asked = [run, order[index - 3]] if index % 8 == 7 else [run]
-            mixed += asked
-            memories += [memory] * len(asked)
-    blocks = []
-    for name, weights in {
-        "alone": fit(runs, [None] * len(runs)),
-        "with memory": fit(mixed, memories),
-    }.items():
-        chances.PRIORS[name][:] = weights.numpy()
-        parts = weights.double().round(decimals=2).split(list(chances.SOURCES.values()))
-        lines = [f'  "{source}": {json.dumps(part.tolist())}' for source, part in zip(chances.SOURCES, parts)]
-        blocks.append(f' "{name}": {{\n' + ",\n".join(lines) + "\n }")
-    chances.PRIORS_FILE.write_text("{\n" + ",\n".join(blocks) + "\n}\n")
+    alone = [(run, None) for run in runs]
+    fit("tree", tree_steps(alone))
+    # A memory that was filled with `add` has counts and no guesses.
+    both_kinds = tree_steps(with_memories(runs)), tree_steps(with_memories(runs[::-1]), guesses=False)
+    fit("tree with memory", itertools.chain(*both_kinds))
+    fit("chain", chain_steps([*alone, *with_memories(runs)]), blocks=len(CHAIN_SOURCES) - 1)
+    sets = []
+    for name, weights in PRIORS.items():
+        sources = CHAIN_SOURCES if name == "chain" else TREE_SOURCES
+        parts = np.split(weights.astype(float).round(2), np.cumsum(list(sources.values())))
+        lines = [f'  "{source}": {json.dumps(part.tolist())}' for source, part in zip(sources, parts)]
+        sets.append(f' "{name}": {{\n' + ",\n".join(lines) + "\n }")
+    PRIORS_FILE.write_text("{\n" + ",\n".join(sets) + "\n}\n")
 
 
 def main():
@@ -173,8 +214,10 @@ def main():
     random.Random(0).shuffle(runs)
     if args.command == "fit":
         fit_all(runs)
-    score(runs)
-    return score(runs, Memory())
+    for draft_tokens, least_chance in itertools.product((5, 16), (0, 0.1, 0.2)):
+        score_chains(runs, draft_tokens, least_chance)
+    score_trees(runs)
+    return score_trees(runs, Memory())
 
 
 if __name__ == "__main__":

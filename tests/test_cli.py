@@ -15,6 +15,7 @@ from anpd.cli.generate import Printer
 from anpd.cli.main import main
 from anpd.cli.prompts import BUILT_IN, read_prompts
 from anpd.cli.terminal import UserError
+from anpd.ngram.memory import corpus_of
 
 PROMPTS = [
     {"category": "café", "prompt": "one two\u2028one two"},
@@ -237,7 +238,7 @@ def test_a_wrong_flag(capsys, flag):
 
 
 def learnt(path):
-    return sorted(entry.tobytes() for entry in Memory.load(path)._archive.entries if entry["key"])
+    return sorted(entry.tobytes() for entry in corpus_of(Memory.load(path)).table.entries if entry["key"])
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -271,7 +272,7 @@ def test_learn_reads_files_as_saved_and_counts_what_it_skips(folder, tmp_path, c
     expected.save(tmp_path / "expected")
     assert learnt(output) == learnt(tmp_path / "expected")
     assert main(["learn", folder, str(tmp_path / "in"), "-o", str(output)]) == 0
-    assert f"now holds {2 * expected._clock}." in capsys.readouterr().out
+    assert f"now holds {2 * corpus_of(expected).tokens}." in capsys.readouterr().out
 
 
 def test_a_memory_learnt_from_the_model_helps_on_new_prompts(folder, prompts, tmp_path):

@@ -13,7 +13,7 @@ SCRIPT = """
 import sys, types
 sys.modules["anpd"] = package = types.ModuleType("anpd")
 package.__path__ = [sys.argv[1]]
-from anpd.ngram.table import NgramTable
+from anpd.ngram.tree import NgramTable
 print(NgramTable([1, 2, 3, 1, 2]).grow(1).tokens.tolist(), "torch" in sys.modules)
 """
 

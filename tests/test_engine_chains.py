@@ -5,9 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from anpd.ngram import chains
-from anpd.ngram.chains import CHECKED, Chains
-from anpd.ngram.matches import REACH
+from anpd.ngram import chain
+from anpd.ngram.chain import CHECKED, REACH, Chains
 
 ROWS, WIDTH, LONGEST_TEXT = 4, 4, 400
 
@@ -39,7 +38,7 @@ def test_a_draft_depends_on_nothing_but_its_own_text(reach, random):
         return random.choices(range(4), k=count)  # four ids, so that contexts repeat
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(chains, "REACH", reach)
+        patch.setattr(chain, "REACH", reach)
         drafter, past, texts = Chains(ROWS, LONGEST_TEXT, WIDTH, 0.0), [words(random.randint(1, 120))], [[]] * ROWS
         for _ in range(10):
             for row, text in enumerate(texts):

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 
-from anpd.ngram.chains import Chains
+from anpd.ngram.chain import Chains
 
 pytestmark = [pytest.mark.engine, pytest.mark.weights]
 if importlib.util.find_spec("vllm") is None or importlib.metadata.version("vllm") < "0.35":

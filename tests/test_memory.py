@@ -15,9 +15,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from zoo import assert_same, prompt
 
-from anpd import Memory, NGramAssistant
+import anpd
+from anpd import Context, DraftTree, Memory, NGramAssistant, Verified
+from anpd.drafters.ngram import NGramDrafter
 from anpd.ngram import memory_file
-from anpd.ngram.table import NgramTable
+from anpd.ngram.memory import corpus_of
+from anpd.ngram.tree import NgramTable
 
 VERSION_1 = Path(__file__).parent / "data" / "memory-v1.safetensors"  # It must open in every later release.
 
@@ -27,7 +30,7 @@ def drafted(memory, text, budget=8):
 
 
 def contents(memory):
-    return sorted(entry.tobytes() for entry in memory._archive.entries if entry["key"])
+    return sorted(entry.tobytes() for entry in corpus_of(memory).table.entries if entry["key"])
 
 
 def noise(count, seed=0):
@@ -99,6 +102,46 @@ def test_what_the_text_says_outranks_what_memory_says():
     assert drafted(memory, [1, *lead, 60, 61, 2, *lead], 1) == [60]
 
 
+def test_retracted_tokens_and_the_guesses_for_them_are_not_learnt():
+    def learnt(passes, retracted):
+        memory, last = Memory(), 3
+        drafter = NGramDrafter(memory=memory)
+        drafter.start(Context(prompt=np.array([1, 2, 3]), source=np.zeros(0, int)))
+        for token in range(10, 10 + passes):
+            guesses = {"top_ids": np.array([[token]]), "top_chances": np.float32([[0.9]])}
+            drafter.observe(Verified(tokens=np.array([token]), tree=DraftTree.chain(last), path=[0], **guesses))
+            last = token
+        drafter.retract(retracted)
+        drafter.finish()
+        return contents(memory)
+
+    assert learnt(9, 4) == learnt(5, 0) != learnt(9, 0)
+
+
+def test_after_compile_all_nothing_is_left_to_compile(tmp_path):
+    script = """
+import sys, types
+sys.modules["anpd"] = package = types.ModuleType("anpd")  # without the package's __init__, which would import torch
+package.__path__ = [sys.argv[1]]
+from anpd import jit, ngram
+ngram.compile_all()
+jit._compile = None
+from anpd.ngram.shared_file import SharedFile
+from pathlib import Path
+import numpy as np
+files = [SharedFile(Path(sys.argv[2]), None) for _ in range(2)]
+for file in files:
+    file.memory.add(range(5000))
+    table = ngram.NgramTable(range(3000), [1], [2], file.memory)
+    table.extend([5])
+    table.recycle(table.grow(1, False, [6]), 0, np.zeros((2, 8), int), np.ones((2, 8)), [6])
+    table.followers([1, 2])
+    table.remember(1)
+    file.save()
+"""
+    subprocess.run([sys.executable, "-c", script, Path(anpd.__file__).parent, tmp_path / "m"], check=True)
+
+
 def test_a_full_memory_forgets_what_is_least_useful_and_keeps_learning():
     memory, useful, once, latest = Memory(max_bytes=1 << 20), noise(30, 1), noise(30, 2), noise(30, 3)
     memory.add(once)
@@ -106,7 +149,7 @@ def test_a_full_memory_forgets_what_is_least_useful_and_keeps_learning():
         memory.add(useful)
     memory.add(noise(5000))  # several times what fits
     memory.add(latest)
-    assert sum(array.nbytes for array in memory._archive) <= (1 << 20) + 100
+    assert sum(array.nbytes for array in corpus_of(memory).table) <= (1 << 20) + 100
     for text, kept in ((useful, True), (once, False), (latest, True)):
         assert (drafted(memory, text[:20]) == text[20:28].tolist()) == kept
 
@@ -140,7 +183,7 @@ def test_what_is_saved_is_what_is_loaded(tmp_path, texts, max_bytes):
         memory.add(text)
     memory.save(tmp_path / "m")
     loaded = Memory.load(tmp_path / "m")
-    assert contents(loaded) == contents(memory) and loaded._max_bytes == max_bytes
+    assert contents(loaded) == contents(memory) and corpus_of(loaded).max_bytes == max_bytes
 
 
 def test_a_version_1_file_opens_whole():

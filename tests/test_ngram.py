@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from anpd import Context, DraftTree, Verified
 from anpd.drafters.ngram import PaperDrafter
-from anpd.ngram.entries import FOLLOWERS
-from anpd.ngram.places import ORDER
-from anpd.ngram.table import NgramTable
+from anpd.ngram.counts import FOLLOWERS
+from anpd.ngram.evidence import ORDER
+from anpd.ngram.tree import NgramTable
 
 texts = st.lists(st.integers(0, 3), max_size=60) | st.lists(st.integers(0, 14), max_size=200)
 
@@ -60,6 +60,50 @@ def test_a_draft_is_best_first_and_its_chances_add_up(text, budget, branching):
         assert tree.chances[tree.parents == node].sum() <= tree.chances[node] * 1.0001
     assert branching or tree.depths == list(range(len(tree)))
     assert table.grow(budget // 2, branching).tokens.tolist() == tree.tokens[: budget // 2 + 1].tolist()
+
+
+def same(tree, other):
+    return all(np.array_equal(getattr(tree, name), getattr(other, name)) for name in ("tokens", "parents", "chances"))
+
+
+@given(text=texts.filter(len), after=texts, budget=st.integers(0, 20))
+def test_provisional_tokens_move_the_root_and_leave_no_trace(text, after, budget):
+    table = NgramTable(text)
+    before = table.grow(budget)
+    assert table.grow(budget, after=after).tokens[0] == (text + after)[-1]
+    assert same(table.grow(budget), before)
+    assert_agrees(table, text)
+
+
+def test_copying_goes_on_through_provisional_tokens():
+    """Every line is like the others but for its last token, so the last few tokens would not tell the place."""
+    lines = [token for n in range(20) for token in (*range(10, 50), 100 + n)]
+    table = NgramTable([1, 2], prediction=lines)
+    table.extend(lines[:30])
+    assert table.grow(15, after=lines[30:120]).tokens.tolist() == lines[119:135]
+
+
+@pytest.mark.parametrize("after", [[], [7], [5, 6, 7, 8]])
+def test_guesses_after_provisional_tokens_are_kept_as_if_those_were_text(after):
+    tree, guesses = DraftTree([[3, *after][-1], 50], [-1, 0], [1, 0.5]), np.array([[50, 51], [60, 61]])
+    chances = np.float32([[0.6, 0.3], [0.9, 0.05]])
+    early, late = NgramTable([1, 2, 3]), NgramTable([1, 2, 3])
+    early.recycle(tree, 0, guesses, chances, after)
+    assert early.grow(2, False, after).tokens.tolist()[1:] == [50, 60]
+    late.extend(after)
+    late.recycle(tree, 0, guesses, chances)
+    early.extend(after)
+    early.weights[:] = late.weights
+    assert same(early.grow(8), late.grow(8))
+
+
+def test_a_passage_is_found_however_long_ago_it_was_seen():
+    table = NgramTable([*range(100, 140), *np.random.default_rng(0).integers(1000, 9000, 40_000)])
+    table.extend(range(100, 120))
+    table.extend(np.random.default_rng(1).integers(1000, 9000, 30_000))  # The index is built anew on the way.
+    table.extend(range(108, 130))
+    draft = table.grow(8)
+    assert draft.tokens.tolist() == list(range(129, 138)) and draft.chances[-1] > 0.3
 
 
 def passes_to_say(table, answer, budget=15):

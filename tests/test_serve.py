@@ -348,7 +348,7 @@ def short(start, tmp_path_factory):
 
 @hookable
 @pytest.mark.usefixtures("short")
-def test_the_memory_outlives_ctrl_c_and_sigterm(start, folder, tmp_path):
+def test_the_memory_outlives_every_polite_signal_and_keeps_what_others_add(start, folder, tmp_path):
     flags = "--memory", tmp_path / "memory", "--draft-tokens", 8
     first = start(folder, *flags).up()
     answer = first.text()
@@ -362,14 +362,19 @@ def test_the_memory_outlives_ctrl_c_and_sigterm(start, folder, tmp_path):
     learnt = len(f"user.{QUESTIONS[0]}.assistant.{answer}")  # Neither of the other two requests adds to it.
     assert f"of {learnt} tokens" in repr(Memory.load(tmp_path / "memory"))
 
-    second = start(folder, *flags).up()
-    assert second.text() == answer
+    second, third = start(folder, *flags), start(folder, *flags)
+    assert second.up().text() == answer
     assert second.stats()[0][1] < first.stats()[0][1] / 2
-    os.killpg(second.process.pid, signal.SIGTERM)
-    assert second.process.wait(120) == 0
-    assert f"of {2 * learnt} tokens" in repr(Memory.load(tmp_path / "memory"))
+    assert third.up().text() == answer
+    added = Memory.load(tmp_path / "memory")
+    added.add(range(7))
+    added.save(tmp_path / "memory")
+    for times, server, number in ((2, second, signal.SIGTERM), (3, third, signal.SIGHUP)):
+        os.killpg(server.process.pid, number)
+        assert server.process.wait(120) == 0
+        assert f"of {times * learnt + 7} tokens" in repr(Memory.load(tmp_path / "memory"))
     assert [path.name for path in tmp_path.iterdir()] == ["memory"]
-    assert not re.search("Traceback|Warning", first.log.read_text() + second.log.read_text())
+    assert not re.search("Traceback|Warning", first.log.read_text() + second.log.read_text() + third.log.read_text())
 
 
 @hookable

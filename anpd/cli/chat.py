@@ -58,15 +58,16 @@ def chat(args: Namespace) -> None:
     tokenizer = models.load_tokenizer(args.model)
     if not tokenizer.chat_template:
         raise UserError(f"{args.model} has no chat template. Choose an instruct model, or use `anpd generate`.")
-    memory = memories.load_or_begin(args.memory, tokenizer) if args.memory else Memory()
+    file = memories.open_to_update(args.memory, tokenizer) if args.memory else None
+    memory = file.memory if file else Memory()
     loaded = models.load(args.model, args.dtype, args.device, tokenizer)
-    conversation, interactive, before = Chat(loaded, memory, args), sys.stdin.isatty(), memory._clock
+    conversation, interactive = Chat(loaded, memory, args), sys.stdin.isatty()
     torch.manual_seed(args.seed)
     if interactive:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401  (gives `input` line editing)
         say("Ctrl-C stops an answer, /new forgets the conversation, and Ctrl-D ends.", "dim", stderr=True)
-    try:
+    with memories.saving(file):
         while True:
             try:
                 message = input("\n> " if interactive else "").strip()
@@ -85,6 +86,3 @@ def chat(args: Namespace) -> None:
                 if not interactive:
                     raise
                 say(f"{error} /new starts afresh.", "red", stderr=True)
-    finally:
-        if args.memory and memory._clock > before:
-            memories.save(memory, args.memory)

@@ -103,11 +103,10 @@ def generate(args: Namespace) -> None:
     expected = read_text(args.prediction) if args.prediction else None
     loaded = models.load(args.model, args.dtype, args.device)
     call = loaded.inputs([args.prompt], args.max_new_tokens) | loaded.options(args.max_new_tokens, args.temperature)
-    memory = memories.load_or_begin(args.memory, loaded.tokenizer) if args.memory else None
-    settings = {"prediction": Texts("prediction", expected), "memory": memory, "tokenizer": loaded.tokenizer}
-    _assisted(loaded, call, args.seed, args.draft_tokens, **settings)
-    if memory is not None:
-        memories.save(memory, args.memory)
+    file = memories.open_to_update(args.memory, loaded.tokenizer) if args.memory else None
+    settings = {"prediction": Texts("prediction", expected), "tokenizer": loaded.tokenizer}
+    with memories.saving(file):
+        _assisted(loaded, call, args.seed, args.draft_tokens, memory=file and file.memory, **settings)
 
 
 def demo(args: Namespace) -> None:

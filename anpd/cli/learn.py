@@ -10,28 +10,28 @@ import torch
 from anpd.assistants import NGramAssistant
 from anpd.cli import documents, memories, models, self_talk
 from anpd.cli.terminal import Progress, UserError, say
-from anpd.ngram.memory import Memory
+from anpd.ngram.memory import Memory, corpus_of
 
 TOKENS = 8000
 _ANSWER_TOKENS = 64  # Many short answers teach more than a few long ones.
 
 
 def learn(args: Namespace) -> None:
-    files = [file for file in documents.files_in(args.files) if realpath(file) != realpath(args.output)]
+    files = [path for path in documents.files_in(args.files) if realpath(path) != realpath(args.output)]
     tokenizer = models.load_tokenizer(args.model)
-    memory = memories.load_or_begin(args.output, tokenizer, args.max_megabytes and args.max_megabytes << 20)
-    before = memory._clock
+    file = memories.open_to_update(args.output, tokenizer, args.max_megabytes and args.max_megabytes << 20)
+    corpus = corpus_of(file.memory)
     try:
-        if args.files:
-            _from_files(memory, files, tokenizer)
-        else:
-            loaded = models.load(args.model, args.dtype, args.device, tokenizer)
-            _from_model(memory, loaded, args.tokens, args.seed + before)
-    finally:  # What was learnt before a Ctrl-C is kept.
-        if memory._clock > before:
-            memories.save(memory, args.output)
-            say(f"Learnt {memory._clock - before:,} tokens; {args.output} now holds {memory._clock:,}.")
-    if memory._clock == before:
+        with memories.saving(file):
+            if args.files:
+                _from_files(file.memory, files, tokenizer)
+            else:
+                loaded = models.load(args.model, args.dtype, args.device, tokenizer)
+                _from_model(file.memory, loaded, args.tokens, args.seed + corpus.tokens)
+    finally:
+        if file.learnt and file.is_saved:
+            say(f"Learnt {file.learnt:,} tokens; {args.output} now holds {corpus.tokens:,}.")
+    if not file.learnt:
         raise UserError("There was no text to learn from. Give text, code or JSON Lines files, or none at all.")
 
 

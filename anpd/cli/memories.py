@@ -1,32 +1,65 @@
 """Open and save the memory file that a command names."""
 
+import contextlib
+import signal
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from anpd.cli.files import check_writable
 from anpd.cli.terminal import UserError
-from anpd.ngram.memory import DEFAULT_BYTES, Memory
+from anpd.ngram.memory import Memory
+from anpd.ngram.shared_file import CannotSave, SharedFile
+from anpd.signals import handling
 
 
-def load(path: Path, tokenizer: Any, max_bytes: int | None = None) -> Memory:
+def load(path: Path, tokenizer: Any) -> Memory:
+    with _reading(path):
+        return Memory.load(path, tokenizer=tokenizer)
+
+
+def open_to_update(path: Path, tokenizer: Any, max_bytes: int | None = None) -> SharedFile:
+    """For a command that will save to `path`. A file there that is no memory is refused, not overwritten."""
+    check_writable(path)
+    with _reading(path):
+        return SharedFile(path, tokenizer, max_bytes)
+
+
+@contextlib.contextmanager
+def saving(file: SharedFile | None) -> Iterator[None]:
+    """Save when the block ends, even by an error or a polite signal. No signal cuts the saving short."""
+    if file is None:
+        yield
+        return
+    ending = False
+
+    def on_signal(number: int, _: object) -> None:
+        nonlocal ending
+        if ending:
+            return
+        if number == signal.SIGINT:  # A chat goes on after Ctrl-C.
+            raise KeyboardInterrupt
+        ending = True
+        raise SystemExit(128 + number)
+
+    with handling(on_signal):
+        try:
+            try:
+                yield
+            finally:
+                ending = True  # A signal that lands just before this line still leads to the save below.
+        finally:
+            try:
+                file.save()
+            except CannotSave as error:
+                raise UserError(str(error)) from error
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
     try:
-        return Memory.load(path, tokenizer=tokenizer, max_bytes=max_bytes)
+        yield
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}. `anpd learn` makes a memory file.") from error
     except ValueError as error:
         raise UserError(str(error)) from error
-
-
-def load_or_begin(path: Path, tokenizer: Any, max_bytes: int | None = None) -> Memory:
-    """For a command that will save to `path`. A file there that is no memory is refused, not overwritten."""
-    check_writable(path)
-    if path.exists():
-        return load(path, tokenizer, max_bytes)
-    return Memory(tokenizer=tokenizer, max_bytes=max_bytes or DEFAULT_BYTES)
-
-
-def save(memory: Memory, path: Path) -> None:
-    try:
-        memory.save(path)
-    except OSError as error:
-        raise UserError(f"Cannot write {path}: {error.strerror}. The file is as it was; free some space.") from error

@@ -31,7 +31,7 @@ def serve(args: Namespace) -> None:
         if models.fetch(transformers.AutoConfig, args.model).is_encoder_decoder:
             raise UserError(f"{args.model} is an encoder-decoder, which cannot be served. Use `anpd generate`.")
         if args.memory:
-            memories.load_or_begin(args.memory, tokenizer)  # to fail before the weights load
+            memories.open_to_update(args.memory, tokenizer)  # to fail before the weights load
         device = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
         dtype = "float32" if args.dtype == "auto" and device == "cpu" else args.dtype
         settings = worker.Settings(args.model, device, dtype, args.draft_tokens, args.memory)

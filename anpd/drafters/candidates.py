@@ -8,8 +8,8 @@ from torch import Tensor
 from transformers.generation.candidate_generator import CandidateGenerator
 
 from anpd.draft import DraftTree
-from anpd.ngram.entries import FOLLOWERS
-from anpd.ngram.table import NgramTable
+from anpd.ngram.counts import FOLLOWERS
+from anpd.ngram.tree import NgramTable
 
 _WORTH_A_TRY = 0.05
 

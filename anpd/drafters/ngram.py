@@ -3,14 +3,14 @@
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from anpd.draft import Context, DraftTree, Verified
-from anpd.ngram.entries import FOLLOWERS
-from anpd.ngram.memory import Memory
-from anpd.ngram.places import ORDER
-from anpd.ngram.table import NgramTable
+from anpd.ngram.counts import FOLLOWERS
+from anpd.ngram.evidence import ORDER
+from anpd.ngram.memory import Memory, corpus_of
 from anpd.ngram.text import Texts
+from anpd.ngram.tree import NgramTable
 
 
 class NGramDrafter:
@@ -20,13 +20,14 @@ class NGramDrafter:
 
     def __init__(self, prediction: Texts | None = None, memory: Memory | None = None, tokenizer: Any = None) -> None:
         self._prediction, self._memory, self._tokenizer = prediction, memory, tokenizer
-        self._branching = True
+        self._branching, self._unsaid = True, 0
 
     def start(self, context: Context) -> None:
         tokenizer = context.tokenizer if self._tokenizer is None else self._tokenizer
         if self._memory is not None:
-            self._memory._claim(tokenizer)
-            tokenizer = self._memory._tokenizer if tokenizer is None else tokenizer
+            corpus = corpus_of(self._memory)
+            corpus.bind(tokenizer)
+            tokenizer = corpus.tokenizer if tokenizer is None else tokenizer
         self._table = NgramTable(context.prompt, context.source, self._expected(context, tokenizer), self._memory)
         self._has_text = len(context.prompt) > 0
 
@@ -39,8 +40,22 @@ class NGramDrafter:
     def draft(self, budget: int) -> DraftTree:
         return self._table.grow(budget, self._branching)
 
+    def draft_after(self, after: list[int], budget: int) -> DraftTree:
+        """Draft as if the provisional tokens `after` followed the committed text. They are not counted."""
+        return self._table.grow(budget, self._branching, after)
+
+    def recycle_after(
+        self, after: list[int], tree: DraftTree, top_ids: NDArray[np.int64], top_chances: NDArray[np.float32]
+    ) -> None:
+        """Keep a model's guesses at the nodes of a tree from `draft_after`."""
+        self._table.recycle(tree, 0, top_ids, top_chances, after)
+
+    def retract(self, count: int) -> None:
+        """The last `count` observed tokens were never emitted, so `finish` keeps them out of the memory."""
+        self._unsaid += count
+
     def finish(self) -> None:
-        self._table.remember()
+        self._table.remember(self._unsaid)
 
     def _expected(self, context: Context, tokenizer: Any) -> ArrayLike:
         if self._prediction is None:

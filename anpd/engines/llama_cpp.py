@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from anpd.ngram.chains import Chains
+from anpd.ngram.chain import Chains
 
 __all__ = ["DraftModel"]
 

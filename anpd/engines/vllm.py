@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from transformers import AutoTokenizer
 
-from anpd.ngram.chains import Chains
+from anpd.ngram.chain import Chains
 from anpd.ngram.memory import Memory
 
 __all__ = ["Proposer"]
@@ -25,7 +25,7 @@ class Proposer:
                 "anpd cannot draft with enable_prompt_embeds: vLLM leaves an earlier request's tokens where such a "
                 "prompt would stand, and does not say which rows those are. Turn off one or the other."
             )
-        self._chains = _chains_for(vllm_config, _LEAST_CHANCE)
+        self._chains = chains_for(vllm_config, _LEAST_CHANCE)
 
     def propose(
         self,
@@ -42,7 +42,7 @@ class Proposer:
         """vLLM offers the target model, which n-grams do not need."""
 
 
-def _chains_for(config: Any, least_chance: float) -> Chains:
+def chains_for(config: Any, least_chance: float) -> Chains:
     """A drafter by vLLM's settings, and by ours in `additional_config`."""
     model, draft_tokens = config.model_config, config.speculative_config.num_speculative_tokens
     if not isinstance(draft_tokens, int) or draft_tokens < 1:

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 
-from anpd.engines.vllm import _chains_for
+from anpd.engines.vllm import chains_for
 
 
 class Speculator(BaseSpeculator):
     """Keeps a copy of each request's tokens on the host, by its slot, and drafts from that."""
 
     def __init__(self, vllm_config: Any, device: torch.device, req_states: Any) -> None:
-        self._chains = _chains_for(vllm_config, least_chance=0)  # A shorter draft would save nothing here.
+        self._chains = chains_for(vllm_config, least_chance=0)  # A shorter draft would save nothing here.
         self._states, self._device = req_states, device
         self._width = vllm_config.speculative_config.num_speculative_tokens
         self._tokens = np.zeros(req_states.all_token_ids.gpu.shape, np.int32)
@@ -53,8 +53,8 @@ class Speculator(BaseSpeculator):
         """Copy what is new, in one transfer unless a request is too. Returns which rows sampled a token."""
         tokens, totals = self._states.all_token_ids.gpu, self._states.total_len.gpu[device_slots, None]
         totals = totals.clamp(max=tokens.shape[1])
-        places = (totals + self._backs).clamp(min=0)
-        parts = totals, num_sampled[:, None].to(totals.dtype), tokens[device_slots[:, None], places]
+        positions = (totals + self._backs).clamp(min=0)
+        parts = totals, num_sampled[:, None].to(totals.dtype), tokens[device_slots[:, None], positions]
         fetched = torch.cat(parts, dim=1).cpu().numpy()
         lengths, ends = fetched[:, 0], fetched[:, 2:]
         for row in np.flatnonzero(lengths - self._known[slots] > ends.shape[1]):

@@ -3,7 +3,6 @@
 import json
 import os
 import zlib
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +11,8 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from anpd.atomic import write_atomically
-from anpd.ngram.archive import MOST_SEEN
-from anpd.ngram.entries import ENTRY, FOLLOWERS, Entries
+from anpd.ngram.corpus import MOST_SEEN, Snapshot
+from anpd.ngram.counts import ENTRY, FOLLOWERS
 
 _FORMAT, VERSION = "anpd-memory", 1
 _TENSORS = {
@@ -26,15 +25,6 @@ _TENSORS = {
 _RELEARN = "Restore it from a copy, or make a new one with `anpd learn`."
 
 
-@dataclass(frozen=True)
-class Contents:
-    entries: Entries
-    worth: NDArray[np.int64]
-    clock: int
-    max_bytes: int
-    vocabulary: str  # a fingerprint, or empty
-
-
 def _checksum(tensors: dict[str, NDArray[np.generic]], metadata: dict[str, str]) -> str:
     described = {name: value for name, value in metadata.items() if name != "checksum"}
     checksum = zlib.crc32(json.dumps(described, sort_keys=True).encode())
@@ -43,16 +33,16 @@ def _checksum(tensors: dict[str, NDArray[np.generic]], metadata: dict[str, str])
     return f"{checksum:08x}"
 
 
-def write(path: str | os.PathLike[str], contents: Contents) -> None:
-    tensors = {name: np.ascontiguousarray(contents.entries[name]) for name in _TENSORS if name != "worth"}
-    tensors["worth"] = contents.worth
-    metadata = {"format": _FORMAT, "version": str(VERSION), "vocabulary": contents.vocabulary}
-    metadata |= {"tokens": str(contents.clock), "max_bytes": str(contents.max_bytes)}
+def write(path: str | os.PathLike[str], snapshot: Snapshot) -> None:
+    tensors = {name: np.ascontiguousarray(snapshot.entries[name]) for name in _TENSORS if name != "worth"}
+    tensors["worth"] = snapshot.worth
+    metadata = {"format": _FORMAT, "version": str(VERSION), "vocabulary": snapshot.vocabulary}
+    metadata |= {"tokens": str(snapshot.tokens), "max_bytes": str(snapshot.max_bytes)}
     metadata["checksum"] = _checksum(tensors, metadata)
     write_atomically(Path(path), safetensors.numpy.save(tensors, metadata))
 
 
-def read(path: str | os.PathLike[str]) -> Contents:
+def read(path: str | os.PathLike[str]) -> Snapshot:
     path = Path(path)
     if path.exists() and not path.is_file():
         raise ValueError(f"{path} is not a file. Give the file that Memory.save wrote.")
@@ -102,7 +92,7 @@ def _check_version(path: Path, metadata: dict[str, str]) -> None:
         raise _damaged(path, "its version is 0")
 
 
-def _checked(path: Path, tensors: dict[str, NDArray[np.int64]], metadata: dict[str, str]) -> Contents:
+def _checked(path: Path, tensors: dict[str, NDArray[np.int64]], metadata: dict[str, str]) -> Snapshot:
     """A right checksum only says that nothing changed since some program wrote the file."""
     keys, totals, weights = np.sort(tensors["key"]), tensors["total"], tensors["weights"]
     sound = {
@@ -117,5 +107,5 @@ def _checked(path: Path, tensors: dict[str, NDArray[np.int64]], metadata: dict[s
     entries = np.zeros(len(keys), ENTRY)
     for name in _TENSORS.keys() - {"worth"}:
         entries[name] = tensors[name]
-    clock, max_bytes = (_number(path, metadata, name) for name in ("tokens", "max_bytes"))
-    return Contents(entries, np.array(tensors["worth"]), clock, max_bytes, metadata.get("vocabulary", ""))
+    tokens, max_bytes = (_number(path, metadata, name) for name in ("tokens", "max_bytes"))
+    return Snapshot(entries, np.array(tensors["worth"]), tokens, max_bytes, metadata.get("vocabulary", ""))

@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import signal
 import socket
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import uvicorn
 from fastapi.exceptions import RequestValidationError
 
+from anpd import signals
 from anpd.serving import stock, worker
 from anpd.serving.gate import Gate, refusal
 from anpd.serving.handlers import Handler
@@ -27,7 +27,7 @@ class Failed(Exception):
 
 
 def run(settings: worker.Settings, listener: socket.socket, ready: Callable[[], None]) -> None:
-    """Serve until Ctrl-C or SIGTERM, then save the memory."""
+    """Serve until Ctrl-C, SIGTERM or SIGHUP, then save the memory."""
     state = stock.GenerationState()
     try:
         manager = stock.ModelManager(loader=worker.Loader(settings), generation_state=state, force_model=settings.model)
@@ -80,8 +80,7 @@ async def _serve(
         uvicorn.Config(app, callback_notify=watch, timeout_notify=1, timeout_graceful_shutdown=_GRACE, **options)
     )
     # uvicorn passes a signal on when it has stopped, and that must not end us yet.
-    before = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
-    try:
+    with signals.handling(stop):
         gc.freeze()  # Collections need not walk through torch and transformers while clients wait.
         ready()
         await server.serve([listener])
@@ -91,9 +90,6 @@ async def _serve(
             raise Failed(f"{engine.fatal_error} If the system ran out of memory, try a smaller model or --dtype.")
         if settings.memory is not None:
             await _save(engine)
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
 
 
 async def _save(engine: Any) -> None:

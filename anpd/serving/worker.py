@@ -1,5 +1,6 @@
 """What runs in the model's process, which transformers spawns: loading, drafting, and keeping the memory."""
 
+import contextlib
 import logging
 import signal
 import sys
@@ -13,8 +14,10 @@ from typing import Any
 import torch
 import transformers
 
+from anpd import signals
 from anpd.assistants import DraftTokens, NGramAssistant
-from anpd.ngram.memory import Memory
+from anpd.ngram import compile_all
+from anpd.ngram.shared_file import CannotSave, SharedFile
 from anpd.ngram.text import of_text
 from anpd.serving.stock import ModelLoader
 
@@ -50,8 +53,9 @@ class Loader(ModelLoader):
         except Exception:
             logging.disable()  # The command reports the cause, without transformers' traceback.
             raise
-        # A service manager signals every process at once, and this one must live until it has saved.
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        # A terminal or a service manager signals every process at once, and this one must live until it has saved.
+        for number in signals.POLITE:
+            signal.signal(number, signal.SIG_IGN)
         return model, processor
 
 
@@ -59,25 +63,20 @@ class _Drafting:
     """Stands in for `model.generate`. Each request gets a new assistant, so only the memory outlives it."""
 
     def __init__(self, generate: Any, tokenizer: Any, settings: Settings) -> None:
-        self._generate, self._draft_tokens, self._path = generate, settings.draft_tokens, settings.memory
-        self._memory: Memory | None = None
-        self._unsaved, self._saving = False, threading.Lock()
-        if self._path is not None:
-            exists = self._path.exists()
-            self._memory = Memory.load(self._path, tokenizer=tokenizer) if exists else Memory(tokenizer=tokenizer)
+        self._generate, self._draft_tokens = generate, settings.draft_tokens
+        self._file = None if settings.memory is None else SharedFile(settings.memory, tokenizer)
+        if self._file is not None:
             threading.Thread(target=self._keep_saving, daemon=True).start()
 
     def __call__(self, prediction: list[int] | None = None, **options: Any) -> Any:
         # The guesses that a memory keeps are keyed by drafted tokens, and so would give a prediction away.
-        memory = self._memory if prediction is None else None
+        memory = self._file.memory if self._file is not None and prediction is None else None
         assistant = NGramAssistant(draft_tokens=self._draft_tokens, prediction=prediction, memory=memory)
         try:
-            result = self._generate(**options | _NO_RIVALS, assistant=assistant)
+            return self._generate(**options | _NO_RIVALS, assistant=assistant)
         finally:
             if assistant.stats.passes:
-                print(f"anpd: {assistant.stats}", file=sys.stderr, flush=True)
-        self._unsaved |= memory is not None
-        return result
+                _log(assistant.stats)
 
     def warm_up(self, ids: torch.Tensor) -> None:
         assistant = NGramAssistant(draft_tokens=self._draft_tokens)
@@ -86,21 +85,23 @@ class _Drafting:
 
     def save(self) -> str | None:
         """What went wrong, if anything."""
-        with self._saving:
-            if self._memory is not None and self._path is not None and self._unsaved:
-                self._unsaved = False
-                try:
-                    self._memory.save(self._path)
-                except OSError as error:
-                    self._unsaved = True
-                    return f"Cannot write {self._path}: {error.strerror}. Check its folder, and that there is space."
+        try:
+            if self._file is not None:
+                self._file.save()
+        except CannotSave as error:
+            return str(error)
         return None
 
     def _keep_saving(self) -> None:
         while True:
             time.sleep(_SAVE_EVERY)
             if failure := self.save():
-                print(f"anpd: {failure}", file=sys.stderr, flush=True)
+                _log(failure)
+
+
+def _log(message: object) -> None:
+    with contextlib.suppress(OSError):  # The terminal may have closed.
+        print(f"anpd: {message}", file=sys.stderr, flush=True)
 
 
 # The server sends these two to the thread that generates.
@@ -108,6 +109,7 @@ class _Drafting:
 
 def warm_up(model: Any, processor: Any) -> None:
     """Compile, time the kernels and prove drafts safe now, and not while the first client waits."""
+    compile_all()
     ids = of_text(processor)("one two three one two three one", return_tensors="pt")["input_ids"]
     model.generate.warm_up(ids.to(model.device))
 

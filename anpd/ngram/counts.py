@@ -1,4 +1,7 @@
-"""A hash table from a context to the tokens that tend to follow it."""
+"""A hash table from a context to the tokens that tend to follow it: counted in a text, or guessed by the model.
+
+Memory files hold these keys, so the hash and its seeds must not change.
+"""
 
 from typing import Any, TypeAlias
 
@@ -8,12 +11,15 @@ from numpy.typing import NDArray
 from anpd.jit import as_int, entry, inner
 
 FOLLOWERS = 8  # kept for each context, strongest first
+BREAK = -1  # stands between texts, and is never drafted
+# The seeds of the keys keep three kinds of entry apart: counts, guesses, and guesses whatever the last token was.
+COUNTED, GUESSED, SKIPPED = 11, 23, 37
 
 ENTRY = np.dtype(
     [
         ("key", np.int64),  # a hash of the context; 0 marks a free slot
         ("total", np.int32),  # how often the context was seen
-        ("last", np.int32),  # where in the text its latest follower stands; -1 for guesses worth remembering
+        ("guessed_for", np.int32),  # the furthest position that a guess here was made for; 0 unless GUESSED
         ("ids", np.int32, (FOLLOWERS,)),
         ("weights", np.float32, (FOLLOWERS,)),  # counts, or the model's mean probabilities; 0 if unused
     ],
@@ -30,6 +36,14 @@ def extend(key: int, token: int) -> int:
     mixed = (key + token * 2) * 0x2545F4914F6CDD1D
     mixed = (mixed ^ (mixed >> 31 & 0x1FFFFFFFF)) * 0x5851F42D4C957F2D
     return mixed | 1
+
+
+@inner
+def key_of(seed: int, tokens: NDArray[np.int32], end: int, order: int) -> int:
+    """The key of tokens[end - order : end]."""
+    for back in range(order):
+        seed = extend(seed, as_int(tokens[end - 1 - back]))
+    return seed
 
 
 @inner
@@ -62,7 +76,7 @@ def claim(found: Record, key: int) -> int:
 
 @inner
 def rank_of(found: Record, token: int) -> int:
-    """Where `token` stands among the followers, or else the first unused place, or else FOLLOWERS."""
+    """Where `token` stands among the followers, or else the first unused rank, or else FOLLOWERS."""
     rank = 0
     while rank < FOLLOWERS and found.weights[rank] > 0 and found.ids[rank] != token:
         rank += 1
@@ -122,7 +136,7 @@ def mix(found: Record, token: int, weight: float) -> None:
 
 @inner
 def copy_entry(found: Record, to: Record) -> None:
-    to.key, to.total, to.last = found.key, found.total, found.last
+    to.key, to.total, to.guessed_for = found.key, found.total, found.guessed_for
     for rank in range(FOLLOWERS):
         to.ids[rank], to.weights[rank] = found.ids[rank], found.weights[rank]
 

@@ -1,7 +1,8 @@
 """Tokens so far in, a chain out, for many texts in one call: what an inference engine needs of a drafter.
 
 Engines do not say which text is which, so an index is matched to its text by content. An index depends on
-its text alone, not on how that arrived, and nothing is learnt. So keeping one only saves building it again.
+its text alone, not on how that arrived, so keeping one only saves building it again. The scorer's weights
+never change here, since what one request taught them would show in the drafts of the next.
 """
 
 from itertools import pairwise
@@ -10,28 +11,31 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from anpd.jit import as_int, entry, inner
-from anpd.ngram.archive import Archive
-from anpd.ngram.entries import Entries
-from anpd.ngram.matches import (
+from anpd.ngram.corpus import NO_TABLE
+from anpd.ngram.counts import Entries
+from anpd.ngram.evidence import PRIORS, TALLY, gather_for_chain
+from anpd.ngram.index import (
     ENOUGH,
+    LEVELS,
+    LONG,
     LONGEST,
     MATCHES,
-    ORDERS,
-    REACH,
+    NEAR,
     Heads,
     Links,
     Tokens,
     begin,
     index,
     narrow,
+    prefetch,
     search,
-    warm,
+    search_near,
 )
-from anpd.ngram.memory import Memory
-from anpd.ngram.votes import RECALLED, TRAITS, VOTES, WEIGHTS, Weights, elect, poll_memory, poll_text
+from anpd.ngram.memory import Memory, corpus_of
+from anpd.ngram.scorer import CANDIDATES, EVIDENCE, Weights, likeliest, score
 
+REACH = 1 << 15  # tokens back that a row's index covers, at most, so that its links fit 16 bits
 CHECKED = 256  # tokens compared a step to recognise a text that stayed in its row. Any other is compared whole.
-_NO_MEMORY = Archive.empty(0)
 _SLOT = np.dtype([("length", np.int64), ("step", np.int64), ("row", np.int64)])  # as of its last use
 
 
@@ -52,15 +56,16 @@ class Chains:
     ) -> None:
         reach = min(1 << max(max_length - 1, 63).bit_length(), REACH)
         self._limits = max_length, vocabulary_size, float(least_chance)
-        self._memory = memory
+        self._corpus = None if memory is None else corpus_of(memory)
         self._step = 1
         self._slots = np.zeros(rows, _SLOT)
         self._slot_of = np.zeros(rows, np.int64)
         self._copies = np.zeros((rows, reach), np.int32)  # rings, only ever compared with
-        self._heads = np.zeros((rows, len(ORDERS), reach // 2), np.int32)
-        self._links = np.zeros((rows, reach, len(ORDERS)), np.int16)
+        self._heads = np.zeros((rows, LEVELS, reach // 2), np.int32)
+        self._links = np.zeros((rows, reach, LEVELS), np.int16)
         self._tail = np.zeros(LONGEST + draft_tokens, np.int32)
-        self._found, self._votes = np.zeros(1, MATCHES), np.zeros(1, VOTES)
+        self._matches, self._tally = np.zeros(1, MATCHES), np.zeros(1, TALLY)
+        self.candidates, self.evidence = np.zeros(1, CANDIDATES), np.zeros(1, EVIDENCE)
         self._drafts = np.zeros(rows * draft_tokens, np.int32)  # end to end, which is quickest to turn into lists
         self._ends = np.zeros(rows + 1, np.int64)
         self.draft(np.zeros((0, 0), np.int32), [])  # Compile now, not in someone's first request.
@@ -75,14 +80,15 @@ class Chains:
                 f"and a drafter for {len(self._slots)}. Make the drafter from the settings of the engine that calls it."
             )
         self._step += 1
-        buckets, archived = _NO_MEMORY if self._memory is None else self._memory._archive
+        buckets, remembered = NO_TABLE if self._corpus is None else self._corpus.table
         max_length, vocabulary_size, least_chance = self._limits
         stride = len(self._tail) - LONGEST + 1
         _assign(tokens, lengths, self._slots, self._slot_of, self._copies, self._step, stride)
         _draft(
             tokens, lengths, self._slots, self._slot_of, self._copies, self._heads, self._links,
-            buckets, archived, WEIGHTS,
-            self._tail, self._found, self._votes, max_length, vocabulary_size, least_chance, self._drafts, self._ends,
+            buckets, remembered, PRIORS["chain"],
+            self._tail, self._matches, self._tally, self.candidates, self.evidence,
+            max_length, vocabulary_size, least_chance, self._drafts, self._ends,
         )  # fmt: skip
         ends = self._ends[: rows + 1].tolist()
         drafts = self._drafts[: ends[-1]].tolist()
@@ -141,11 +147,11 @@ def _assign(
 @entry
 def _draft(
     tokens: Tokens, lengths: NDArray[np.int64], slots: Entries, slot_of: NDArray[np.int64],
-    copies: Tokens, all_heads: Heads, all_links: Links, buckets: Entries, archived: Entries, weights: Weights,
-    tail: Tokens, matches: Entries, polls: Entries, max_length: int, vocabulary_size: int, least_chance: float,
-    drafts: Tokens, ends: NDArray[np.int64],
+    copies: Tokens, all_heads: Heads, all_links: Links, buckets: Entries, remembered: Entries, weights: Weights,
+    tail: Tokens, matches: Entries, tally: Entries, candidates: Entries, evidence: Entries,
+    max_length: int, vocabulary_size: int, least_chance: float, drafts: Tokens, ends: NDArray[np.int64],
 ) -> None:  # fmt: skip
-    found, votes = matches[0], polls[0]
+    found, proposed = matches[0], candidates[0]
     for row in range(len(lengths)):
         ends[row + 1] = ends[row]
         if lengths[row] <= 0:
@@ -155,7 +161,7 @@ def _draft(
         for level in range(0 if known else len(heads)):
             for bucket in range(heads.shape[1]):
                 heads[level, bucket] = 0
-        tail[0] = warm(heads, links, text, known)  # kept for a moment, or the reads would be optimised away
+        tail[0] = prefetch(heads, links, text, known)  # kept for a moment, or the reads would be optimised away
         index(heads, links, text, known)
         for at in range(max(known, len(text) - len(copy)), len(text)):
             copy[at & len(copy) - 1] = text[at]
@@ -167,13 +173,15 @@ def _draft(
         chance = 1.0
         for end in range(LONGEST, min(len(tail), LONGEST + max_length - len(text))):
             if found.longest < ENOUGH:
-                search(heads, links, text, tail, end, found)
-            poll_text(text, tail, end, found, votes)
-            if len(buckets):
-                poll_memory(buckets, archived, tail, end, votes)
-            token, share = elect(weights, votes, TRAITS + RECALLED * (len(buckets) > 0))
-            chance *= share
-            if chance < least_chance or not 0 <= token < vocabulary_size:
+                search(heads, links, text, tail, end, as_int(1), found)
+                if found.longest < LONG:
+                    gap = len(text) + end - LONGEST - found.departure
+                    search_near(text, tail, end, found.anchor, as_int(NEAR), gap if gap <= 4 else 0, found)
+            gather_for_chain(text, tail, end, buckets, remembered, found, tally[0], proposed, evidence[0])
+            score(weights, proposed, evidence[0])
+            best = likeliest(proposed)
+            token, chance = as_int(proposed.ids[best]), chance * proposed.chances[best]
+            if not proposed.count or chance < least_chance or not 0 <= token < vocabulary_size:
                 break
             tail[end] = drafts[ends[row + 1]] = token
             ends[row + 1] += 1

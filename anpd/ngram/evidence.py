@@ -1,0 +1,188 @@
+"""What speaks for each candidate for the next token, as features for the scorer.
+
+A tree has counts, the model's guesses and a cursor to go by. An engine shows no guesses and has too many rows
+to keep counts for, so a chain weighs every passage that the index finds. Both can ask a memory.
+"""
+
+import json
+import math
+from pathlib import Path
+
+import numpy as np
+
+from anpd.jit import as_bool, as_int, inner
+from anpd.ngram.corpus import ORDERS, recall
+from anpd.ngram.counts import BREAK, COUNTED, FOLLOWERS, GUESSED, SKIPPED, Entries, Record, extend, find, key_of
+from anpd.ngram.cursor import is_near, is_predicted
+from anpd.ngram.index import LONG, LONGEST, MOST_MATCHES, NEAR, Tokens, follower
+from anpd.ngram.scorer import candidate_for, clear, support
+
+ORDER = 4  # the longest context that a tree counts; longer ones are matched against the text
+GUESS_ORDER = 3  # the longest context that guesses are kept for
+
+# How many features each source has, in the order of the weights.
+TREE_SOURCES = {
+    "bias": 1,
+    "counts": (ORDER + 1) * 6,
+    "guesses": (GUESS_ORDER + 2) * 8,
+    "match": 2 * 27,
+    "resume": 2 * 12,
+    "remembered counts": len(ORDERS) * 6,
+    "remembered guesses": GUESS_ORDER * 8,
+}
+_COUNTS, _GUESSES, _MATCH, _RESUME, _OLD_COUNTS, _OLD_GUESSES, _ = np.cumsum(list(TREE_SOURCES.values())).tolist()
+
+# A chain has one block of features for each length of a candidate's best match: 12 from the text, then the memory's.
+_BLOCK = 12 + 2 * len(ORDERS)
+_LENGTHS = ("no match", *(f"match of {n}" for n in (0, 1, 2, 3, 4, 6, LONG, 16, LONGEST)))
+CHAIN_SOURCES = {"bias": 1} | dict.fromkeys(_LENGTHS, _BLOCK)
+_LOGS = np.log(np.arange(513).clip(1))
+
+# For each candidate of a chain: how many matches it follows, the longest of them, and where its block begins.
+TALLY = np.dtype([(name, np.int64, (MOST_MATCHES,)) for name in ("matches", "best", "block")])
+
+PRIORS_FILE = Path(__file__).with_name("priors.json")
+# A memory repeats much of what the text says, so beside one a tree weighs the same evidence otherwise.
+PRIORS = {
+    name: np.array([pair for source in sources.values() for pair in source], np.float32)
+    for name, sources in json.loads(PRIORS_FILE.read_text(encoding="utf-8")).items()
+}
+
+
+@inner
+def _propose(candidates: Record, evidence: Record, token: int, feature: int, value: float) -> None:
+    if token >= 0:
+        support(evidence, candidate_for(candidates, evidence, token), feature, value)
+
+
+@inner
+def _propose_counts(candidates: Record, evidence: Record, seen: Record, features: int, longest: bool) -> bool:
+    """`longest` says that no longer context is known. Returns the same for the next shorter one."""
+    for rank in range(FOLLOWERS):
+        times = seen.weights[rank]
+        if times > 0:
+            feature = features + longest * 3 + (times > 1) + (times > 3)
+            _propose(candidates, evidence, as_int(seen.ids[rank]), feature, math.sqrt(times / seen.total))
+    return longest and not seen.total
+
+
+@inner
+def _propose_guesses(
+    candidates: Record, evidence: Record, seen: Record, features: int, longest: bool, but: int
+) -> bool:
+    for rank in range(FOLLOWERS):
+        if seen.weights[rank] > 0 and seen.ids[rank] != but:
+            feature = features + longest * 4 + (seen.total > 1) * 2 + (rank == 0)
+            _propose(candidates, evidence, as_int(seen.ids[rank]), feature, math.sqrt(np.float64(seen.weights[rank])))
+    return longest and not seen.total
+
+
+@inner
+def gather_for_tree(
+    entries: Entries, text: Tokens, buckets: Entries, remembered: Entries,
+    cursor: Record, candidates: Record, evidence: Record,
+) -> None:  # fmt: skip
+    """Propose what may follow the node that `cursor` belongs to."""
+    clear(candidates, evidence)
+    recent, end = cursor.recent, as_int(LONGEST)
+    counted, guessed, nothing = as_int(COUNTED), as_int(GUESSED), as_int(BREAK)
+
+    longest = as_bool(True)
+    for order in range(ORDER, -1, -1):
+        seen = find(entries, key_of(counted, recent, end, order))
+        longest = _propose_counts(candidates, evidence, seen, _COUNTS + order * 6, longest)
+
+    longest = as_bool(True)
+    for source in range(GUESS_ORDER + 2):
+        key, but = key_of(guessed, recent, end, GUESS_ORDER - source), nothing
+        if source == GUESS_ORDER:  # what followed some other last token here, such as a rejected sibling
+            key = key_of(as_int(SKIPPED), recent, end - 1, as_int(GUESS_ORDER - 1))
+        elif source > GUESS_ORDER:  # what nearly came instead of the last token, and often comes next
+            key, but = key_of(guessed, recent, end - 1, as_int(GUESS_ORDER)), as_int(recent[end - 1])
+        longest = _propose_guesses(candidates, evidence, find(entries, key), _GUESSES + source * 8, longest, but)
+
+    if len(buckets):
+        longest = as_bool(True)
+        for level in range(len(ORDERS) - 1, -1, -1):
+            seen = recall(buckets, remembered, key_of(counted, recent, end, ORDERS[level]))
+            longest = _propose_counts(candidates, evidence, seen, _OLD_COUNTS + level * 6, longest)
+        longest = as_bool(True)
+        for source in range(GUESS_ORDER):
+            seen = recall(buckets, remembered, key_of(guessed, recent, end, GUESS_ORDER - source))
+            longest = _propose_guesses(candidates, evidence, seen, _OLD_GUESSES + source * 8, longest, nothing)
+
+    if cursor.position:
+        n = cursor.length
+        bucket = min(n, 4) - 1 + (n > 5) + (n > 8) + (n > 15) + (n > 31) + (n > 63)
+        bucket += 9 * is_predicted(cursor, cursor.position)
+        kind = 0 if not is_near(cursor, cursor.position) else 1 if cursor.gap else 2  # elsewhere, resumed, unbroken
+        _propose(candidates, evidence, as_int(text[cursor.position]), _MATCH + bucket * 3 + kind, cursor.hit_rate)
+    if cursor.anchor and 0 < cursor.gap <= 8:  # The copying may resume after an insertion or a replacement.
+        for skipped in range(min(3, len(text) - cursor.anchor)):
+            feature = _RESUME + skipped * 4 + min(cursor.gap, 4) - 1 + 12 * is_predicted(cursor, cursor.anchor)
+            _propose(candidates, evidence, as_int(text[cursor.anchor + skipped]), feature, cursor.hit_rate)
+
+
+@inner
+def gather_for_chain(
+    text: Tokens, tail: Tokens, end: int, buckets: Entries, remembered: Entries,
+    matches: Record, tally: Record, candidates: Record, evidence: Record,
+) -> None:  # fmt: skip
+    """Propose what may follow tail[:end]: the token after each match, and the memory's two commonest followers."""
+    clear(candidates, evidence)
+    here, lead, in_text = len(text) + end - LONGEST, -1, 0
+    for match in range(matches.count):
+        candidate = candidate_for(candidates, evidence, follower(text, tail, as_int(matches.positions[match])))
+        if candidate == in_text:  # a new one
+            tally.matches[candidate], tally.best[candidate], in_text = 0, match, in_text + 1
+        tally.matches[candidate] += 1
+        if matches.lengths[match] > matches.lengths[tally.best[candidate]]:
+            tally.best[candidate] = match
+        if lead < 0 and matches.lengths[match] == matches.longest:
+            lead = candidate
+
+    for candidate in range(in_text):
+        best, times = tally.best[candidate], tally.matches[candidate]
+        n = matches.lengths[best]
+        block = 1 + _BLOCK * (1 + min(n, 4) + (n >= 6) + (n >= LONG) + (n >= 16) + (n >= LONGEST))
+        near, replaced, inserted = False, 0.0, 0.0  # how the copying would resume, if this candidate came next
+        for match in range(matches.count if matches.anchor else 0):
+            skipped = matches.positions[match] - matches.anchor
+            if 0 <= skipped <= NEAR and follower(text, tail, matches.anchor + skipped) == candidates.ids[candidate]:
+                near = True
+                replaced += skipped == here - matches.departure
+                inserted += skipped == 0
+        # The distance is capped, so that a long text does not take the weights far from where they were fitted.
+        distance = min(here - matches.positions[best], len(_LOGS) - 1)
+        tally.block[candidate] = block
+        support(evidence, candidate, block, 1.0)
+        if near:
+            support(evidence, candidate, block + 1, 1.0)
+            support(evidence, candidate, block + 2, replaced)
+            support(evidence, candidate, block + 3, inserted)
+        support(evidence, candidate, block + 4, 1.0 * (candidate == lead))
+        support(evidence, candidate, block + 5, min(matches.longest - n, 4) / 4)
+        support(evidence, candidate, block + 6, math.sqrt(times - 1))
+        support(evidence, candidate, block + 7, times / matches.count)
+        support(evidence, candidate, block + 8, _LOGS[matches.count + 1])
+        support(evidence, candidate, block + 9, matches.agreement[best] / 4)
+        support(evidence, candidate, block + 10, _LOGS[distance] / 4)
+        support(evidence, candidate, block + 11, 1.0 * (matches.anchor > 0))
+
+    key, back = as_int(COUNTED), 0
+    for level in range(len(ORDERS) if len(buckets) else 0):
+        while back < ORDERS[level]:
+            back += 1
+            key = extend(key, as_int(tail[end - back]))
+        seen = recall(buckets, remembered, key)
+        if not seen.total:
+            return
+        for rank in range(2):
+            times, known = seen.weights[rank], candidates.count
+            if times > 0:
+                candidate = candidate_for(candidates, evidence, as_int(seen.ids[rank]))
+                block = tally.block[candidate] if candidate < in_text else 1
+                if candidate == known:
+                    support(evidence, candidate, block, 1.0)
+                support(evidence, candidate, block + 12 + 2 * level, min(times / seen.total, 1.0))
+                support(evidence, candidate, block + 13 + 2 * level, math.log(min(times, 16) + 1))

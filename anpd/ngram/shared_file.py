@@ -1,0 +1,97 @@
+"""A memory file that several processes add to, none of them overwriting what another has saved."""
+
+import os
+import threading
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from anpd.ngram import memory_file
+from anpd.ngram.corpus import Lesson
+from anpd.ngram.memory import DEFAULT_BYTES, Memory, corpus_of
+
+
+class CannotSave(Exception):
+    """The file is as it was, and the next save will try again. The message names the cause and the cure."""
+
+
+class SharedFile:
+    """Opens the memory in `path`, or begins one, and notes all that it learns until that is saved.
+
+    If the file has changed by then, `save` reads it again and learns the same things on top.
+    """
+
+    def __init__(self, path: Path, tokenizer: Any, max_bytes: int | None = None) -> None:
+        self.path, self._tokenizer, self._max_bytes = path, tokenizer, max_bytes
+        self._saving = threading.Lock()
+        self._header = self._read_header()  # first, so that a save between these two lines is not missed
+        self.memory = (
+            self._load() if path.exists() else Memory(tokenizer=tokenizer, max_bytes=max_bytes or DEFAULT_BYTES)
+        )
+        self._corpus = corpus_of(self.memory)
+        self._corpus.on_learn = self._note
+        self._unsaved: deque[Lesson] = deque()
+        self._unsaved_bytes = 0
+        self.learnt = 0  # tokens, since the file was opened
+
+    @property
+    def is_saved(self) -> bool:
+        return not self._unsaved
+
+    def save(self) -> None:
+        """Save if anything is unsaved, after waiting for any other process that is saving the same file."""
+        target = Path(os.path.realpath(self.path))
+        try:
+            with self._saving:
+                if self._unsaved:
+                    target.parent.stat()  # FileLock would make a folder that is gone.
+                    with FileLock(target.with_name(f".{target.name[:50]}.lock")):
+                        self._merge_and_write()
+        except OSError as error:
+            raise CannotSave(
+                f"Cannot write {self.path}: {error.strerror}. The file is as it was. "
+                "Check its folder, and that there is space."
+            ) from error
+        except ValueError as error:
+            raise CannotSave(f"Cannot add to {self.path}, which something else has replaced. {error}") from error
+
+    def _merge_and_write(self) -> None:
+        ours = self._corpus
+        theirs = None if self._read_header() in (None, self._header) else corpus_of(self._load())
+        with ours.lock:
+            saved = list(self._unsaved)
+            if theirs is not None:
+                for lesson in saved:
+                    theirs.take(lesson)
+                ours.replace_with(theirs)
+            snapshot = ours.snapshot()
+        memory_file.write(self.path, snapshot)
+        self._header = self._read_header()
+        with ours.lock:  # Other threads have gone on learning.
+            for lesson in saved:
+                if self._unsaved and self._unsaved[0] is lesson:
+                    self._drop_oldest()
+
+    def _note(self, lesson: Lesson) -> None:
+        # Lessons that outweigh the whole memory would push the oldest out of it anyway.
+        while self._unsaved_bytes > max(self._corpus.max_bytes, DEFAULT_BYTES):
+            self._drop_oldest()
+        self._unsaved.append(lesson)
+        self._unsaved_bytes += lesson.ids.nbytes + lesson.guesses.nbytes
+        self.learnt += len(lesson.ids) - lesson.start
+
+    def _drop_oldest(self) -> None:
+        lesson = self._unsaved.popleft()
+        self._unsaved_bytes -= lesson.ids.nbytes + lesson.guesses.nbytes
+
+    def _load(self) -> Memory:
+        return Memory.load(self.path, tokenizer=self._tokenizer, max_bytes=self._max_bytes)
+
+    def _read_header(self) -> bytes | None:
+        """The file's first bytes, which hold its checksum and so change with every save."""
+        if not self.path.is_file():
+            return None
+        with self.path.open("rb") as file:
+            return file.read(4096)

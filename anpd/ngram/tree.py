@@ -1,0 +1,234 @@
+"""The n-gram table of one text: take in tokens and the model's guesses, give out draft trees."""
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from anpd.draft import DraftTree
+from anpd.jit import as_int, entry
+from anpd.ngram.corpus import NO_TABLE
+from anpd.ngram.counts import (
+    BREAK,
+    COUNTED,
+    ENTRY,
+    GUESSED,
+    SKIPPED,
+    Entries,
+    blend,
+    claim,
+    count,
+    extend,
+    find,
+    key_of,
+    rehash,
+    slot_of,
+)
+from anpd.ngram.cursor import CURSOR, advance, push
+from anpd.ngram.evidence import GUESS_ORDER, ORDER, PRIORS, gather_for_tree
+from anpd.ngram.index import LEVELS, LONGEST, MATCHES, Heads, Links, Tokens, index
+from anpd.ngram.memory import Memory, corpus_of
+from anpd.ngram.scorer import CANDIDATES, EVIDENCE, Weights, learn, likeliest, score
+
+Ids = NDArray[np.int64]
+_SEGMENT = 512  # tokens taken in between two checks that the counts have room
+
+
+class NgramTable:
+    """A text with its index, its counts for contexts of up to ORDER tokens, and recycled guesses. O(1) a token.
+
+    Drafts can copy from `source` and `prediction`, and begin at the start of `prediction`.
+    """
+
+    def __init__(
+        self,
+        prompt: ArrayLike = (),
+        source: ArrayLike = (),
+        prediction: ArrayLike = (),
+        memory: Memory | None = None,
+    ) -> None:
+        self._corpus = None if memory is None else corpus_of(memory)
+        self.weights = PRIORS["tree" if memory is None else "tree with memory"].copy()
+        self._entries, self._used = np.zeros(4096, ENTRY), 0
+        # The text begins with a break for every token of a context, so that reading one needs no bounds.
+        self._text, self._length, self._indexed = np.full(GUESS_ORDER, BREAK, np.int32), GUESS_ORDER, 0
+        # A cursor and candidates for every node of a draft. The first cursor is at the end of the committed text.
+        self._cursors, self.candidates = np.zeros(2, CURSOR), np.zeros(2, CANDIDATES)
+        self._cursors["recent"] = BREAK
+        self._matches, self.evidence = np.zeros(1, MATCHES), np.zeros(1, EVIDENCE)
+
+        source, prediction, prompt = (np.asarray(ids, np.int64) for ids in (source, prediction, prompt))
+        self._add(np.concatenate((source, [BREAK], prediction, [BREAK], prompt)), generated=False)
+        self._prompt_start = self._length - len(prompt)
+        if len(prediction):
+            start = GUESS_ORDER + len(source) + 1
+            self._cursors[["position", "length", "anchor", "hit_rate"]] = start, 16, start, 1
+            self._cursors["predicted"] = start, start + len(prediction)
+        elif len(source):
+            self._cursors["anchor"] = GUESS_ORDER
+
+    def extend(self, tokens: ArrayLike) -> None:
+        """Take in generated tokens, and learn from how well each was foreseen."""
+        self._add(np.array(tokens, np.int64), generated=True)
+
+    def recycle(self, tree: DraftTree, behind: int, ids: Ids, top: NDArray[np.float32], after: ArrayLike = ()) -> None:
+        """Keep the model's guesses at each node of a tree.
+
+        The tree follows the text, less its last `behind` tokens, and then the provisional tokens `after`.
+        """
+        end, after = self._length - behind, np.asarray(after, np.int64)
+        if not (ids.shape == top.shape and ids.shape[:-1] == (len(tree),) and GUESS_ORDER < end <= self._length):
+            raise ValueError(f"Guesses of shape {ids.shape} do not fit {len(tree)} nodes, {behind} tokens back.")
+        self._reserve(len(tree) * (GUESS_ORDER + 1))
+        context = np.concatenate((self._text[end - GUESS_ORDER : end], after))
+        ids, top = np.ascontiguousarray(ids, np.int64), np.ascontiguousarray(top, np.float32)
+        self._used += _recycle(self._entries, context, end + len(after), tree.tokens, tree.parents, ids, top)
+
+    def grow(self, budget: int, branching: bool = True, after: ArrayLike = ()) -> DraftTree:
+        """The `budget` likeliest continuations, likeliest first.
+
+        They follow the text and then the provisional tokens `after`, which leave no trace in the table.
+        """
+        if len(self._cursors) < budget + 2:
+            self._cursors, self.candidates = np.resize(self._cursors, budget + 2), np.zeros(budget + 2, CANDIDATES)
+        tokens, parents = np.empty((2, budget + 1), np.int64)
+        path, best = np.empty((2, budget + 1), np.float32)
+        text, after = self._text[: self._length], np.array(after, np.int64)
+        size = _grow(*self._state(), text, after, tokens, parents, path, best, branching)
+        return DraftTree(tokens[:size], parents[:size], path[:size])
+
+    def followers(self, context: ArrayLike) -> tuple[dict[int, int], int]:
+        """The commonest followers of up to ORDER tokens, commonest first, and the count of all followers."""
+        found = self._entries[_locate(self._entries, np.array(context, np.int64))]
+        kept = zip(found["ids"].tolist(), found["weights"].tolist())
+        return {token: int(times) for token, times in kept if times}, int(found["total"])
+
+    def remember(self, unsaid: int = 0) -> None:
+        """Hand the prompt, the answer and the model's guesses to the memory. Until now they were ours alone.
+
+        The last `unsaid` tokens are left out, and so is every guess for their positions or later ones.
+        """
+        if self._corpus is not None:
+            end, guessed_for = max(self._length - unsaid, self._prompt_start), self._entries["guessed_for"]
+            kept = (guessed_for > 0) & (guessed_for < end) if unsaid else guessed_for > 0
+            self._corpus.learn(self._text[self._prompt_start : end], self._entries[kept])
+
+    def _state(self) -> tuple[NDArray[np.generic], ...]:
+        remembered = NO_TABLE if self._corpus is None else self._corpus.table
+        scratch = self._cursors, self._matches, self.candidates, self.evidence
+        return self._entries, self._heads, self._links, *remembered, self.weights, *scratch
+
+    def _add(self, tokens: Ids, generated: bool) -> None:
+        if self._length + len(tokens) > len(self._text):
+            # Positions are found by their low bits, so the index is built anew for a larger power of two.
+            size = max(1 << (self._length + len(tokens)).bit_length(), 256)
+            self._text, self._indexed = np.resize(self._text, size), 0
+            self._heads, self._links = np.zeros((LEVELS, size), np.int32), np.zeros((size, LEVELS), np.int32)
+        for start in range(0, len(tokens), _SEGMENT):
+            segment = tokens[start : start + _SEGMENT]
+            self._reserve(2 * (ORDER + 1) * len(segment))
+            text = self._text[: self._length + len(segment)]
+            text[self._length :] = segment
+            self._used += _add(*self._state(), text, self._indexed, self._length, generated)
+            self._length = self._indexed = len(text)
+
+    def _reserve(self, slots: int) -> None:
+        if self._used + slots > 0.7 * len(self._entries):
+            larger = np.zeros(3 * (self._used + slots), ENTRY)
+            rehash(self._entries, larger)
+            self._entries = larger
+
+
+@entry
+def _add(
+    entries: Entries, heads: Heads, links: Links, buckets: Entries, remembered: Entries, weights: Weights,
+    cursors: Entries, matches: Entries, candidates: Entries, evidence: Entries,
+    text: Tokens, indexed: int, start: int, generated: bool,
+) -> int:  # fmt: skip
+    """Take in text[start:]. Returns how many free slots of `entries` that used."""
+    used, cursor = 0, cursors[0]
+    for at in range(start, len(text)):
+        token = as_int(text[at])
+        if generated:
+            gather_for_tree(entries, text[:at], buckets, remembered, cursor, candidates[0], evidence[0])
+            score(weights, candidates[0], evidence[0])
+            learn(weights, candidates[0], evidence[0], token)
+        for order in range(ORDER + 1 if token != BREAK else 0):
+            key = key_of(as_int(COUNTED), cursor.recent, as_int(LONGEST), order)
+            seen = find(entries, key)
+            used += claim(seen, key)
+            used += count(entries, seen, token)
+        if generated or at == len(text) - 1:  # In a prompt, only the end needs a cursor.
+            index(heads, links, text[: at + 1], indexed)
+            indexed = at + 1
+            advance(heads, links, text[:indexed], matches[0], cursor, token, cursor)
+        else:
+            push(cursor, token, cursor)
+    return used
+
+
+@entry
+def _recycle(
+    entries: Entries, context: Ids, end: int, tokens: Ids, parents: Ids, ids: Ids, top: NDArray[np.float32]
+) -> int:
+    """`context` ends with the tree's root, and `end` is the position after it. Returns the free slots used."""
+    used = 0
+    for node in range(len(tokens)):
+        position, above = end, node
+        while above:
+            position, above = position + 1, parents[above]
+        # Walk back from the node. Past the root, `above` counts down through the context.
+        guessed, skipped, above = as_int(GUESSED), as_int(SKIPPED), node
+        for back in range(GUESS_ORDER + 1):
+            if back < GUESS_ORDER:
+                token = tokens[above] if above > 0 else context[len(context) - 1 + above]
+                above = parents[above] if above > 0 else above - 1
+                guessed = extend(guessed, token)
+                skipped = extend(skipped, token) if back else skipped
+            key = guessed if back < GUESS_ORDER else skipped
+            seen = find(entries, key)
+            used += claim(seen, key)
+            seen.guessed_for = max(seen.guessed_for, position) if back < GUESS_ORDER else 0
+            blend(seen, ids, top, node)
+    return used
+
+
+@entry
+def _grow(
+    entries: Entries, heads: Heads, links: Links, buckets: Entries, remembered: Entries, weights: Weights,
+    cursors: Entries, matches: Entries, candidates: Entries, evidence: Entries,
+    text: Tokens, after: Ids, tokens: Ids, parents: Ids, path: NDArray[np.float32], best: NDArray[np.float32],
+    branching: bool,
+) -> int:  # fmt: skip
+    """Best first. best[n] is the chance of the path to the likeliest child that node n still lacks."""
+    root = cursors[0]
+    for at in range(len(after)):  # in the spare last cursor, so that the first stays at the committed text
+        advance(heads, links, text, matches[0], root, after[at], cursors[len(cursors) - 1])
+        root = cursors[len(cursors) - 1]
+    tokens[0], parents[0], path[0] = root.recent[LONGEST - 1], -1, 1
+    for node in range(1, len(tokens)):
+        parent = node - 1
+        cursor = cursors[parent] if parent else root
+        if parent:
+            above = cursors[parents[parent]] if parents[parent] else root
+            advance(heads, links, text, matches[0], above, tokens[parent], cursor)
+        gather_for_tree(entries, text, buckets, remembered, cursor, candidates[parent], evidence[0])
+        score(weights, candidates[parent], evidence[0])
+        best[parent] = path[parent] * candidates[parent].chances[likeliest(candidates[parent])]
+        for other in range(node - 1 if branching else 0):
+            if best[other] > best[parent]:
+                parent = other
+        if not best[parent] > 0:
+            return node
+        left = candidates[parent]
+        taken = likeliest(left)
+        tokens[node], parents[node], path[node] = left.ids[taken], parent, best[parent]
+        left.chances[taken] = 0
+        best[parent] = path[parent] * left.chances[likeliest(left)]
+    return len(tokens)
+
+
+@entry
+def _locate(entries: Entries, context: Ids) -> int:
+    key = as_int(COUNTED)
+    for back in range(len(context)):
+        key = extend(key, context[len(context) - 1 - back])
+    return slot_of(entries, key)

@@ -1,0 +1,23 @@
+"""The signals that ask a process to end, and leave it time to save."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Callable, Iterator
+
+POLITE = tuple(getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name))
+
+
+@contextlib.contextmanager
+def handling(handler: Callable[[int, object], None]) -> Iterator[None]:
+    """Send those signals to `handler` for a while. One that is ignored, as SIGHUP is under nohup, stays so."""
+    allowed = POLITE if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.getsignal(number) for number in allowed}
+    before = {number: old for number, old in before.items() if old not in (signal.SIG_IGN, None)}
+    try:
+        for number in before:
+            signal.signal(number, handler)
+        yield
+    finally:
+        for number, old in before.items():
+            signal.signal(number, old)
