@@ -2,7 +2,7 @@
 
 from anpd import assistants as _assistants
 from anpd import hook as _hook
-from anpd.assistants import Assistant, NGramAssistant
+from anpd.assistants import Assistant, NGramAssistant, QuantizedAssistant
 from anpd.decode.stats import Stats
 from anpd.draft import Context, Drafter, DraftTree, Verified
 from anpd.drafters.candidates import NGramCandidateGenerator
@@ -21,6 +21,7 @@ __all__ = [
     "Memory",
     "NGramAssistant",
     "NGramCandidateGenerator",
+    "QuantizedAssistant",
     "Stats",
     "Verified",
 ]

@@ -9,12 +9,14 @@ from typing import Any, Literal
 from anpd.decode.request import Request
 from anpd.decode.stats import Stats
 from anpd.draft import Drafter
+from anpd.drafters.calibration import Margins
 from anpd.drafters.ngram import NGramDrafter, PaperDrafter
 from anpd.ngram.memory import Memory, corpus_of
 from anpd.ngram.text import Texts
 
 DraftTokens = int | Literal["auto"]
 MOST_DRAFT_TOKENS = 1024
+BITS = ("auto", 4, 6, 8)
 
 
 class Assistant:
@@ -106,6 +108,52 @@ class NGramAssistant(Assistant):
                 raise TypeError(f"memory must be a Memory, not {kind}. Pass Memory() or Memory.load(path).")
             corpus_of(self.memory).bind(self.tokenizer)
         return functools.partial(NGramDrafter, Texts("prediction", self.prediction), self.memory, self.tokenizer)
+
+
+class QuantizedAssistant(NGramAssistant):
+    """On a CPU, the model drafts for itself with a copy of its weights in 4, 6 or 8 `bits`, and n-grams help the copy.
+
+    The output is still the full model's. The copy is made on first use and freed with the model.
+    """
+
+    def __init__(
+        self,
+        bits: int | Literal["auto"] = "auto",
+        *,
+        draft_tokens: DraftTokens = "auto",
+        prediction: Any = None,
+        memory: Memory | None = None,
+        tokenizer: Any = None,
+    ) -> None:
+        self.bits, self._margins = bits, Margins()
+        super().__init__(draft_tokens=draft_tokens, prediction=prediction, memory=memory, tokenizer=tokenizer)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(bits={self.bits!r}, draft_tokens={self.draft_tokens!r})"
+
+    def _drafter_maker(self) -> Callable[[], Drafter]:
+        if not isinstance(self.bits, Integral | str) or self.bits not in BITS:
+            raise ValueError(f'bits is {self.bits!r}. Give 4, 6 or 8, or "auto" to have it chosen.')
+        ngrams = super()._drafter_maker()
+        if self.draft_tokens == 0 or self._chains_only:
+            return ngrams
+        # How well the copy does is kept for "auto", as costs are. A fixed size must repeat exactly.
+        return with_low_bit_copy(ngrams, self.bits, self._margins if self.draft_tokens == "auto" else Margins())
+
+
+def with_low_bit_copy(make_ngrams: Callable[[], Any], bits: Any, margins: Margins) -> Callable[[], Drafter]:
+    def make() -> Drafter:
+        # Imported late, as the loop is: a transformers that we do not support must not break `import anpd`.
+        from anpd.drafters.quantized import QuantizedDrafter
+
+        return QuantizedDrafter(make_ngrams(), None if bits == "auto" else int(bits), margins)
+
+    return make
+
+
+def assistant_for(bits: Any, **settings: Any) -> NGramAssistant:
+    """What a command's `--draft-bits` asks for."""
+    return NGramAssistant(**settings) if bits is None else QuantizedAssistant(bits, **settings)
 
 
 def request_for(assistant: object) -> Request:

@@ -203,7 +203,8 @@ def test_a_lookalike_is_left_to_its_own_code():
     (lambda: build("lfm2", torch.float32), "eager", "chain mode"),
 ])  # fmt: skip
 def test_stats_say_why_the_fast_path_did_not_run(make, backend, words):
-    stats = compare(make())[2]
+    compare(model := make())
+    stats = compare(model)[2]
     assert stats.backend == backend and words in stats.slowed_by[0] and words in str(stats)
 
 
@@ -237,7 +238,7 @@ def test_in_half_precision_no_bit_depends_on_what_was_drafted(name, dtype, lengt
     model, options = build(name, dtype), prompt(lengths) | LOGITS | {"max_new_tokens": 120}
     alone = model.generate(**options, assistant=NGramAssistant(draft_tokens=0))
     answers = alone.sequences[:, 24:]
-    long_and_wrong_at_times = [row.index_fill(0, torch.tensor([70]), 1) for row in answers]
+    long_and_wrong_at_times = [row.index_fill(0, torch.tensor([70, 90, 110]), 1) for row in answers]
     for assistant in (
         zoo.oracle(answers),
         NGramAssistant(draft_tokens=100, prediction=long_and_wrong_at_times),

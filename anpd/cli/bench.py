@@ -29,13 +29,14 @@ def bench(args: Namespace) -> None:
     prompts = read_prompts(args.prompts or BUILT_IN, args.per_category)
     if args.json:
         check_writable(args.json)
-        for given in (args.prompts, args.memory, args.gguf):
+        for given in (args.prompts, args.memory, *(args.gguf or ())):
             if isinstance(given, Path) and given.resolve() == args.json.resolve():
                 raise UserError(f"--json would overwrite {given}. Name another file.")
-    server = llama_server.command(args.llama_server, args.gguf, args.llama_args)
+    servers = llama_server.commands(args.llama_server, args.gguf or [], args.llama_args)
+    sizes = args.draft_tokens or ["auto"]
     if args.heads and not (args.heads.count("/") == 1 or Path(args.heads).expanduser().exists()):
         raise UserError(f"There are no heads at {args.heads}. `anpd train-heads` makes some.")
-    if server and args.batch_size > 1:
+    if servers and args.batch_size > 1:
         raise UserError("llama.cpp is timed one prompt at a time. Leave out --batch-size.")
     names = args.only or list(contenders.NAMES)
     if args.batch_size > 1 and "lookup" in names:
@@ -46,25 +47,25 @@ def bench(args: Namespace) -> None:
     options = loaded.options(args.max_new_tokens, args.temperature)
     batches = [prompts[at : at + args.batch_size] for at in range(0, len(prompts), args.batch_size)]
     calls = [loaded.inputs([p.text for p in batch], args.max_new_tokens) | options for batch in batches]
-    field = contenders.in_process(loaded, names, args.draft_tokens)
+    field = contenders.in_process(loaded, names, sizes, args.draft_bits)
     small = models.load(args.draft_model, args.dtype, args.device) if args.draft_model else None
     try:
-        field |= contenders.costly(loaded, small, args.layer_skip, args.heads, args.draft_tokens)
+        field |= contenders.costly(loaded, small, args.layer_skip, args.heads, sizes[-1])
     except (ValueError, OSError) as error:
         raise UserError(str(error)) from error
     saved = memories.load(args.memory, loaded.tokenizer) if isinstance(args.memory, Path) else None
     setup = _setup(args, loaded)
     runs: list[Run] = []
     with contextlib.ExitStack() as stack:
-        if server:
+        for name, server in servers.items():
             context = max(call["input_ids"].shape[1] for call in calls) + args.max_new_tokens + 256
             top_k = loaded.model.generation_config.top_k or 50
-            field["llama.cpp"] = stack.enter_context(llama_server.serve(server, context, top_k))
+            field[name] = stack.enter_context(llama_server.serve(server, context, top_k))
         say("Warming up.", "dim", stderr=True)
         warm_up = _WARM_UP[: max(len(prompt.text) for prompt in prompts)]  # no longer than what is known to fit
         _warm_up(field, loaded.inputs([warm_up] * len(batches[0]), 1) | options)
         if args.memory:  # It joins now, so that the warm-up's text stays out of it.
-            field["memory"] = contenders.remembering(loaded, saved, args.draft_tokens)
+            field["memory"] = contenders.remembering(loaded, saved, sizes[-1])
         try:
             _race(field, batches, calls, args.seed, runs)
         finally:  # What was measured before a Ctrl-C is still worth having.
@@ -122,6 +123,7 @@ def _compare(batch: list[Prompt], name: str, answer: Answer, plain: Answer) -> R
         first_difference=difference,
         logit_gap=gap,
         reason=answer.reason,
+        slowed_by=answer.slowed_by,
     )
 
 

@@ -28,7 +28,7 @@ class Chat:
         inputs = loaded.fitting(loaded.encode([text], templated=True), args.max_new_tokens)
         ids, printer = inputs["input_ids"][0].tolist(), Printer(loaded.tokenizer)
         cache, reused = self._take_cache(ids)
-        assistant = showing(printer, args.draft_tokens, memory=self._memory)
+        assistant = showing(printer, args.draft_tokens, args.draft_bits, memory=self._memory)
         options = loaded.options(args.max_new_tokens, args.temperature) | {"return_dict_in_generate": True}
         options |= {CACHE_NAME: cache, "cache_implementation": None}
         try:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from anpd.assistants import Assistant, NGramAssistant
+from anpd.assistants import Assistant, NGramAssistant, QuantizedAssistant
 from anpd.cli.models import Loaded
 from anpd.model_assistants import DraftModelAssistant, LayerSkipAssistant, MedusaAssistant
 from anpd.ngram.memory import Memory
@@ -26,13 +26,14 @@ class Answer:
     seconds: float
     passes: int
     logits: Any = None  # plain decoding's, one [rows, vocabulary] for each step
-    reason: str | None = None  # why anpd did not draft
+    reason: str | None = None  # why anpd did not draft as it was asked to
+    slowed_by: tuple[str, ...] = ()
 
 
 Contender = Callable[[dict[str, Any], int], Answer]  # from `generate`'s arguments and a seed
 
 
-def in_process(loaded: Loaded, names: list[str], draft_tokens: Any) -> dict[str, Contender]:
+def in_process(loaded: Loaded, names: list[str], sizes: list[Any], bits: Any) -> dict[str, Contender]:
     known = {
         "lookup": _contender(loaded, prompt_lookup_num_tokens=10),
         "paper": _contender(loaded, NGramAssistant.paper()),
@@ -41,9 +42,8 @@ def in_process(loaded: Loaded, names: list[str], draft_tokens: Any) -> dict[str,
     }
     chosen = {PLAIN: _contender(loaded, return_dict_in_generate=True, output_logits=True)}
     chosen |= {name: known[name] for name in NAMES if name in names}
-    if draft_tokens not in (None, "auto"):
-        chosen[f"anpd-{draft_tokens}"] = _contender(loaded, NGramAssistant(draft_tokens=draft_tokens))
-    return chosen
+    chosen |= {f"anpd-{n}": _contender(loaded, NGramAssistant(draft_tokens=n)) for n in sizes if n != "auto"}
+    return chosen | ({"low-bit": _contender(loaded, QuantizedAssistant(bits))} if bits else {})
 
 
 def costly(
@@ -64,18 +64,13 @@ def costly(
         makers["medusa"] = functools.partial(MedusaAssistant, heads)
     for name, make in makers.items():
         for suffix, ngrams in (("", False), ("+ngrams", True)):
-            field[name + suffix] = _contender(
-                loaded, make(draft_tokens="auto" if size is None else size, ngrams=ngrams)
-            )
+            field[name + suffix] = _contender(loaded, make(draft_tokens=size, ngrams=ngrams))
     return field
 
 
-def remembering(loaded: Loaded, saved: Memory | None, draft_tokens: Any) -> Contender:
+def remembering(loaded: Loaded, saved: Memory | None, size: Any) -> Contender:
     """Each prompt starts from a copy of `saved`. With none, one memory is carried from prompt to prompt."""
     carried = Memory()
-    size: Any = "auto" if draft_tokens is None else draft_tokens
-    warm_up = NGramAssistant(memory=Memory())
-    loaded.model.generate(**loaded.inputs(["Hello"], 4), **loaded.options(4, 0), assistant=warm_up)
 
     def run(call: dict[str, Any], seed: int) -> Answer:
         memory = carried if saved is None else copy.deepcopy(saved)
@@ -99,8 +94,8 @@ def _contender(loaded: Loaded, assistant: Assistant | None = None, **options: An
             seconds = time.perf_counter() - start
         rows = [loaded.until_end(row) for row in rows]
         passes = assistant.stats.passes if assistant else len(calls)
-        declined = assistant and assistant.draft_tokens != 0 and assistant.stats.mode == "plain" and passes > 2
-        reason = assistant.stats.reason if assistant and declined else None
-        return Answer(rows, seconds, passes, getattr(result, "logits", None), reason)
+        stats = assistant.stats if assistant and assistant.draft_tokens != 0 and passes > 2 else None
+        reason = stats.reason if stats and stats.mode != "chain" else None
+        return Answer(rows, seconds, passes, getattr(result, "logits", None), reason, stats.slowed_by if stats else ())
 
     return run

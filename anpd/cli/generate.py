@@ -1,16 +1,18 @@
 """`anpd generate` and `anpd demo`."""
 
+import functools
 import time
 from argparse import Namespace
 from typing import Any
 
 import torch
 
-from anpd.assistants import Assistant, NGramAssistant
+from anpd.assistants import Assistant, assistant_for, with_low_bit_copy
 from anpd.cli import memories, models
 from anpd.cli.files import read_text
 from anpd.cli.terminal import UserError, say
 from anpd.draft import Verified
+from anpd.drafters.calibration import Margins
 from anpd.drafters.ngram import NGramDrafter
 from anpd.ngram.text import Texts
 
@@ -71,9 +73,12 @@ class _ShowingDrafter(NGramDrafter):
         super().observe(result)
 
 
-def showing(printer: Printer, draft_tokens: Any, **settings: Any) -> Assistant:
-    """An `NGramAssistant` that prints what it accepts."""
-    return Assistant(lambda: _ShowingDrafter(printer, **settings), draft_tokens=draft_tokens)
+def showing(printer: Printer, draft_tokens: Any, bits: Any, **settings: Any) -> Assistant:
+    """An `NGramAssistant`, or with `bits` a `QuantizedAssistant`, that prints what it accepts."""
+    make: Any = functools.partial(_ShowingDrafter, printer, **settings)
+    return Assistant(
+        with_low_bit_copy(make, bits, Margins()) if bits and draft_tokens else make, draft_tokens=draft_tokens
+    )
 
 
 def _timed(loaded: models.Loaded, call: dict[str, Any], seed: int, **extra: Any) -> tuple[torch.Tensor, float]:
@@ -86,11 +91,12 @@ def _assisted(
     loaded: models.Loaded,
     call: dict[str, Any],
     seed: int,
+    bits: Any,
     draft_tokens: Any = "auto",
     **settings: Any,
 ) -> tuple[torch.Tensor, float]:
     printer = Printer(loaded.tokenizer)
-    assistant = showing(printer, draft_tokens, **settings)
+    assistant = showing(printer, draft_tokens, bits, **settings)
     ids, seconds = _timed(loaded, call, seed, assistant=assistant)
     printer.end()
     say(f"{seconds:.1f} s; {assistant.stats}", "dim", stderr=True)
@@ -106,21 +112,22 @@ def generate(args: Namespace) -> None:
     file = memories.open_to_update(args.memory, loaded.tokenizer) if args.memory else None
     settings = {"prediction": Texts("prediction", expected), "tokenizer": loaded.tokenizer}
     with memories.saving(file):
-        _assisted(loaded, call, args.seed, args.draft_tokens, memory=file and file.memory, **settings)
+        _assisted(loaded, call, args.seed, args.draft_bits, args.draft_tokens, memory=file and file.memory, **settings)
 
 
 def demo(args: Namespace) -> None:
     loaded = models.load(args.model, args.dtype, args.device)
     call = loaded.inputs([_DEMO_PROMPT], args.max_new_tokens) | loaded.options(args.max_new_tokens, args.temperature)
     say("Warming up.", "dim", stderr=True)
-    for assistant in (None, NGramAssistant()):
+    drafting = assistant_for(args.draft_bits)
+    for assistant in (None, drafting):
         loaded.model.generate(**call | {"max_new_tokens": 12}, assistant=assistant)
     say("\nPrompt", "bold")
     say(_DEMO_PROMPT)
     say("\nPlain generate", "bold")
     plain, plain_seconds = _timed(loaded, call, args.seed, streamer=Printer(loaded.tokenizer))
     say(f"{plain_seconds:.1f} s", "dim", stderr=True)
-    say("\nWith assistant=NGramAssistant(); drafted tokens are green", "bold")
-    assisted, seconds = _assisted(loaded, call, args.seed)
+    say(f"\nWith assistant={type(drafting).__name__}(); drafted tokens are green", "bold")
+    assisted, seconds = _assisted(loaded, call, args.seed, args.draft_bits)
     verdict = "the same tokens" if torch.equal(plain, assisted) else "other tokens after a near-tie in rounding"
     say(f"\n{plain_seconds / seconds:.1f}x as fast, with {verdict}.", "bold")

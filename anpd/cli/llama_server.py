@@ -16,26 +16,29 @@ from typing import Any
 import torch
 
 from anpd.cli.contenders import Answer, Contender
-from anpd.cli.terminal import UserError
+from anpd.cli.terminal import UserError, harmless
 
 NGRAM_DRAFTS = "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 10"
 _PATIENCE = 600  # seconds, for loading and for one answer
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-def command(server: Path | None, gguf: Path | None, extra: str) -> list[str] | None:
-    """The start of the server's command line, checked; None if none was asked for."""
-    if server is None and gguf is None:
-        return None
-    if server is None or gguf is None:
+def commands(server: Path | None, ggufs: list[Path], extra: str) -> dict[str, list[str]]:
+    """For each file, a name and the start of the server's command line, checked."""
+    if server is None and not ggufs:
+        return {}
+    if server is None or not ggufs:
         raise UserError("--llama-server and --gguf go together. Give both.")
     program = shutil.which(server.absolute()) or shutil.which(server)
     if program is None:
         raise UserError(f"{server} is not a program. Give the path of llama.cpp's llama-server.")
-    if not gguf.is_file():
-        raise UserError(f"There is no file {gguf}. Make one with llama.cpp's convert_hf_to_gguf.py.")
+    if missing := [gguf for gguf in ggufs if not gguf.is_file()]:
+        raise UserError(f"There is no file {missing[0]}. Make one with llama.cpp's convert_hf_to_gguf.py.")
+    names = [f"llama.cpp {harmless(gguf.stem)}" for gguf in ggufs] if len(ggufs) > 1 else ["llama.cpp"]
+    if len(set(names)) < len(names):
+        raise UserError("Two --gguf files have one name, so their results could not be told apart. Rename one.")
     try:
-        return [program, "--model", str(gguf), *shlex.split(extra)]
+        return {name: [program, "--model", str(gguf), *shlex.split(extra)] for name, gguf in zip(names, ggufs)}
     except ValueError as error:
         raise UserError(f"--llama-args cannot be split ({error}). Check its quotes.") from error
 

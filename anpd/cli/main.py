@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from anpd import __version__
-from anpd.assistants import MOST_DRAFT_TOKENS
+from anpd.assistants import BITS, MOST_DRAFT_TOKENS
 from anpd.cli import bench, chat, contenders, generate, learn, llama_server, serve, train_heads
 from anpd.cli.terminal import UserError, harmless, say
 
@@ -28,6 +28,12 @@ def _number(kind: type, least: int, most: float = math.inf, word: str = "") -> C
         raise argparse.ArgumentTypeError(f"give {wanted}, not '{harmless(text)}'")
 
     return parse
+
+
+def _bits(text: str) -> object:
+    if (bits := {str(bits): bits for bits in BITS}.get(text)) is None:
+        raise argparse.ArgumentTypeError(f"give auto, 4, 6 or 8, not '{harmless(text)}'")
+    return bits
 
 
 _COUNT, _DRAFT_TOKENS = _number(int, 1), _number(int, 0, MOST_DRAFT_TOKENS, "auto")
@@ -56,6 +62,9 @@ def _parser() -> argparse.ArgumentParser:
         if tokens:
             add("--max-new-tokens", type=_COUNT, default=tokens, metavar="N", help="default: %(default)s")
             add("--temperature", type=_number(float, 0), default=0.0, metavar="T", help="default: 0, greedy")
+        if run not in (learn.learn, train_heads.train_heads):
+            what = "also time drafting" if run is bench.bench else "on a CPU, draft"
+            add("--draft-bits", type=_bits, metavar="BITS", help=f"{what} with a copy of the model: auto, 4, 6 or 8")
         if run in (generate.generate, chat.chat, serve.serve):
             add("--draft-tokens", type=_DRAFT_TOKENS, default="auto", metavar="N", help="default: auto")
             add(
@@ -106,7 +115,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--per-category", type=_COUNT, metavar="N", help="use the first N prompts of each category")
     add("--only", nargs="+", choices=contenders.NAMES, help="the contenders to run beside plain")
-    add("--draft-tokens", type=_DRAFT_TOKENS, metavar="N", help="also time anpd with drafts of this size")
+    add("--draft-tokens", type=_DRAFT_TOKENS, action="append", metavar="N", help="also time drafts of this size")
     add(
         "--memory", type=Path, nargs="?", const=True, metavar="FILE",
         help="also time anpd with this memory, which is left as it is; with no FILE, one carried across the prompts",
@@ -125,7 +134,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--batch-size", type=_COUNT, default=1, metavar="N", help="prompts in one call; default: 1")
     add("--json", type=Path, metavar="FILE", help="save every measurement")
     add("--llama-server", type=Path, metavar="PATH", help="also time this llama.cpp server; needs --gguf")
-    add("--gguf", type=Path, metavar="FILE", help="the same weights for llama.cpp")
+    add("--gguf", type=Path, action="append", metavar="FILE", help="the same weights for llama.cpp; may be repeated")
     add("--llama-args", default=llama_server.NGRAM_DRAFTS, metavar="'ARGS'", help="default: %(default)s")
     return parser
 

@@ -29,6 +29,7 @@ class Run:
     first_difference: int | None  # the first new token that is not plain decoding's
     logit_gap: float | None  # between the two tokens there, in plain decoding's logits
     reason: str | None
+    slowed_by: tuple[str, ...] = ()
 
 
 def _figures(runs: Sequence[Run]) -> dict[str, float]:
@@ -67,7 +68,7 @@ def show(setup: dict[str, Any], runs: Sequence[Run]) -> None:
         table = Table(box=box.SIMPLE_HEAD, show_edge=False)
         table.add_column(title, overflow="fold")
         for name in names:
-            table.add_column(name, justify="right", no_wrap=True)
+            table.add_column(Text(name.replace(" ", "\n", 1)), justify="right", no_wrap=True)
         for category in figures[PLAIN]["categories"]:
             cells = (cell.format(**figures[name]["categories"][category]) for name in names)
             table.add_row(Text(harmless(category)), *cells)
@@ -77,7 +78,7 @@ def show(setup: dict[str, Any], runs: Sequence[Run]) -> None:
         say("")
         console().print(table)
 
-    if setup["temperature"] and {"draft", "llama.cpp"} & figures.keys():
+    if setup["temperature"] and any(name.startswith(("draft", "llama.cpp")) for name in figures):
         say("A draft model and llama.cpp use a seed in their own ways, so their sampled output differs.", "dim")
     for run in runs:
         if run.logit_gap is not None and not setup["temperature"]:
@@ -87,4 +88,6 @@ def show(setup: dict[str, Any], runs: Sequence[Run]) -> None:
                 "dim",
             )
     for reason in dict.fromkeys(run.reason for run in runs if run.reason):
-        say(f"anpd decoded plainly: {reason}", "yellow")
+        say(f"anpd held back: {reason}", "yellow")
+    for cause in dict.fromkeys(cause for run in runs for cause in run.slowed_by):
+        say(f"anpd was slowed: {cause}", "yellow")

@@ -34,7 +34,7 @@ def serve(args: Namespace) -> None:
             memories.open_to_update(args.memory, tokenizer)  # to fail before the weights load
         device = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
         dtype = "float32" if args.dtype == "auto" and device == "cpu" else args.dtype
-        settings = worker.Settings(args.model, device, dtype, args.draft_tokens, args.memory)
+        settings = worker.Settings(args.model, device, dtype, args.draft_tokens, args.memory, args.draft_bits)
         try:
             server.run(settings, listener, lambda: _announce(args.model, listener))
         except server.CannotLoad as error:

@@ -26,6 +26,7 @@ class Wanted(NamedTuple):
 
     drafted: dict[int, int]  # the rows that draft, and how deep they may
     known: dict[int, DraftTree]  # what the others feed
+    ahead: list[list[int]]  # each row's tokens past the last column that was emitted
     used: int  # slots of the segment that the longest row has taken
     context: int  # the length of the text
 
@@ -51,7 +52,7 @@ class Drafting:
         drafts = {row: self._draft(row, depth, widest) for row, depth in wanted.drafted.items()}
         if costly := [row for row in drafts if self._sequences[row].costly]:
             widest = min(sizer.WIDEST_WITH_STEPS, slots) if self._sizer and widest < sizer.WIDEST_WITH_STEPS else widest
-            self._take_steps(drafts, {row: wanted.drafted[row] for row in costly}, widest, slots)
+            self._take_steps(drafts, {row: wanted.drafted[row] for row in costly}, wanted.ahead, widest, slots)
         trees = [drafts.get(row) or wanted.known[row].first(widest) for row in range(len(self._sequences))]
         if self._sizer:
             # To cut a chain that was drawn would let its later tokens decide whether its earlier ones count.
@@ -73,9 +74,11 @@ class Drafting:
             tree = tree.without(np.flatnonzero(tree.tokens[tree.parents] == last).tolist())
         return admit(tree, widest, depth, self._call.may_draft, self.branching)
 
-    def _take_steps(self, drafts: dict[int, DraftTree], depths: dict[int, int], widest: int, slots: int) -> None:
+    def _take_steps(
+        self, drafts: dict[int, DraftTree], depths: dict[int, int], ahead: list[list[int]], widest: int, slots: int
+    ) -> None:
         drafters = {row: drafter for row in depths if (drafter := self._sequences[row].costly)}
-        lookahead = Lookahead(self._call, self._segment.verifier, self._sampler, self._score, depths, slots)
+        lookahead = Lookahead(self._call, self._segment.verifier, self._sampler, self._score, depths, ahead, slots)
         with contextlib.closing(lookahead):
             for _ in range(widest - 1):
                 outlooks = {row: d.outlook(widest - 1)[: max(0, depths[row] - d.depth)] for row, d in drafters.items()}

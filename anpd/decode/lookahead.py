@@ -1,7 +1,10 @@
 """What a drafter may do with the model's cache between two passes. None of it lasts."""
 
 import contextlib
+import math
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from anpd.decode.sampler import Sampler
@@ -11,17 +14,24 @@ from anpd.model.call import ModelCall
 from anpd.model.verifiers import PlainVerifier, StandIn
 
 
+class Choice(NamedTuple):
+    token: int
+    runner_up: int
+    margin: float  # between their scores
+
+
 class Lookahead:
-    """Row r may draft depths[r] deep, and a pass may take `slots`."""
+    """Row r is ahead[r] past the last column and may draft depths[r] deep, and a pass may take `slots`."""
 
     def __init__(
         self, call: ModelCall, verifier: PlainVerifier, sampler: Sampler, score: Score,
-        depths: dict[int, int], slots: int,
+        depths: dict[int, int], ahead: list[list[int]], slots: int,
     ) -> None:  # fmt: skip
         self.call, self.sampler, self.depths, self.slots = call, sampler, depths, slots
         self.takes_trees, self.rows = verifier.mode == "tree", len(sampler.live)
         self.steady = True  # False if the last step did work that later ones will not
-        self._verifier, self._score = verifier, score
+        self._verifier, self._score, self._ahead = verifier, score, ahead
+        self._noises: list[Tensor] = []
         self._open = contextlib.ExitStack()
         self._branch: PlainVerifier | None = None
 
@@ -38,6 +48,28 @@ class Lookahead:
         scores = self._score(self._branch.run(trees, width))
         self.steady = self._branch.steady
         return scores
+
+    def choice(self, row: int, chain: list[int], scores: Scores, node: int) -> Choice:
+        """What would be emitted after `chain`, if the model's logits there were these."""
+        likely = self.sampler.foresee(row, self._ahead[row] + chain, scores.logits[row, node])
+        if likely is None:
+            ids, chances = (values[node, :2].tolist() for values in scores.rows[row][:2])
+            margin = math.log(max(chances[0], 1e-30) / max(chances[-1], 1e-30))
+        else:
+            if self.sampler.sampling:
+                likely -= self._log_noise(len(chain), len(likely))[row]
+            best, ids = (values.tolist() for values in likely.topk(min(2, len(likely))))
+            margin = best[0] - best[-1]
+        return Choice(ids[0], ids[-1], margin if margin >= 0 else 0.0)  # which NaN is not
+
+    def _log_noise(self, column: int, vocabulary: int) -> Tensor:
+        """`torch.multinomial` takes the largest p / noise. A clone of the random state shows the noise to come."""
+        if not self._noises:
+            self._generator = torch.default_generator.clone_state()
+        while len(self._noises) <= column:
+            noise = torch.empty((self.rows, vocabulary), dtype=torch.float32, device="cpu")
+            self._noises.append(noise.exponential_(generator=self._generator).log_())
+        return self._noises[column]
 
     def keep(self, paths: list[list[int]]) -> None:
         assert self._branch is not None

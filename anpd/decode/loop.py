@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from anpd import ngram
 from anpd.decode import sizer
 from anpd.decode.drafting import Drafting
 from anpd.decode.pacing import InStep, RunAhead
@@ -36,6 +37,7 @@ def decode(
     **kwargs: Any,
 ) -> Any:
     """What `GenerationMixin._sample` returns, in fewer passes."""
+    ngram.compile_all()
     sampler = Sampler(input_ids, logits_processor, stopping_criteria, generation_config, streamer)
     sequences = [Sequence(request, context) for context in contexts(request, input_ids, generation_config, kwargs)]
     widest = sizer.WIDTHS[-1] if request.draft_tokens is None else request.draft_tokens + 1

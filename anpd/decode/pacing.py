@@ -38,9 +38,8 @@ class InStep:
     def wanted(self) -> Wanted:
         sampler, depth = self._sampler, self._tokens - self.emitted - 1
         known = {row: self._padding(sampler.columns[-1][row], depth) for row in self._rows if sampler.is_padding(row)}
-        self._wanted = Wanted(
-            {row: depth for row in self._rows if row not in known}, known, self.emitted, sampler.length
-        )
+        drafted = {row: depth for row in self._rows if row not in known}
+        self._wanted = Wanted(drafted, known, [[] for _ in self._rows], self.emitted, sampler.length)
         return self._wanted
 
     def accept(self, trees: list[DraftTree], scores: Scores, paths: list[list[int]]) -> list[list[int]]:
@@ -100,7 +99,8 @@ class RunAhead(InStep):
         drafted = {row: room - 1 for row, room in self._room.items() if not sampler.is_padding(row)}
         roots = [queue[-1].token if queue else last for queue, last in zip(self._queues, sampler.columns[-1])]
         known = {row: self._padding(roots[row], self._room.get(row, 1) - 1) for row in self._rows if row not in drafted}
-        self._wanted = Wanted(drafted, known, self.emitted + max(map(len, self._queues)), sampler.length)
+        ahead = [[entry.token for entry in queue] for queue in self._queues]
+        self._wanted = Wanted(drafted, known, ahead, self.emitted + max(map(len, ahead)), sampler.length)
         return self._wanted
 
     def accept(self, trees: list[DraftTree], scores: Scores, paths: list[list[int]]) -> list[list[int]]:
@@ -125,7 +125,8 @@ class RunAhead(InStep):
             token, logits = scores.best(row, nodes[0]), None
             if sampler.needs_logits:
                 logits = scores.logits[row, nodes[0]].clone()
-                token = sampler.foresee(row, [entry.token for entry in queue], logits, token)
+                likely = sampler.foresee(row, [entry.token for entry in queue], logits)
+                token = token if likely is None else int(likely.argmax())
             token = sampler.pad if sampler.pad is not None and sampler.is_padding(row) else token
             queue.append(_Foreseen(token, logits, nodes[0] > 0 and row in self._wanted.drafted))
             return [token]

@@ -17,6 +17,8 @@ _PURE = {
     "InfNanRemoveLogitsProcessor", "MinLengthLogitsProcessor", "MinNewTokensLengthLogitsProcessor",
     "NoBadWordsLogitsProcessor", "NoRepeatNGramLogitsProcessor", "RepetitionPenaltyLogitsProcessor",
     "SequenceBiasLogitsProcessor", "SuppressTokensAtBeginLogitsProcessor", "SuppressTokensLogitsProcessor",
+    "EpsilonLogitsWarper", "EtaLogitsWarper", "MinPLogitsWarper", "TemperatureLogitsWarper", "TopHLogitsWarper",
+    "TopKLogitsWarper", "TopPLogitsWarper", "TypicalLogitsWarper",
 }  # fmt: skip
 
 
@@ -76,15 +78,21 @@ class Sampler:
     def is_padding(self, row: int) -> bool:
         return self.pad is not None and not self.live[row]
 
-    def foresee(self, row: int, ahead: list[int], logits: Tensor, best: int) -> int:
-        """The likely greedy pick for a row that is `ahead` of the last column. Nobody can tell we asked."""
-        if not self._pure[row]:
-            return best
+    def is_ending(self, token: int) -> bool:
+        return token in self._endings
+
+    def foresee(self, row: int, ahead: list[int], logits: Tensor) -> Tensor | None:
+        """The likely scores for a row that is `ahead` of the last column; None if they are just the logits.
+
+        Only transformers' pure processors are asked, so nobody can tell.
+        """
+        if not (self._pure[row] or self.sampling):
+            return None
         ids = torch.cat((self.ids[row], self.ids.new_tensor(ahead)))[None]
         scores = logits[None].to(ids.device, torch.float32, copy=True)
         for processor in self._pure[row]:
             scores = processor(ids, scores)
-        return int(scores.argmax())
+        return scores[0]
 
     def pick(self, logits: Tensor, proposals: Sequence[Proposal | None] = ()) -> list[int]:
         """The tokens for these logits, [rows, vocabulary], given what each row's drafter drew."""

@@ -35,7 +35,7 @@ Score = Callable[[Tensor], Scores]  # `score`, with the settings of one call
 
 
 def score(call: ModelCall, count: int, temperature: float, logits: Tensor) -> Scores:
-    """The `count` likeliest ids after each node, led by the greedy pick, and their chances: one transfer to the host."""
+    """The `count` likeliest ids after each node, led by the greedy pick, and their chances, in one transfer."""
     count, temperature = min(max(1, count), logits.shape[-1]), temperature or 1.0
     if found := rowwise.top(logits.contiguous(), count, temperature) if "top-k" in call.kernels else None:
         ids, chances = found

@@ -20,11 +20,14 @@ def tree_of(root: int, paths: Paths, budget: int, first: Sequence[int] = ()) -> 
     )
 
 
+def paths_of(tree: DraftTree) -> Paths:
+    paths: list[tuple[int, ...]] = [()]
+    for token, parent in zip(tree.tokens.tolist()[1:], tree.parents.tolist()[1:]):
+        paths.append((*paths[parent], token))
+    return dict(zip(paths[1:], tree.chances.tolist()[1:]))
+
+
 def steps_of(tree: DraftTree) -> Paths:
     """For each path, its chance if its parent is right."""
-    chances, steps = tree.chances.tolist(), {}
-    paths: list[tuple[int, ...]] = [()]
-    for token, parent, chance in zip(tree.tokens.tolist()[1:], tree.parents.tolist()[1:], chances[1:]):
-        paths.append((*paths[parent], token))
-        steps[paths[-1]] = min(1.0, chance / max(chances[parent], 1e-30))
-    return steps
+    paths = paths_of(tree)
+    return {path: min(1.0, chance / max(paths.get(path[:-1], 1), 1e-30)) for path, chance in paths.items()}

@@ -62,6 +62,10 @@ class LowBit(Weights):
         pieces, kind = torch.get_num_threads(), KINDS[matrix.dtype]
         _pack(pieces, (_BLOCK + 2) * VECTOR, self._packed, matrix, stretch, kind, bits, outputs, width)
 
+    @property
+    def tensors(self) -> tuple[Tensor, Tensor]:
+        return self._packed, self._shrink
+
     def dequantized(self) -> Tensor:
         vectors = self._packed.view(-1, self._blocks, 2 * self.bits + 1, LANES, 4)
         planes = vectors[:, :, :-1].unflatten(2, (2, self.bits)).int()

@@ -19,7 +19,7 @@ from anpd.model.ops import Ops
 from anpd.model.patch import PatchedModel
 from anpd.model.replay import Replayer
 from anpd.model.runner import ModelRunner, Verdict
-from anpd.model.verifiers import ChainVerifier, PlainVerifier, State, TreeVerifier
+from anpd.model.verifiers import ChainVerifier, PlainVerifier, StandIn, State, TreeVerifier
 
 TOO_SHORT = "the answer was too short to draft for"
 _ROUNDS_ACTIVATIONS = (
@@ -54,6 +54,7 @@ class ModelCall:
         self._patched = PatchedModel(model, self._hidden or self._ops)
         self.model = model if self._patched.rounds_activations else self._patched.model
         self._vocabulary = 0
+        self._stand_ins: dict[Hashable, tuple[PatchedModel, Ops]] = {}
         self._own_verdicts: dict[Hashable, Verdict] = {}
         self._pad = getattr(model.config.get_text_config(decoder=True), "pad_token_id", None)
 
@@ -76,6 +77,13 @@ class ModelCall:
     def hidden_states(self, width: int) -> Tensor | None:
         """[rows, width, hidden]: what the output layer read in the last pass."""
         return self._hidden.last(width) if self._hidden else None
+
+    def stand_in(self, name: Hashable, weights_of: Callable[..., Any], storages: dict[int, Any]) -> StandIn:
+        """The model with other weights, as `formats.weights_of` would find them. The user's hooks do not see it."""
+        if name not in self._stand_ins:
+            ops = Ops(self._original, self.kernels, functools.partial(weights_of, kernels=self.kernels))
+            self._stand_ins[name] = PatchedModel(self._original, ops, muted=True), ops
+        return StandIn(self._stand_ins[name][0].model, name, storages)
 
     def slowed_by(self, segment: Segment) -> list[str]:
         """What kept this segment's passes from full speed."""
@@ -160,8 +168,9 @@ class ModelCall:
         if self._hidden:
             self._hidden.close()
         self._patched.sync()
-        self._patched.close()
-        self._ops.close()
+        for patched, ops in ((self._patched, self._ops), *self._stand_ins.values()):
+            patched.close()
+            ops.close()
 
     def _state(self, ids: Tensor) -> State:
         return State(self.model, ids, self._kwargs, "cache" in self.kernels)

@@ -67,3 +67,6 @@ def _named(scope: dict[str, Any], names: tuple[str, ...], depth: int) -> Iterato
             yield from _named(vars(value), names, depth - 1) if depth else ()
         elif callable(value) and not isinstance(value, type):
             yield value
+            # transformers wraps some functions in a module, so that a kernel from the Hub can take their place.
+            cells = getattr(getattr(type(value), "forward", None), "__closure__", None) or ()
+            yield from (cell.cell_contents for cell in cells if isinstance(cell.cell_contents, FunctionType))

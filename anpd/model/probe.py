@@ -112,8 +112,8 @@ class Probe:
         trees = [DraftTree([first, *rest], [-1, *parents], [1] * (1 + len(rest))) for first in firsts]
         return verifier.run(trees, len(trees[0])).to(torch.float32, copy=True)
 
-    def _error(self, attempt: int, logits: list[Tensor]) -> float:
-        wanted, found = self._reference(attempt), torch.stack(logits, dim=1)
+    def _error(self, wanted: Tensor, logits: list[Tensor]) -> float:
+        found = torch.stack(logits, dim=1)
         usable = wanted.abs() < 1e6  # Some models rule tokens out with a huge negative logit.
         wanted, found = wanted.where(usable, 0), found.where(usable, 0)
         spread = (wanted - wanted.mean(-1, keepdim=True)).norm(dim=-1).clamp_min(1e-30)
@@ -140,8 +140,17 @@ class Probe:
                 second = self._run(verifier, [b] * rows, (), ())
                 verifier.keep([[0]] * rows)
                 third = self._run(verifier, [c] * rows, junk[3:4], [0])
-            self._chain_errors[attempt] = self._error(attempt, [first[:, 0], first[:, 1], second[:, 0], third[:, 0]])
+            error = self._error(self._reference(attempt), [first[:, 0], first[:, 1], second[:, 0], third[:, 0]])
+            self._chain_errors[attempt] = max(error, self._error_at_end(attempt)) if self._more else error
         return self._chain_errors[attempt]
+
+    def _error_at_end(self, attempt: int) -> float:
+        """The last token of a wide pass, against the same token in a pass of its own."""
+        tokens, rows = (self._words(attempt)[1] * self._room)[: 4 + self._more], len(self._roots)
+        with self._trial(functools.partial(ChainVerifier, room=self._room)) as verifier:
+            wide = self._run(verifier, self._roots, tokens, range(len(tokens)))
+            verifier.keep([range(len(tokens))] * rows)
+            return self._error(self._run(verifier, tokens[-1:] * rows, (), ()), [wide[:, -1]])
 
     def _tree_error(self, make: Callable[[State], PlainVerifier], attempt: int) -> float:
         self._reference(attempt)
@@ -154,7 +163,7 @@ class Probe:
             verifier.keep([[0, at, at + 2]] + [[0, at]] * others)  # The rows now differ in length.
             second = self._run(verifier, [c] + [b] * others, [junk[0], c], [0, 0])
         last = torch.cat((second[:1, 0], second[1:, 2]))
-        return self._error(attempt, [first[:, 0], first[:, at], first[:, at + 2], last])
+        return self._error(self._reference(attempt), [first[:, 0], first[:, at], first[:, at + 2], last])
 
 
 def _precision(model: Any) -> torch.dtype:

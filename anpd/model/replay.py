@@ -83,8 +83,13 @@ class Replayer:
         """`call(*inputs)`, with at most `left` tokens to come. `slots` gives the KV cache's descriptors."""
         kind, shape = self._kind, inputs[0].shape
         self.replayed = False
-        if obstacle := self._users_code() or kind.uncapturable:
-            self.steady, self.slowed_by = True, f"passes are not replayed because of this: {obstacle}"
+        code = self._users_code()
+        if (
+            obstacle := f"{code} prevents replay"
+            if code
+            else kind.uncapturable and f"no replay, as {kind.uncapturable}"
+        ):
+            self.steady, self.slowed_by = True, obstacle
             return call(*inputs)
         self.steady = False
         if plan := self._plans.get(shape) or self._pool.borrow((self._key, shape)):

@@ -1,6 +1,7 @@
 """What runs in the model's process, which transformers spawns: loading, drafting, and keeping the memory."""
 
 import contextlib
+import functools
 import logging
 import signal
 import sys
@@ -15,8 +16,7 @@ import torch
 import transformers
 
 from anpd import signals
-from anpd.assistants import DraftTokens, NGramAssistant
-from anpd.ngram import compile_all
+from anpd.assistants import DraftTokens, assistant_for
 from anpd.ngram.shared_file import CannotSave, SharedFile
 from anpd.ngram.text import of_text
 from anpd.serving.stock import ModelLoader
@@ -32,6 +32,7 @@ class Settings:
     dtype: str
     draft_tokens: DraftTokens
     memory: Path | None
+    draft_bits: int | str | None = None
 
 
 class Loader(ModelLoader):
@@ -63,7 +64,8 @@ class _Drafting:
     """Stands in for `model.generate`. Each request gets a new assistant, so only the memory outlives it."""
 
     def __init__(self, generate: Any, tokenizer: Any, settings: Settings) -> None:
-        self._generate, self._draft_tokens = generate, settings.draft_tokens
+        self._generate = generate
+        self._assistant = functools.partial(assistant_for, settings.draft_bits, draft_tokens=settings.draft_tokens)
         self._file = None if settings.memory is None else SharedFile(settings.memory, tokenizer)
         if self._file is not None:
             threading.Thread(target=self._keep_saving, daemon=True).start()
@@ -71,7 +73,7 @@ class _Drafting:
     def __call__(self, prediction: list[int] | None = None, **options: Any) -> Any:
         # The guesses that a memory keeps are keyed by drafted tokens, and so would give a prediction away.
         memory = self._file.memory if self._file is not None and prediction is None else None
-        assistant = NGramAssistant(draft_tokens=self._draft_tokens, prediction=prediction, memory=memory)
+        assistant = self._assistant(prediction=prediction, memory=memory)
         try:
             return self._generate(**options | _NO_RIVALS, assistant=assistant)
         finally:
@@ -79,7 +81,7 @@ class _Drafting:
                 _log(assistant.stats)
 
     def warm_up(self, ids: torch.Tensor) -> None:
-        assistant = NGramAssistant(draft_tokens=self._draft_tokens)
+        assistant = self._assistant()
         options = {"max_new_tokens": 16, "do_sample": False, "eos_token_id": None, "stop_strings": None}
         self._generate(ids, attention_mask=torch.ones_like(ids), **options | _NO_RIVALS, assistant=assistant)
 
@@ -108,8 +110,7 @@ def _log(message: object) -> None:
 
 
 def warm_up(model: Any, processor: Any) -> None:
-    """Compile, time the kernels and prove drafts safe now, and not while the first client waits."""
-    compile_all()
+    """Compile, pack any low-bit copy and prove drafts safe now, and not while the first client waits."""
     ids = of_text(processor)("one two three one two three one", return_tensors="pt")["input_ids"]
     model.generate.warm_up(ids.to(model.device))
 
