@@ -240,7 +240,8 @@ def test_one_thread_finishes_a_list_that_was_cut_for_many(monkeypatch):
 
 
 @pytest.mark.parametrize(("setting", "amx", "ours", "prefill_is_torchs"), [
-    ("auto", False, True, False), ("auto", True, True, True), ("lanes", True, True, False), ("torch", True, False, False),
+    ("auto", False, True, False), ("auto", True, True, True), ("lanes", True, True, False),
+    ("torch", True, False, False),
 ])  # fmt: skip
 def test_the_setting_outranks_the_rule(monkeypatch, setting, amx, ours, prefill_is_torchs):
     monkeypatch.setenv("ANPD_KERNELS", setting)

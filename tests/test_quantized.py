@@ -32,7 +32,7 @@ def fixed(bits=4, **settings):
 
 
 def copy_of(model):
-    return ModelRunner.of(model).drafts.get(LowBitCopy)
+    return ModelRunner.of(model).drafts[LowBitCopy][4]
 
 
 def assert_the_copy_drafted(stats, rows=1):

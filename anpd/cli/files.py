@@ -29,7 +29,7 @@ def read_text(path: Path) -> str:
     found = chardet.detect(data, encoding_era=era, max_bytes=len(data) + 1, prefer_superset=True)
     if not (encoding := found["encoding"]) or "\0" in (text := data.decode(encoding, "replace")):
         raise NotText(f"{path} is not a text file, or is in an encoding that cannot be told. Save it as UTF-8.")
-    if not encoding.lower().startswith(("utf", "ascii")):
+    if not (encoding.lower().startswith("utf") or text.isascii()):
         say(f"Reading {path} as {encoding}. If that is wrong, save it as UTF-8.", "yellow", stderr=True)
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 

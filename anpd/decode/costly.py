@@ -18,6 +18,7 @@ class CostlyDrafter(Drafter, ABC):
     samples = False  # whether it draws its drafts at random
     step_cost = 1.0  # a first guess, in passes of the model
     steps_together = False  # whether one step serves all rows at that cost
+    calibrated = False  # whether it corrects its chances by itself, so that the sizer need not
     depth = 0  # to which it has drafted for this pass
     reason: str | None = None  # why it has given up
 

@@ -111,4 +111,5 @@ class Drafting:
             knee = sizer.KNEE / rows
         machine = model.device, model.dtype, torch.get_num_threads(), self._call.kernels.key
         kind = machine, tuple(widths), rows, self._segment.verifier.mode, self._compiled
-        return Sizer(widths, self._call.runner.costs.setdefault(kind, {}), self._compiled, knee, together)
+        table, drafter = self._call.runner.costs.setdefault(kind, {}), self._sequences[0].costly
+        return Sizer(widths, table, self._compiled, knee, together, not (drafter and drafter.calibrated))

@@ -28,7 +28,9 @@ class Sizer:
         warm_up: bool = False,
         knee: float | None = None,
         together: bool = True,  # whether a draft counts only if every row's is right
+        calibrates: bool = True,
     ) -> None:
+        self._calibrates, self._margin = calibrates, _MARGIN if calibrates else 1.0
         self._widths, self._table, self._knee, self._together = widths, table, knee, together
         self._costs = Costs(widths, knee)
         self._cold = set(widths) if warm_up else set()  # widths whose next pass will include compiling
@@ -50,17 +52,18 @@ class Sizer:
         self, trees: Sequence[DraftTree], outlooks: Sequence[list[list[float]]], guess: float, widest: int
     ) -> bool:
         """Whether some run of a costly drafter's next steps would earn more than decoding does in that time."""
-        cost, rate = guess * median(self._step_costs), self._tokens / self._time
+        cost, rows = guess * median(self._step_costs) * self._margin, _chances(trees)
+        # One lucky pass sets a recent rate that cannot be kept up, so this pass's own rate caps it.
+        rate = min(self._tokens / self._time, max(map(self._worth, self._offers(rows, 1, widest))))
 
         def surplus(rows: list[list[float]]) -> float:
             return max(self._calibration() * gain - rate * price for _, gain, price in self._offers(rows, 1, widest))
 
-        rows = _chances(trees)
         now = surplus(rows)
         for steps in range(1, 1 + max(map(len, outlooks))):
             added = [outlook[steps - 1] if steps <= len(outlook) else [] for outlook in outlooks]
             rows = [sorted(row + more, reverse=True) for row, more in zip(rows, added)]
-            if surplus(rows) - _MARGIN * rate * cost * steps > now:
+            if surplus(rows) - rate * cost * steps > now:
                 return True
         return self._costs.idle > _PATIENCE * cost
 
@@ -72,10 +75,7 @@ class Sizer:
         self._costs.idle = 0.0
 
     def choose(self, trees: Sequence[DraftTree], least: int, widest: int) -> int:
-        def worth(offer: tuple[int, float, float]) -> float:
-            return (1 + self._calibration() * offer[1]) / (offer[2] + self._spent)
-
-        width, self._expected, price = max(self._offers(_chances(trees), least, widest), key=worth)
+        width, self._expected, price = max(self._offers(_chances(trees), least, widest), key=self._worth)
         self._spent += price
         return width
 
@@ -91,9 +91,13 @@ class Sizer:
             self._costs.learn(width, seconds, self._afresh)
             self._afresh = False
 
+    def _worth(self, offer: tuple[int, float, float]) -> float:
+        """Tokens for the time of the whole pass, steps included."""
+        return (1 + self._calibration() * offer[1]) / (offer[2] + self._spent)
+
     def _calibration(self) -> float:
         """A drafter's chances count for as much as they have lately come true."""
-        return min(1.0, (self._delivered + 2) / (self._promised + 2))
+        return min(1.0, (self._delivered + 2) / (self._promised + 2)) if self._calibrates else 1.0
 
     def _offers(self, rows: list[list[float]], least: int, widest: int) -> list[tuple[int, float, float]]:
         """Widths, each with the drafted tokens that it is expected to accept, and its cost in narrowest passes."""

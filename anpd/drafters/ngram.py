@@ -20,7 +20,7 @@ class NGramDrafter:
 
     def __init__(self, prediction: Texts | None = None, memory: Memory | None = None, tokenizer: Any = None) -> None:
         self._prediction, self._memory, self._tokenizer = prediction, memory, tokenizer
-        self._branching, self._unsaid = True, 0
+        self._branching, self._unsaid, self._previewed = True, 0, False
 
     def start(self, context: Context) -> None:
         tokenizer = context.tokenizer if self._tokenizer is None else self._tokenizer
@@ -32,7 +32,9 @@ class NGramDrafter:
         self._has_text = len(context.prompt) > 0
 
     def observe(self, result: Verified) -> None:
-        self._table.extend(result.tokens)
+        # Guesses made at these very tokens would teach the scorer that guesses are always right.
+        self._table.extend(result.tokens, learns=not self._previewed)
+        self._previewed = False
         if self._has_text:
             self._table.recycle(result.tree, len(result.path), result.top_ids, result.top_chances)
         self._has_text, self._branching = True, result.branching
@@ -48,6 +50,7 @@ class NGramDrafter:
         self, after: list[int], tree: DraftTree, top_ids: NDArray[np.int64], top_chances: NDArray[np.float32]
     ) -> None:
         """Keep a model's guesses at the nodes of a tree from `draft_after`."""
+        self._previewed = True
         self._table.recycle(tree, 0, top_ids, top_chances, after)
 
     def retract(self, count: int) -> None:

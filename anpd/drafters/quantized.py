@@ -19,10 +19,11 @@ from anpd.kernels.lowbit import TILE
 from anpd.model.low_bit_copy import LowBitCopy, NoCopy
 
 _OVERHEAD = 0.06  # of a pass, in a step: attention, and all else that fewer bits do not make cheaper
-_SURE = 0.75  # If n-grams give a path of three tokens this chance, the copy has nothing to add.
+_WHOLE_TILE = 1.3  # what a step with TILE tokens costs, beside one with half as many
+_SURE = 6.0  # Where n-grams are expected to give so many tokens, the copy has little to add.
 _HOPELESS = 0.1  # a chain's chance
 _RUNNER_UP = 0.7  # where the model disagrees, how often it takes the copy's second choice
-_LOOKAHEAD = 4  # steps
+_LOOKAHEAD = 8  # steps; enough to fill the lanes that a wider pass adds
 
 
 class _Link(NamedTuple):
@@ -32,7 +33,7 @@ class _Link(NamedTuple):
 
 class QuantizedDrafter(CostlyDrafter):
     top_guesses = NGramDrafter.top_guesses
-    steps_together = True
+    steps_together = calibrated = True
 
     def __init__(self, ngrams: NGramDrafter, bits: int | None, margins: Margins) -> None:
         super().__init__()
@@ -64,8 +65,7 @@ class QuantizedDrafter(CostlyDrafter):
         reach = math.prod(link.chance for link in self._links)
         if self.reason or self._ended or reach < _HOPELESS:
             return []
-        after = self._tree_after(budget)
-        if any(depth == 3 and chance >= _SURE for depth, chance in zip(after.depths, after.chances.tolist())):
+        if self._tree_after(budget).chances[1:].sum() >= min(_SURE, 0.8 * (budget - self.depth)):
             return []
         usual, steps = self._margins.usual(self._kind), []
         for _ in range(min(_LOOKAHEAD, budget - self.depth)):
@@ -80,7 +80,10 @@ class QuantizedDrafter(CostlyDrafter):
                 drafter._ended = True
             return
         own = {row: drafter._tree_for_copy(row, width, lookahead) for row, drafter in drafters.items()}
-        trees = [own.get(row) or DraftTree.chain(self._root) for row in range(lookahead.rows)]
+        half = max(1, width // 2)
+        whole, halved = (sum(float(tree.chances[:size].sum()) for tree in own.values()) for size in (width, half))
+        width = width if whole > _WHOLE_TILE * halved else half
+        trees = [own.get(row, DraftTree.chain(self._root)).first(width) for row in range(lookahead.rows)]
         copy = self._copy
         scores = lookahead.run(lookahead.call.stand_in(copy.name, copy.weights_of, copy.storages), trees, width)
         paths: list[list[int]] = [[] for _ in trees]

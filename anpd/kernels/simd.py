@@ -331,8 +331,8 @@ def emit_broadcast(b: Builder, address: Value, size: int, to: ir.Type = FLOATS) 
 
 @instruction(types.void(integer))
 def prefetch(b: Builder, address: Value) -> None:
-    """Ask for the line at `address`, which need not be valid."""
-    llvm(b, "prefetch.p0", ir.VoidType(), pointer(b, address, I32), I32(0), I32(3), I32(1))
+    """Ask for the line at `address`, which need not be valid. It goes to the second cache, which can await more."""
+    llvm(b, "prefetch.p0", ir.VoidType(), pointer(b, address, I32), I32(0), I32(2), I32(1))
 
 
 @instruction(real(integer))

@@ -45,19 +45,19 @@ class LowBitCopy:
 
     @classmethod
     def of(cls, model: Any, bits: int | None) -> "LowBitCopy":
-        """Made on first use, and again when the weights have changed. A model has one copy at a time."""
+        """Made on first use, and again when the weights have changed."""
         kernels, runner = Kernels(model.device, model.dtype), ModelRunner.of(model)
         if not kernels.check("low-bit"):
             raise NoCopy(kernels.why_none or kernels.left_out["low-bit"])
         layers = _layers(model)
         bits = bits or (4 if sum(layer.weight.numel() for layer in layers) > _LARGE else 6)
         with runner.lock:
-            copy: LowBitCopy | None = runner.drafts.get(cls)
-            if copy is None or (copy.bits, copy.keys) != (bits, list(map(_key, layers))):
-                copy = runner.drafts[cls] = None  # The old one makes room.
+            keys, copies = list(map(_key, layers)), runner.drafts.get(cls, {})
+            copies = runner.drafts[cls] = {bits: copy for bits, copy in copies.items() if copy.keys == keys}
+            if bits not in copies:
                 _check_memory(sum(lowbit.packed_bytes(layer.weight.shape, bits) for layer in layers))
-                copy = runner.drafts[cls] = cls(model, layers, bits, kernels)
-        return copy
+                copies[bits] = cls(model, layers, bits, kernels)
+            return copies[bits]
 
     def weights_of(self, layer: nn.Module, kernels: Kernels) -> Weights | None:
         exact = formats.weights_of(layer, kernels)

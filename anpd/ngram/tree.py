@@ -29,6 +29,7 @@ from anpd.ngram.memory import Memory, corpus_of
 from anpd.ngram.scorer import CANDIDATES, EVIDENCE, Weights, learn, likeliest, score
 
 Ids = NDArray[np.int64]
+_DOUBT = 0.12  # A path that is in doubt goes on less surely than true text does: by its chance to this power.
 _SEGMENT = 512  # tokens taken in between two checks that the counts have room
 
 
@@ -65,9 +66,9 @@ class NgramTable:
         elif len(source):
             self._cursors["anchor"] = GUESS_ORDER
 
-    def extend(self, tokens: ArrayLike) -> None:
+    def extend(self, tokens: ArrayLike, learns: bool = True) -> None:
         """Take in generated tokens, and learn from how well each was foreseen."""
-        self._add(np.array(tokens, np.int64), generated=True)
+        self._add(np.array(tokens, np.int64), generated=True, learns=learns)
 
     def recycle(self, tree: DraftTree, behind: int, ids: Ids, top: NDArray[np.float32], after: ArrayLike = ()) -> None:
         """Keep the model's guesses at each node of a tree.
@@ -116,7 +117,7 @@ class NgramTable:
         scratch = self._cursors, self._matches, self.candidates, self.evidence
         return self._entries, self._heads, self._links, *remembered, self.weights, *scratch
 
-    def _add(self, tokens: Ids, generated: bool) -> None:
+    def _add(self, tokens: Ids, generated: bool, learns: bool = False) -> None:
         if self._length + len(tokens) > len(self._text):
             # Positions are found by their low bits, so the index is built anew for a larger power of two.
             size = max(1 << (self._length + len(tokens)).bit_length(), 256)
@@ -127,7 +128,7 @@ class NgramTable:
             self._reserve(2 * (ORDER + 1) * len(segment))
             text = self._text[: self._length + len(segment)]
             text[self._length :] = segment
-            self._used += _add(*self._state(), text, self._indexed, self._length, generated)
+            self._used += _add(*self._state(), text, self._indexed, self._length, generated, learns)
             self._length = self._indexed = len(text)
 
     def _reserve(self, slots: int) -> None:
@@ -141,13 +142,13 @@ class NgramTable:
 def _add(
     entries: Entries, heads: Heads, links: Links, buckets: Entries, remembered: Entries, weights: Weights,
     cursors: Entries, matches: Entries, candidates: Entries, evidence: Entries,
-    text: Tokens, indexed: int, start: int, generated: bool,
+    text: Tokens, indexed: int, start: int, generated: bool, learns: bool,
 ) -> int:  # fmt: skip
     """Take in text[start:]. Returns how many free slots of `entries` that used."""
     used, cursor = 0, cursors[0]
     for at in range(start, len(text)):
         token = as_int(text[at])
-        if generated:
+        if learns:
             gather_for_tree(entries, text[:at], buckets, remembered, cursor, candidates[0], evidence[0])
             score(weights, candidates[0], evidence[0])
             learn(weights, candidates[0], evidence[0], token)
@@ -212,6 +213,9 @@ def _grow(
             advance(heads, links, text, matches[0], above, tokens[parent], cursor)
         gather_for_tree(entries, text, buckets, remembered, cursor, candidates[parent], evidence[0])
         score(weights, candidates[parent], evidence[0])
+        doubt = path[parent] ** _DOUBT
+        for candidate in range(candidates[parent].count):
+            candidates[parent].chances[candidate] *= doubt
         best[parent] = path[parent] * candidates[parent].chances[likeliest(candidates[parent])]
         for other in range(node - 1 if branching else 0):
             if best[other] > best[parent]:
