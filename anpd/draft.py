@@ -113,6 +113,7 @@ class Context:
     rows: int = 1  # before `num_return_sequences` multiplies them, as is `row`
     features: Any = None  # an encoder's input if it is not text, as a batch of one
     generation_config: Any = None
+    encoder_output: Any = None  # what the model's encoder made of its input, as a batch of one
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

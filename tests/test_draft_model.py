@@ -192,3 +192,18 @@ def test_the_draft_model_may_be_on_another_device():
     zoo.check(model.cuda(), assistant, {"input_ids": inputs})
     model.generate(inputs, max_new_tokens=40, do_sample=True, assistant=assistant)
     zoo.assert_speculated(assistant.stats)
+
+
+def test_a_decoder_alone_reads_the_models_encoder_output():
+    model = zoo.shared("whisper")
+    decoder = transformers.WhisperForCausalLM(copy.deepcopy(model.config)).to(model.dtype).eval()
+    decoder.model.decoder.load_state_dict(model.model.decoder.state_dict())
+    decoder.proj_out.load_state_dict(model.proj_out.state_dict())
+    assistant = DraftModelAssistant(zoo.blurred(decoder, 0.003), draft_tokens=4, ngrams=False)
+    stats = zoo.check(model, assistant, zoo.inputs_for(model, (24, 24)))
+    assert stats.reason is None and stats.tokens_per_pass > 2 * 3
+
+
+def test_a_text_model_that_cannot_hear_the_audio_says_so():
+    stats = zoo.check(zoo.shared("whisper"), DraftModelAssistant(zoo.shared(), draft_tokens=4), speculates=False)
+    assert "cannot see the main model's audio" in stats.reason

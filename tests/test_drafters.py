@@ -148,3 +148,13 @@ def test_a_wrapped_model_says_why_no_layer_is_left_out_and_still_shows_its_hidde
     assert stats.mode == "plain" and "wrapped" in stats.reason
     zoo.check(model, make("medusa", model_of()))
     assert not model.lm_head._forward_pre_hooks
+
+
+def test_layer_skipping_goes_on_past_a_rope_switch():
+    rope = {"rope_type": "longrope", "rope_theta": 100.0, "short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
+    model = zoo.build("phi3", torch.float32, rope_parameters=rope, original_max_position_embeddings=70)
+    with torch.no_grad():
+        model.model.layers[1].mlp.down_proj.weight *= 0.1
+        model.model.layers[1].self_attn.o_proj.weight *= 0.1
+    stats = zoo.check(model, LayerSkipAssistant([1], draft_tokens=6, ngrams=False), max_new_tokens=140)
+    assert stats.reason is None and stats.tokens_per_pass > 2

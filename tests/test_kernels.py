@@ -11,9 +11,10 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from anpd.kernels import attention, launch, linear, lowbit, rowwise, selection, simd, slots
+from anpd.kernels import attention, experts, launch, linear, lowbit, pointwise, rowwise, selection, simd, slots
 from anpd.kernels.launch import KINDS
 from anpd.kernels.linear import Dense, Int8
+from anpd.kernels.transposed import Transposed
 
 dtypes = st.sampled_from(list(KINDS))
 threads = st.integers(1, 5)
@@ -180,7 +181,28 @@ def test_moves_equal_torchs(sources, seed):
 def test_a_sum_equals_torchs(dtype, size, count, seed):
     torch.set_num_threads(count)
     x, y = draw(seed, dtype, (size,), (size,))
-    assert torch.equal(rowwise.add(x, y, torch.empty_like(x)), x + y)
+    assert pointwise.apply(pointwise.ADD, out := torch.empty_like(x), x, y) and torch.equal(out, x + y)
+
+
+@given(
+    dtypes, dtypes, st.sampled_from(list(pointwise.REFERENCES)), st.permutations(range(3)), st.integers(1, 40), seeds
+)
+def test_pointwise_operations_on_any_layout(dtype, other_dtype, op, order, width, seed):
+    x, y = draw(seed, dtype, (3, 5, 2 * width), (5, 1))
+    x = (x.abs() + 0.1 if op == pointwise.RSQRT else x * 3)[..., ::2].permute(order)
+    operands = (x, (y[None].abs() + 0.1).to(other_dtype).permute(order)) if op in pointwise.BINARY else (x,)
+    exact = pointwise.REFERENCES[op](*(operand.double() for operand in operands))
+    assert pointwise.apply(op, out := torch.empty(exact.shape, dtype=dtype), *operands)
+    assert_rounds_like(out, exact.to(dtype))
+
+
+@given(dtypes, st.integers(1, 20), st.integers(1, 70), st.integers(1, 70), st.booleans(), threads, seeds)
+def test_experts_agree_with_torch_whichever_way_they_are_stored(dtype, tokens, width, outputs, across, count, seed):
+    torch.set_num_threads(count)
+    x, matrices, bias = draw(seed, dtype, (tokens, width), (5, outputs, width), (5, outputs))
+    ids, stored = torch.randint(5, (tokens, 2), generator=torch.Generator().manual_seed(seed)), matrices.mT.contiguous()
+    ours = experts.Experts(Transposed(stored[0]) if across else Dense(matrices[0]), 5, matrices[0].nbytes)
+    assert_rounds_like(ours.linear(x, ids, bias), experts.reference(x.double(), ids, matrices.double(), bias))
 
 
 def test_more_tokens_than_share_one_reading_of_the_weights():
@@ -232,10 +254,10 @@ def test_one_thread_finishes_a_list_that_was_cut_for_many(monkeypatch):
     torch.set_num_threads(4)
     with launch.recorded_by(type("Recorder", (), {"launched": staticmethod(jobs.append)})()):
         for before, out in zip((x, *outs), outs):
-            rowwise.add(before, x, out)
+            pointwise.apply(pointwise.ADD, out, before, x)
     outs.zero_()
     torch.set_num_threads(1)
-    launch.run(b"".join(job.encode(4 * index) for index, job in enumerate(jobs)), 4, 0)
+    launch.run(b"".join(job.encode(4 * index) for index, job in enumerate(jobs)), 4, 64)
     assert [job.pieces for job in jobs] == [4] * 3 and outs.unique(dim=1).tolist() == [[2], [3], [4]]
 
 

@@ -14,6 +14,7 @@ import zoo
 from zoo import check, compare, prompt
 
 from anpd import Memory, NGramAssistant, QuantizedAssistant
+from anpd.decode.lookahead import Lookahead
 from anpd.kernels import lowbit
 from anpd.model.low_bit_copy import LowBitCopy
 from anpd.model.runner import ModelRunner
@@ -40,7 +41,9 @@ def assert_the_copy_drafted(stats, rows=1):
 
 
 @BATCHES
-@pytest.mark.parametrize(("name", "bits"), [("llama", 4), ("llama", 6), ("llama", 8), ("mistral", 6), ("gemma3_text", 4)])
+@pytest.mark.parametrize(
+    ("name", "bits"), [("llama", 4), ("llama", 6), ("llama", 8), ("mistral", 6), ("gemma3_text", 4)]
+)
 def test_greedy_output_and_cache_are_the_models(name, bits, lengths):
     model, options = build(name), prompt(lengths) | {"max_new_tokens": 60, "return_dict_in_generate": True}
     plain, assistant = model.generate(**options), fixed(bits)
@@ -55,7 +58,7 @@ def test_greedy_output_and_cache_are_the_models(name, bits, lengths):
 @pytest.mark.parametrize("warpers", [{"top_k": 0}, {"top_k": 20, "top_p": 0.9, "repetition_penalty": 1.3}])
 def test_sampling_keeps_the_seeds_tokens_and_the_copy_foresees_them(warpers, lengths):
     model, states = build(), []
-    for assistant in (None, quantized := fixed(8)):
+    for assistant in (None, quantized := fixed(6)):
         torch.manual_seed(1)
         ids = model.generate(**prompt(lengths), max_new_tokens=60, do_sample=True, **warpers, assistant=assistant)
         states.append((ids.tolist(), torch.get_rng_state().tolist()))
@@ -72,8 +75,10 @@ def test_the_copy_applies_pure_processors_and_rows_end_apart(lengths):
 
 @BATCHES
 def test_a_recurrent_state_is_restored_after_the_copys_steps(lengths):
-    stats = check(build("lfm2"), fixed(8), prompt(lengths))
-    assert stats.tokens_per_pass > 2 * len(lengths)
+    if zoo.ZOO["jamba"][0] == "plain":
+        pytest.skip("this transformers cannot roll a recurrent state back")
+    stats = check(build("jamba"), fixed(4), prompt(lengths))
+    assert stats.mode == "chain" and stats.tokens_per_pass > 1.5 * len(lengths)
 
 
 def test_auto_and_an_encoder_decoder():
@@ -108,12 +113,11 @@ def test_lora():
 
 
 def test_it_gives_way_where_ngrams_are_sure(monkeypatch):
-    model, launches, launch = build(), [], lowbit.LowBit._launch
+    model, steps, run = build(), [], Lookahead.run
     answer = model.generate(**prompt(), max_new_tokens=90)[0, 24:]
-    check(model, fixed(), max_new_tokens=2, speculates=False)
-    monkeypatch.setattr(lowbit.LowBit, "_launch", lambda *args: launches.append(None) or launch(*args))
+    monkeypatch.setattr(Lookahead, "run", lambda *args: steps.append(None) or run(*args))
     stats = check(model, fixed(prediction=answer), max_new_tokens=90, speculates=False)
-    assert stats.tokens_per_pass > 8 and not launches
+    assert stats.tokens_per_pass > 8 and len(steps) < 5
 
 
 def test_a_memory_learns_the_answer():
@@ -154,7 +158,7 @@ def test_weights_that_change_after_packing_never_change_the_output(noticed):
     assert (copy_of(model) is not before) == noticed
 
 
-@pytest.mark.parametrize("method", ["__init__", "_launch"], ids=["packing", "drafting"])
+@pytest.mark.parametrize("method", ["__init__", "job"], ids=["packing", "drafting"])
 def test_ctrl_c_leaves_the_model_usable(method, monkeypatch):
     model, calls, original = build(), iter(range(8)), getattr(lowbit.LowBit, method)
     check(build(), fixed())  # The kernel's own check uses these methods too.

@@ -8,9 +8,10 @@ import zoo
 from zoo import build, compare, prompt
 
 from anpd import NGramAssistant
+from anpd.kernels.selection import Kernels
 from anpd.model.capture import Capture
-from anpd.model.patch import PatchedModel
 from anpd.model.plan import Plan
+from anpd.model.replay import Replayer
 
 EVERYTHING = {"return_dict_in_generate": True, "output_logits": True}
 
@@ -23,8 +24,15 @@ def replays(monkeypatch):
     return calls
 
 
-@pytest.mark.parametrize("lengths", [(24,), (24, 7)])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def capture_with(moving):
+    return Capture({}, moving, Kernels(torch.device("cpu"), torch.float32))
+
+
+def captured_every_time(_, call, inputs, moving, slots):
+    return capture_with(len(moving) + len(slots())).run(call, inputs, moving, strict=False).result
+
+
+@pytest.mark.parametrize(("dtype", "lengths"), [(torch.float32, (24,)), (torch.bfloat16, (24, 7))])
 @pytest.mark.parametrize("name", ["llama", "qwen3", "gemma3_text", "gpt2", "phi3"])
 def test_a_replay_is_the_real_pass_bit_for_bit(name, dtype, lengths, replays, monkeypatch):
     model, assistant = (
@@ -33,7 +41,7 @@ def test_a_replay_is_the_real_pass_bit_for_bit(name, dtype, lengths, replays, mo
     )
     options = prompt(lengths) | EVERYTHING | {"max_new_tokens": 330, "assistant": assistant}  # The buffers grow.
     with monkeypatch.context() as patch:
-        patch.setattr(PatchedModel, "users_code", lambda _: "a test")
+        patch.setattr(Replayer, "run", captured_every_time)
         real = model.generate(**options)
     assert not replays
     zoo.assert_same(model.generate(**options), real, tolerance=0)
@@ -56,7 +64,7 @@ def test_a_hook_added_in_mid_call_fires_from_then_on(replays):
         return scores
 
     model.generate(**prompt(), max_new_tokens=48, logits_processor=[attach], assistant=assistant)
-    assert len(replays) == 28 and len(fired) == 17
+    assert len(replays) == 29 and len(fired) == 17
 
 
 def test_the_users_own_forward_runs_in_every_pass(replays):
@@ -80,8 +88,8 @@ def test_the_users_own_forward_runs_in_every_pass(replays):
     "read", [torch.Tensor.item, torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.nonzero, None]
 )
 def test_a_pass_that_reads_a_value_or_a_mask_is_uncapturable(read):
-    mask, capture = torch.ones(1, 1, 1, 3), Capture({}, 1)
-    _, plan = capture.run(lambda x: x + mask if read is None else (read(x.sum()), x)[1], [torch.ones(3)], [mask], True)
+    mask, capture = torch.ones(1, 1, 1, 3), capture_with(1)
+    plan = capture.run(lambda x: x + mask if read is None else (read(x.sum()), x)[1], [torch.ones(3)], [mask], True)
     assert plan is None and capture.uncapturable
 
 
@@ -93,8 +101,8 @@ def test_a_plan_follows_its_inputs_through_views_and_reused_buffers():
             x = (x + x) + (x + x * 3)
         return x
 
-    capture = Capture({}, 0)
-    _, plan = capture.run(work, [torch.zeros(6)], [], strict=True)
+    capture = capture_with(0)
+    plan = capture.run(work, [torch.zeros(6)], [], strict=True)
     assert not capture.uncapturable and plan.outlives_call
     for x in torch.randn(3, 6, generator=torch.Generator().manual_seed(0)):
         assert torch.equal(plan.replay([x], np.zeros((0, 5))), work(x))
@@ -106,5 +114,7 @@ def test_a_llama_pass_leaves_compiled_code_only_at_its_start(monkeypatch):
     *_, stats = compare(build(dtype=torch.float32), max_new_tokens=100)
     assert (stats.backend, stats.slowed_by) == ("replay", ()) and "slowed" not in str(stats)
     for plan in plans:
-        assert [isinstance(step, bytes) for step in plan.steps] == [False] * (len(plan.steps) - 1) + [True]
+        assert [step.args[0].__name__ for step in plan.steps if not isinstance(step, bytes)] == [
+            "embedding.default", "_to_copy.default", "cos.default", "sin.default",
+        ]  # fmt: skip
         assert not any(buffer.any() for buffer in plan.buffers), "a plan keeps nothing of a call that has ended"

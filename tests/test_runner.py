@@ -198,13 +198,12 @@ def test_a_lookalike_is_left_to_its_own_code():
 
 @pytest.mark.parametrize(("make", "backend", "words"), [
     (lambda: build(), "eager", "torch.float64"),
-    (lambda: build("gpt2", torch.float32), "replay", "addmm"),
-    (lambda: build("gemma2", torch.float32), "eager", "the mask or the cache goes through"),
-    (lambda: build("lfm2", torch.float32), "eager", "chain mode"),
+    (lambda: build(dtype=torch.float32, hidden_act="mish", num_hidden_layers=50), "replay", "mish"),
+    (lambda: build("llama4_text", torch.float32), "eager", "uses the cache's length"),
+    (lambda: build("bloom", torch.float32), "eager", "chain mode"),
 ])  # fmt: skip
 def test_stats_say_why_the_fast_path_did_not_run(make, backend, words):
-    compare(model := make())
-    stats = compare(model)[2]
+    stats = compare(make())[2]
     assert stats.backend == backend and words in stats.slowed_by[0] and words in str(stats)
 
 
@@ -235,7 +234,7 @@ def test_a_faulty_kernel_is_left_out_and_named(fault, monkeypatch, caplog):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("name", ["llama", "mistral", "gemma3_text"])
 def test_in_half_precision_no_bit_depends_on_what_was_drafted(name, dtype, lengths):
-    model, options = build(name, dtype), prompt(lengths) | LOGITS | {"max_new_tokens": 120}
+    model, options = build(name, dtype), prompt(lengths) | LOGITS | {"max_new_tokens": 120, "no_repeat_ngram_size": 4}
     alone = model.generate(**options, assistant=NGramAssistant(draft_tokens=0))
     answers = alone.sequences[:, 24:]
     long_and_wrong_at_times = [row.index_fill(0, torch.tensor([70, 90, 110]), 1) for row in answers]

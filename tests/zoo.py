@@ -8,6 +8,7 @@ import re
 import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
+from transformers.models.lfm2 import modeling_lfm2
 
 from anpd import Assistant, DraftTree
 
@@ -42,6 +43,8 @@ _DELTA_NET = {
 }
 ROLLS_BACK_RECURRENCE = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 25)
 _RECURRENT = "chain" if ROLLS_BACK_RECURRENCE else "plain"
+_SHARES_CONVOLUTION = hasattr(modeling_lfm2, "causal_conv1d_forward")
+_DELTA = "tree" if _SHARES_CONVOLUTION else _RECURRENT
 
 # name: the most that it must allow, and its settings
 ZOO = {
@@ -53,6 +56,8 @@ ZOO = {
     "opt": ("tree", _SMALL | {"ffn_dim": 48, "word_embed_proj_dim": 32}),
     "phi3": ("tree", SIZES),
     "mixtral": ("tree", SIZES | _EXPERTS | {"num_local_experts": 4}),
+    "granitemoe": ("tree", SIZES | _EXPERTS | {"num_local_experts": 4}),
+    "qwen3_moe": ("tree", SIZES | _EXPERTS | {"num_experts": 4, "moe_intermediate_size": 16}),
     "mistral": ("tree", SIZES | {"sliding_window": 7}),
     "gemma2": ("tree", SIZES | _MIXED | {"attn_implementation": "eager"}),
     "gemma3_text": ("tree", SIZES | _MIXED),
@@ -65,8 +70,13 @@ ZOO = {
     "mpt": ("chain", _SMALL | {"use_cache": True}),
     "falcon": ("chain", _SMALL | {"alibi": True}),
     "gpt_neo": ("chain", _SMALL | {"attention_types": [[["global", "local"], 1]], "num_layers": 2, "window_size": 7}),
-    "lfm2": ("chain", SIZES | {"layer_types": ["conv", "full_attention"]}),
-    "qwen3_5_text": (_RECURRENT, SIZES | _DELTA_NET),
+    "lfm2": ("tree" if _SHARES_CONVOLUTION else "chain", SIZES | {"layer_types": ["conv", "full_attention"]}),
+    "qwen3_5_text": (_DELTA, SIZES | _DELTA_NET),
+    "qwen3_next": (
+        _DELTA,
+        SIZES | _DELTA_NET | _EXPERTS
+        | {"num_experts": 4, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 16},
+    ),
     "mamba2": (
         _RECURRENT,
         {"vocab_size": VOCABULARY, "hidden_size": 32, "num_hidden_layers": 2, "state_size": 4}

@@ -60,7 +60,7 @@ class Drafting:
             width = self._sizer.choose(list(drafts.values()) or trees, drawn, widest)
             return [tree.first(width) for tree in trees], width
         width = max(map(len, trees))
-        if self._on_lanes and self._segment.verifier.mode == "tree":  # Fewer widths need fewer plans.
+        if self._segment.verifier.replays:  # Fewer widths need fewer plans.
             width += -width % max(1, TOKENS // len(trees))
         return trees, widest if self._compiled else min(width, widest)
 

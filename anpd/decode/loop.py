@@ -19,12 +19,14 @@ from anpd.decode.stats import Stats
 from anpd.decode.step import Decoder, Tally
 from anpd.model import compat
 from anpd.model.call import TOO_SHORT, ModelCall, Segment
+from anpd.model.verifiers import TreeVerifier
 
 _MODES = ("plain", "chain", "tree")
 _PROMPT_GUESSES = 96  # positions at the prompt's end whose logits are worth computing for the drafter
 _SPARE_LOGITS = 5 << 20  # numbers that we will hold for that, or for rows that are ahead
 _BRIEF = 10  # So few tokens in a lesser mode, as at a limit, are not worth a reason once drafts have run.
 _LEAD = 128  # columns that a row may be ahead
+_STATE_LEAD = 24  # A recurrent layer steps through those again in every pass.
 
 
 def decode(
@@ -120,9 +122,10 @@ class _Loop:
 
     def _pacing(self, segment: Segment) -> InStep:
         sampler = self._sampler
-        if not (self._foreseeable and segment.verifier.mode == "tree"):
+        if not (self._foreseeable and isinstance(segment.verifier, TreeVerifier)):
             return InStep(sampler, self._sequences, segment.tokens)
         lead = min(_LEAD, max(8, self._spare_positions)) if sampler.needs_logits else _LEAD
+        lead = min(lead, _STATE_LEAD) if segment.verifier.cache.states else lead
         pads_matter = self._cache_is_seen or sampler.needs_logits or segment.tokens < sampler.left
         return RunAhead(sampler, self._sequences, segment.tokens, lead, pads_matter)
 

@@ -29,9 +29,11 @@ def contexts(request: Request, ids: Tensor, config: Any, kwargs: dict[str, Any])
     shared = {"model": request.model, "tokenizer": request.tokenizer, "generation_config": config}
     shared |= {"temperature": temperature, "rows": len(ids) // copies}
     features = source.repeat_interleave(copies, dim=0).split(1) if has_features else [None] * len(ids)
+    encoded = kwargs["encoder_outputs"][0] if kwargs.get("encoder_outputs") is not None else None
+    outputs = encoded.split(1) if isinstance(encoded, Tensor) and len(encoded) == len(ids) else [None] * len(ids)
     return [
-        Context(prompt=prompt, source=text, features=heard, row=row // copies, **shared)
-        for row, (prompt, text, heard) in enumerate(zip(prompts, sources, features))
+        Context(prompt=prompt, source=text, features=heard, encoder_output=output, row=row // copies, **shared)
+        for row, (prompt, text, heard, output) in enumerate(zip(prompts, sources, features, outputs))
     ]
 
 

@@ -38,7 +38,7 @@ class DraftModelDrafter(StepwiseDrafter):
         if source is None and len(context.source):
             ids = context.source.tolist()
             source = torch.tensor([self._translator.source(ids) if self._translator else ids])
-        self._runner = DraftRunner(self._model, source)
+        self._runner = DraftRunner(self._model, source, context.encoder_output)
 
     def observe(self, result: Verified) -> None:
         self._text += result.tokens.tolist()

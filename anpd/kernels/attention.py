@@ -12,7 +12,8 @@ from torch import Tensor
 
 from anpd.jit import as_int, inner
 from anpd.kernels import simd as v
-from anpd.kernels.launch import KINDS, Described, Kernel, readable, unpack_descriptor
+from anpd.kernels.launch import KINDS, Described, Kernel, dense, readable, unpack_descriptor
+from anpd.kernels.pointwise import tanh
 from anpd.kernels.simd import LANES, VECTOR
 from anpd.kernels.tiles import PANEL, SQUARE, multiply, multiply_bfloat16, padded, widen
 
@@ -22,10 +23,23 @@ _LONG = 128  # tokens. Under a causal mask, even shares of more are uneven work,
 SCRATCH_PER_KEY = _GROUP * VECTOR
 
 
-def reference(q: Tensor, k: Tensor, value: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor:
-    """From [batch, heads, tokens, size] to [batch, tokens, heads, size]. Heads may share keys and values."""
-    out = F.scaled_dot_product_attention(q, k, value, mask, is_causal=causal, scale=scale, enable_gqa=True)
-    return out.transpose(1, 2).contiguous()
+def reference(
+    q: Tensor, k: Tensor, value: Tensor, mask: Tensor | None, scale: float, causal: bool,
+    cap: float = 0, sinks: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    """From [batch, heads, tokens, size] to [batch, tokens, heads, size]. Heads may share keys and values.
+
+    Scores are squeezed to below `cap`. A head's sink is the score of one more key, whose value is zero.
+    """
+    if not cap and sinks is None:
+        out = F.scaled_dot_product_attention(q, k, value, mask, is_causal=causal, scale=scale, enable_gqa=True)
+        return out.transpose(1, 2).contiguous()
+    k, value = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, value))
+    scores = q @ k.mT * scale
+    scores = ((scores / cap).tanh() * cap if cap else scores) + (0 if mask is None else mask)
+    total = scores.logsumexp(-1, keepdim=True)
+    total = total if sinks is None else total.logaddexp(sinks.to(total)[:, None, None])
+    return ((scores - total).exp() @ value).transpose(1, 2).contiguous()
 
 
 def folded(q: Tensor, k: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:
@@ -37,7 +51,10 @@ def folded(q: Tensor, k: Tensor, value: Tensor, mask: Tensor, scale: float) -> T
     return out.reshape(batch, heads, tokens, -1).transpose(1, 2).contiguous()
 
 
-def attention(q: Tensor, k: Tensor, value: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor | None:
+def attention(
+    q: Tensor, k: Tensor, value: Tensor, mask: Tensor | None, scale: float, causal: bool,
+    cap: float = 0, sinks: Tensor | None = None,
+) -> Tensor | None:  # fmt: skip
     """`reference`, or None for operands that the kernel cannot read."""
     dtype = q.dtype
     if dtype not in KINDS or not (readable(q, dtype) and readable(k, dtype) and readable(value, dtype)):
@@ -48,6 +65,8 @@ def attention(q: Tensor, k: Tensor, value: Tensor, mask: Tensor | None, scale: f
     if 0 in (size, value_size, kv_heads, length, tokens) or heads % kv_heads:
         return None
     if not q.stride(3) == k.stride(3) == value.stride(3) == 1 or scale <= 0:
+        return None
+    if not (sinks is None or (sinks.dtype in KINDS and dense(sinks, sinks.dtype) and sinks.shape == (heads,))):
         return None
     if mask is not None:
         if mask.dtype is torch.bool:
@@ -63,6 +82,7 @@ def attention(q: Tensor, k: Tensor, value: Tensor, mask: Tensor | None, scale: f
         torch.get_num_threads() * (1 + tokens // _LONG * 2), fixed + length * SCRATCH_PER_KEY,
         out, Described(q), Described(k), Described(value), None if mask is None else Described(mask),
         KINDS[dtype], batch, kv_heads, heads // kv_heads, size, value_size, causal, scale,
+        cap, sinks, 0 if sinks is None else KINDS[sinks.dtype],
     )  # fmt: skip
     return out
 
@@ -71,6 +91,7 @@ def attention(q: Tensor, k: Tensor, value: Tensor, mask: Tensor | None, scale: f
 def _attend(
     piece: int, pieces: int, scratch: int, out: int, q_at: int, k_at: int, value_at: int, mask_at: int,
     kind: int, batch: int, kv_heads: int, groups: int, size: int, value_size: int, causal: int, scale: float,
+    cap: float, sinks: int, sinks_kind: int,
 ) -> None:  # fmt: skip
     """Lane i of a key head is token i // groups, in the (i % groups)th query head that shares it."""
     q, q_batch, q_head, q_token, tokens = unpack_descriptor(q_at)
@@ -110,6 +131,8 @@ def _attend(
         head_mask = mask + row * mask_batch + head * groups * mask_head
         for j in range(vectors):
             own, lane = scores + j * large, first + j * LANES
+            for at_key in range(own, own + seen * VECTOR if cap else own, as_int(VECTOR)):
+                v.store(at_key, tanh(v.load(at_key) * v.splat(scale / cap)) * v.splat(cap / scale))
             if causal:
                 for i in range(LANES):
                     for t in range((lane + i) // groups + 1, seen):
@@ -121,7 +144,10 @@ def _attend(
                     for i in range(min(LANES, seen - t)):
                         place = own + (t + i) * VECTOR
                         v.store(place, v.load(place) + v.load(scratch + i * VECTOR) / v.splat(scale))
-            v.store(totals + j * VECTOR, _exponentiate(own, seen, scale))
+            for i in range(LANES if sinks else 0):
+                sink = sinks + (head * groups + (lane + i) % groups) * v.size_of(sinks_kind)
+                v.poke(own + seen * VECTOR + 4 * i, v.peek_as(sink, sinks_kind) / scale)
+            v.store(totals + j * VECTOR, _exponentiate(own, seen + (sinks != 0), scale))
 
         values = value + row * v_batch + head * v_head
         _mix(sums, small, values, v_token, kind, seen, value_size, scores, large, vectors, spare)

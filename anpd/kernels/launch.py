@@ -35,10 +35,12 @@ KINDS = {torch.float32: v.FLOAT32, torch.bfloat16: v.BFLOAT16} | ({torch.float16
 PLAIN = (Tensor, torch.nn.Parameter)
 
 # A job is its kernel's address, its number of pieces, the pieces that must be done first, and its fields.
-_JOB = struct.Struct("3q200s")
+FIELDS = 232  # bytes
+_JOB = struct.Struct(f"3q{FIELDS}s")
 # What threads share. Each counter has a cache line of its own.
 _TEAM = struct.Struct("5q88xq120xq")
 _JOBS, _COUNT, _SCRATCH, _SHARE, _YIELD, _CLAIMED, _DONE = 0, 8, 16, 24, 32, 128, 256
+_WORK_PER_THREAD = 1 << 15
 _JOB_SIZE, _SPINS = _JOB.size, 200  # A waiting thread gives its core away after so many spins.
 
 
@@ -95,6 +97,11 @@ def dense(tensor: Tensor, dtype: torch.dtype) -> bool:
     return readable(tensor, dtype) and tensor.is_contiguous()
 
 
+def pieces_for(numbers: int) -> int:
+    """For a kernel that does little with each number."""
+    return 1 if numbers < _WORK_PER_THREAD else torch.get_num_threads()
+
+
 def describe(tensor: Tensor) -> list[int]:
     """A tensor of four dimensions as (address, three strides in bytes, size of the third dimension)."""
     shape, size = tensor.shape, tensor.element_size()
@@ -120,7 +127,7 @@ def unpack_descriptor(address: int) -> tuple[int, int, int, int, int]:
 
 
 class Job:
-    """One call of a kernel. It writes to its first operand alone."""
+    """One call of a kernel. It writes to its first operand alone. An array among them is only to be kept alive."""
 
     __slots__ = ("address", "fields", "operands", "pieces", "scratch")
 
@@ -144,6 +151,12 @@ def run(jobs: bytes, threads: int, scratch: int) -> None:
         raise RuntimeError("torch could not start its threads. Set ANPD_KERNELS=torch to do without.")
 
 
+def start(job: Job) -> None:
+    if local.recorder is not None:
+        local.recorder.launched(job)
+    run(job.encode(0), min(job.pieces, torch.get_num_threads()), job.scratch)
+
+
 class Kernel:
     """Decorates `body(piece, pieces, scratch, ...)`, whose other parameters are ints and floats.
 
@@ -158,11 +171,11 @@ class Kernel:
         self._pack = struct.Struct(self._layout).pack
 
     def __call__(self, pieces: int, scratch: int, *operands: Any) -> None:
+        start(self.job(pieces, scratch, *operands))
+
+    def job(self, pieces: int, scratch: int, *operands: Any) -> Job:
         fields = [x if isinstance(x, (int, float)) else 0 if x is None else x.data_ptr() for x in operands]
-        job = Job(self._compiled.address, pieces, scratch, self._pack(*fields), operands)
-        if local.recorder is not None:
-            local.recorder.launched(job)
-        run(job.encode(0), min(pieces, torch.get_num_threads()), scratch)
+        return Job(self._compiled.address, pieces, scratch, self._pack(*fields), operands)
 
     @functools.cached_property
     def _compiled(self) -> Any:
@@ -213,7 +226,7 @@ def _pause(b: v.Builder) -> None:
 
 
 @v.instruction(types.void(*[v.integer] * 5))
-def _call(b: v.Builder, function: v.Value, *args: v.Value) -> None:
+def call(b: v.Builder, function: v.Value, *args: v.Value) -> None:
     b.call(v.pointer(b, function, ir.FunctionType(ir.VoidType(), [v.I64] * 4)), args)
 
 
@@ -234,8 +247,8 @@ def _work(thread: int, _: int, team: int) -> None:
             spins += 1
             _pause()
             if spins > _SPINS:
-                _call(v.peek_integer(team + _YIELD), 0, 0, 0, 0)
-        _call(v.peek_integer(job), claimed - first, v.peek_integer(job + 8), scratch, job + 24)
+                call(v.peek_integer(team + _YIELD), 0, 0, 0, 0)
+        call(v.peek_integer(job), claimed - first, v.peek_integer(job + 8), scratch, job + 24)
         _increment(team + _DONE)
 
 

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from anpd.jit import as_int, inner
 from anpd.kernels import simd as v
-from anpd.kernels.launch import KINDS, Kernel, dense
+from anpd.kernels.launch import KINDS, Job, Kernel, dense, start
+from anpd.kernels.pointwise import gelu_tanh, times_sigmoid
 from anpd.kernels.simd import I64, LANES, VECTOR, Builder, Value
 from anpd.kernels.tiles import PANEL, STEP, TOKENS, product
 
@@ -35,30 +36,44 @@ class Weights(ABC):
         """The numbers that it stands for, with which torch gives the reference."""
 
     @abstractmethod
-    def _launch(self, out: Tensor, x: Tensor, tokens: int, bias: Tensor | None, up: Any, activation: int) -> bool:
-        """Whether the kernel could run. `up` is None, or has this format and shape."""
+    def job(self, out: Tensor, x: Tensor, tokens: int, bias: Tensor | None, up: Any, activation: int) -> Job | None:
+        """None if the kernel cannot run. `up` is None, or has this format and shape.
 
-    def linear(self, x: Tensor, bias: Tensor | None = None) -> Tensor | None:
+        The fields begin with out, x, bias, tokens and the weights, and a piece makes its `share_of` the outputs.
+        """
+
+    def linear(self, x: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor | None:
         """`F.linear`."""
-        return self._run(x, bias, None, 0)
+        return self._run(x, bias, None, 0, out)
 
     def gated(self, x: Tensor, up: "Weights", activation: int) -> Tensor | None:
         """`gated_reference` with these weights as the gate, in one launch."""
         return self._run(x, None, up, activation) if type(up) is type(self) and up.shape == self.shape else None
 
-    def _run(self, x: Tensor, bias: Tensor | None, up: Any, activation: int) -> Tensor | None:
+    def _run(
+        self, x: Tensor, bias: Tensor | None, up: Any, activation: int, out: Tensor | None = None
+    ) -> Tensor | None:
         dtype, shape, x = x.dtype, x.shape, x.contiguous()
         if not (dtype in KINDS and dense(x, dtype) and len(self.shape) == 2 and shape[-1:] == self.shape[1:]):
             return None
         outputs, width = self.shape
         if not (outputs and x.numel()) or not (bias is None or (dense(bias, dtype) and bias.shape == (outputs,))):
             return None
-        out = x.new_empty((*shape[:-1], outputs))
-        return out if self._launch(out, x, x.numel() // width, bias, up, activation) else None
+        out = x.new_empty((*shape[:-1], outputs)) if out is None else out
+        if (job := self.job(out, x, x.numel() // width, bias, up, activation)) is None:
+            return None
+        start(job)
+        return out
 
     def _pieces(self, tokens: int) -> int:
         work = self.shape[0] * self.shape[1] * (1 + tokens // 16)
         return min(torch.get_num_threads(), 1 + work // _WORK_PER_THREAD)
+
+
+@inner
+def share_of(outputs: int, piece: int, pieces: int) -> tuple[int, int]:
+    blocks = (outputs + _BLOCK - 1) // _BLOCK
+    return blocks * piece // pieces * _BLOCK, min(outputs, blocks * (piece + 1) // pieces * _BLOCK)
 
 
 def gated_reference(x: Tensor, gate: Tensor, up: Tensor, activation: int) -> Tensor:
@@ -72,12 +87,11 @@ class Dense(Weights):
     def dequantized(self) -> Tensor:
         return self.matrix
 
-    def _launch(self, out: Tensor, x: Tensor, tokens: int, bias: Tensor | None, up: Any, activation: int) -> bool:
+    def job(self, out: Tensor, x: Tensor, tokens: int, bias: Tensor | None, up: Any, activation: int) -> Job | None:
         if not dense(self.matrix, x.dtype) or (up and not dense(up.matrix, x.dtype)):
-            return False
+            return None
         matrices = self.matrix, None, None, up and up.matrix, None, None
-        _multiply(self._pieces(tokens), out, x, tokens, bias, activation, matrices, 0, 0)
-        return True
+        return _multiply(self._pieces(tokens), out, x, tokens, bias, activation, matrices, 0, 0)
 
 
 class Int8(Weights):
@@ -102,21 +116,20 @@ class Int8(Weights):
         groups = self.levels.unflatten(1, (self.scales.shape[1], -1)).to(self.scales.dtype)
         return ((groups if self.zeros is None else groups - self.zeros[..., None]) * self.scales[..., None]).flatten(1)
 
-    def _launch(self, out: Tensor, x: Tensor, tokens: int, bias: Tensor | None, up: Any, activation: int) -> bool:
+    def job(self, out: Tensor, x: Tensor, tokens: int, bias: Tensor | None, up: Any, activation: int) -> Job | None:
         scales = self.scales
         if up and (up.scales.shape != scales.shape or up.scales.dtype != scales.dtype):
-            return False
+            return None
         matrices = self.levels, scales, self.zeros, *((up.levels, up.scales, up.zeros) if up else [None] * 3)
-        _multiply(
+        return _multiply(
             self._pieces(tokens), out, x, tokens, bias, activation, matrices, scales.shape[1], KINDS[scales.dtype]
         )
-        return True
 
 
 def _multiply(
     pieces: int, out: Tensor, x: Tensor, tokens: int, bias: Tensor | None, activation: int,
     matrices: tuple[Tensor | None, ...], groups: int, scale_kind: int,
-) -> None:  # fmt: skip
+) -> Job:  # fmt: skip
     width, outputs, kind = x.shape[-1], out.shape[-1], KINDS[x.dtype]
     row = (2 if kind == v.BFLOAT16 and v.BFLOAT16_DOTS else 4) * width  # bytes of one packed token
     stride = (row // VECTOR + 2) * TOKENS * VECTOR + 64
@@ -125,31 +138,30 @@ def _multiply(
     vectors = -(-vectors // rounds)
     vectors += -vectors % 3 * (rounds > 1)  # Three at a time is the fastest.
     spare = PANEL * (width * x.element_size() // VECTOR + 2) * VECTOR
-    _product(
-        pieces, spare + vectors * (2 * _SUMS + stride), out, x, bias, *matrices,
-        groups, scale_kind, kind, activation, tokens, width, outputs, vectors, stride, spare,
+    return _product.job(
+        pieces, spare + vectors * (2 * _SUMS + stride) + 8 * groups + 2 * VECTOR, out, x, bias, tokens, *matrices,
+        groups, scale_kind, kind, activation, width, outputs, vectors, stride, spare,
     )  # fmt: skip
 
 
 @Kernel
 def _product(
-    piece: int, pieces: int, scratch: int, out: int, x: int, bias: int,
+    piece: int, pieces: int, scratch: int, out: int, x: int, bias: int, tokens: int,
     weight: int, scales: int, zeros: int, up: int, up_scales: int, up_zeros: int, groups: int, scale_kind: int,
-    kind: int, activation: int, tokens: int, width: int, outputs: int, most: int, stride: int, spare: int,
+    kind: int, activation: int, width: int, outputs: int, most: int, stride: int, spare: int,
 ) -> None:  # fmt: skip
     """A piece is a share of the outputs. It takes up to `most` vectors of tokens for each reading of its weights."""
     size = v.size_of(kind)
     sums = scratch + spare
     up_sums = sums + most * _SUMS
     packed = up_sums + most * _SUMS
-    blocks = (outputs + _BLOCK - 1) // _BLOCK
-    first, last = blocks * piece // pieces * _BLOCK, min(outputs, blocks * (piece + 1) // pieces * _BLOCK)
+    floats, (first, last) = packed + most * stride, share_of(outputs, piece, pieces)
     row_bytes, steps = width if groups else width * size, (width * size + STEP - 1) // STEP
 
-    for start in range(0, tokens, most * TOKENS):
-        count = min(tokens - start, most * TOKENS)
+    for done in range(0, tokens, most * TOKENS):
+        count = min(tokens - done, most * TOKENS)
         vectors = (count + TOKENS - 1) // TOKENS
-        _pack(packed, stride, x + start * width * size, kind, count, width)  # A copy each is cheaper than a barrier.
+        _pack(packed, stride, x + done * width * size, kind, count, width)  # A copy each is cheaper than a barrier.
         for block in range(first, last, _BLOCK):
             end = min(block + _BLOCK, last)
             for n in range(block, end, PANEL):
@@ -161,7 +173,7 @@ def _product(
                     source, step = scratch, spare // PANEL
                     if groups:
                         zero += n * groups if zero else 0
-                        _dequantize(scratch, step, kind, w, scale, scale_kind, zero, rows, width, groups)
+                        _dequantize(scratch, step, kind, w, scale, scale_kind, zero, rows, width, groups, floats)
                     elif rows < PANEL or row_bytes % STEP:  # What is lacking must not be read.
                         _copy_rows(scratch, step, w, row_bytes, rows)
                     else:
@@ -170,7 +182,7 @@ def _product(
                     product(kind, source, step, steps, packed, stride, vectors, to, _SUMS, w + ahead, ahead)
                     if groups and not zero:
                         _scale_sums(to, vectors, scale, scale_kind, rows)
-            target, shift = out + (start * outputs + block) * size, bias + block * size if bias else 0
+            target, shift = out + (done * outputs + block) * size, bias + block * size if bias else 0
             _finish(target, outputs * size, kind, count, end - block, sums, up_sums, activation, shift)
 
 
@@ -198,24 +210,34 @@ def _copy_rows(target: int, step: int, source: int, size: int, rows: int) -> Non
         v.store(target + row * step + size, v.splat(0))
 
 
-@v.instruction(types.void(*[v.integer] * 4, v.vector, v.vector))
-def _expand(b: Builder, target: Value, kind: Value, levels: Value, count: Value, zero: Value, scale: Value) -> None:
-    """Write (levels - zero) * scale as numbers of `kind`, for `count` times INT8_GROUP levels."""
+@v.instruction(types.void(*[v.integer] * 7))
+def _expand(
+    b: Builder, target: Value, kind: Value, levels: Value, groups: Value, count: Value, scales: Value, shifts: Value
+) -> None:
+    """Write levels * scale + shift as numbers of `kind`. A group is `count` times INT8_GROUP; no `scales` is 1."""
     chunk = ir.VectorType(ir.IntType(8), LANES)
 
-    def loop(case: int) -> None:
+    def convert(case: int, number: Value, group: Value | None) -> None:
         size = LANES * (4 if case == v.FLOAT32 else 2)
-        with cgutils.for_range(b, count) as step:
-            at = v.offset(b, levels, (step.index, INT8_GROUP))
-            to = v.offset(b, target, (step.index, INT8_GROUP // LANES * size))
-            loaded = [b.load(v.pointer(b, b.add(at, I64(k)), chunk), align=1) for k in range(0, INT8_GROUP, LANES)]
-            parts = [b.fmul(b.fsub(b.sitofp(part, v.FLOATS), zero), scale) for part in loaded]
-            if case == v.BFLOAT16 and v.HAS_BFLOAT16:
-                both = v.llvm(b, "x86.avx512bf16.cvtne2ps2bf16.512", ir.VectorType(ir.IntType(16), 32), *parts[::-1])
-                v.emit_store(b, to, b.bitcast(both, v.FLOATS))
-            else:
-                for index, part in enumerate(parts):
-                    v.emit_store(b, b.add(to, I64(index * size)), part, case)
+        at, to = v.offset(b, levels, (number, INT8_GROUP)), v.offset(b, target, (number, INT8_GROUP // LANES * size))
+        loaded = [b.load(v.pointer(b, b.add(at, I64(k)), chunk), align=1) for k in range(0, INT8_GROUP, LANES)]
+        parts = [b.sitofp(part, v.FLOATS) for part in loaded]
+        if group is not None:
+            scale, shift = (v.emit_broadcast(b, v.offset(b, base, (group, 4)), 4) for base in (scales, shifts))
+            parts = [v.fma(b, part, scale, shift) for part in parts]
+        if case == v.BFLOAT16 and v.HAS_BFLOAT16:
+            both = v.llvm(b, "x86.avx512bf16.cvtne2ps2bf16.512", ir.VectorType(ir.IntType(16), 32), *parts[::-1])
+            v.emit_store(b, to, b.bitcast(both, v.FLOATS))
+        else:
+            for index, part in enumerate(parts):
+                v.emit_store(b, b.add(to, I64(index * size)), part, case)
+
+    def loop(case: int) -> None:
+        with b.if_else(b.icmp_signed("==", scales, I64(0))) as (whole, grouped):
+            with whole, cgutils.for_range(b, count) as step:
+                convert(case, step.index, None)
+            with grouped, cgutils.for_range(b, count) as step, cgutils.for_range(b, groups) as group:
+                convert(case, v.offset(b, step.index, (group.index, count)), group.index)
 
     v.for_each_kind(b, kind, loop)
 
@@ -223,19 +245,17 @@ def _expand(b: Builder, target: Value, kind: Value, levels: Value, count: Value,
 @inner
 def _dequantize(
     target: int, step: int, kind: int, levels: int, scales: int, scale_kind: int, zeros: int,
-    rows: int, width: int, groups: int,
+    rows: int, width: int, groups: int, floats: int,
 ) -> None:  # fmt: skip
-    group = width // groups
-    count, size = group // INT8_GROUP, v.size_of(kind)
+    shifts = floats + 4 * groups + VECTOR
     for row in range(rows):
-        to, at = target + row * step, levels + row * width
-        if not zeros:
-            _expand(to, kind, at, count, v.splat(0), v.splat(1))
-            continue
-        for index in range(row * groups, (row + 1) * groups):
-            scale = v.peek_as(scales + index * v.size_of(scale_kind), scale_kind)
-            _expand(to, kind, at, count, v.splat(v.peek_byte(zeros + index)), v.splat(scale))
-            to, at = to + group * size, at + group
+        for group in range(0, groups if zeros else 0, LANES):
+            index = row * groups + group
+            scale = v.read(scales + index * v.size_of(scale_kind), scale_kind, groups - group)
+            v.store(floats + 4 * group, scale)
+            v.store(shifts + 4 * group, v.splat(0) - scale * v.read_int8(zeros + index, groups - group))
+        count = width // groups // INT8_GROUP
+        _expand(target + row * step, kind, levels + row * width, groups, count, floats if zeros else 0, shifts)
 
 
 @inner
@@ -248,11 +268,9 @@ def _scale_sums(sums: int, vectors: int, scales: int, kind: int, rows: int) -> N
 
 @inner
 def through_gate(gate: v.Vector, up: v.Vector, activation: int, kind: int) -> v.Vector:
-    """activation(gate) * up, rounded where torch's separate steps round. Both activations are x * sigmoid(...)."""
-    x = inside = v.rounded(gate, kind)
-    if activation == GELU_TANH:
-        inside = x * v.fma(x * x, v.splat(0.0713548163), v.splat(1.5957691216))
-    return v.rounded(x / (v.splat(1) + v.exp(v.splat(0) - inside)), kind) * v.rounded(up, kind)
+    """activation(gate) * up, rounded where torch's separate steps round."""
+    x = v.rounded(gate, kind)
+    return v.rounded(gelu_tanh(x) if activation == GELU_TANH else times_sigmoid(x, x), kind) * v.rounded(up, kind)
 
 
 @inner

@@ -7,6 +7,7 @@ The layout is [panel of LANES outputs][block of two groups][2 * bits + 1 vectors
 vectors, then both groups' scales. `_PLANES` says where in its group's vectors each bit of a level lies.
 """
 
+import copy
 from typing import Any
 
 import torch
@@ -17,8 +18,8 @@ from torch import Tensor
 
 from anpd.jit import inner
 from anpd.kernels import simd as v
-from anpd.kernels.launch import KINDS, Kernel
-from anpd.kernels.linear import Weights, through_gate
+from anpd.kernels.launch import KINDS, Job, Kernel
+from anpd.kernels.linear import Weights, share_of, through_gate
 from anpd.kernels.simd import FLOATS, I32, I64, LANES, VECTOR, WORDS, Builder, Value, offset, words
 
 BITS = (4, 6, 8)
@@ -51,7 +52,7 @@ class LowBit(Weights):
     """
 
     def __init__(self, matrix: Tensor, bits: int, importance: Tensor | None = None) -> None:
-        self.shape, self.bits = matrix.shape, bits
+        self.shape, self.bits = tuple(matrix.shape), bits
         outputs, width = matrix.shape
         self._blocks = -(-width // _BLOCK)
         # Columns are stretched before rounding, and the inputs shrunk to match (AWQ, arXiv 2306.00978).
@@ -66,6 +67,11 @@ class LowBit(Weights):
     def tensors(self) -> tuple[Tensor, Tensor]:
         return self._packed, self._shrink
 
+    def first_rows(self, count: int) -> "LowBit":
+        part = copy.copy(self)
+        part.shape = count, self.shape[1]
+        return part
+
     def dequantized(self) -> Tensor:
         vectors = self._packed.view(-1, self._blocks, 2 * self.bits + 1, LANES, 4)
         planes = vectors[:, :, :-1].unflatten(2, (2, self.bits)).int()
@@ -78,16 +84,15 @@ class LowBit(Weights):
         matrix = ((levels - (1 << self.bits - 1)) * scales[..., None]).flatten(2).flatten(0, 1) * self._shrink
         return matrix[: self.shape[0], : self.shape[1]]
 
-    def _launch(self, out: Tensor, x: Tensor, tokens: int, bias: Tensor | None, up: Any, activation: int) -> bool:
+    def job(self, out: Tensor, x: Tensor, tokens: int, bias: Tensor | None, up: Any, activation: int) -> Job | None:
         """A gate and its `up` read one input, and so must have been packed with one importance."""
         if up and up.bits != self.bits:
-            return False
+            return None
         scratch = 2 * TILE * VECTOR + 4 * GROUP + -(-tokens // TILE) * TILE * self._blocks * 2 * _RECORD
-        _low_bit_product(
-            self._pieces(tokens), scratch, out, x, bias, self._packed, up and up._packed, self._shrink,
-            self.bits, KINDS[x.dtype], activation, tokens, *self.shape,
+        return _low_bit_product.job(
+            self._pieces(tokens), scratch, out, x, bias, tokens, self._packed, up and up._packed, self._shrink,
+            self.bits, KINDS[x.dtype], activation, *self.shape,
         )  # fmt: skip
-        return True
 
 
 def _for_each_size(b: Builder, bits: Value, emit: Any) -> None:
@@ -175,10 +180,10 @@ def _round_group(b: Builder, record: Value, numbers: Value, middle: Value) -> No
 
 @Kernel
 def _low_bit_product(
-    piece: int, pieces: int, scratch: int, out: int, x: int, bias: int, packed: int, up: int, shrink: int,
-    bits: int, kind: int, activation: int, tokens: int, outputs: int, width: int,
+    piece: int, pieces: int, scratch: int, out: int, x: int, bias: int, tokens: int, packed: int, up: int, shrink: int,
+    bits: int, kind: int, activation: int, outputs: int, width: int,
 ) -> None:  # fmt: skip
-    size, blocks, panels = v.size_of(kind), (width + _BLOCK - 1) // _BLOCK, (outputs + LANES - 1) // LANES
+    size, blocks, (start, end) = v.size_of(kind), (width + _BLOCK - 1) // _BLOCK, share_of(outputs, piece, pieces)
     numbers = scratch + 2 * TILE * VECTOR
     records = numbers + 4 * GROUP
     for token in range(tokens):  # The rest of a tile holds anything, and its sums are not used.
@@ -189,8 +194,8 @@ def _low_bit_product(
             record = records + ((token // TILE * 2 * blocks + group) * TILE + token % TILE) * _RECORD
             _round_group(record, numbers, 1 << bits - 1)
 
-    for panel in range(panels * piece // pieces, panels * (piece + 1) // pieces):
-        n, at = panel * LANES, panel * blocks * (2 * bits + 1) * VECTOR
+    for n in range(start, end, LANES):
+        at = n // LANES * blocks * (2 * bits + 1) * VECTOR
         shift = v.read(bias + n * size, kind, outputs - n) if bias else v.splat(0)
         for first in range(0, tokens, TILE):
             for second in range(1 + (up != 0)):

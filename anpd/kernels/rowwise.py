@@ -11,32 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from anpd.kernels import simd as v
-from anpd.kernels.launch import KINDS, Kernel, dense, readable
+from anpd.kernels.launch import KINDS, Kernel, dense, pieces_for, readable
 from anpd.kernels.simd import LANES
-
-_WORK_PER_THREAD = 1 << 15  # numbers
-
-
-def _pieces(work: int) -> int:
-    return 1 if work < _WORK_PER_THREAD else torch.get_num_threads()
-
-
-def add(x: Tensor, y: Tensor, out: Tensor) -> Tensor | None:
-    """`torch.add` on tensors of one shape, bit for bit, so that a replay need not leave compiled code for it."""
-    dtype = out.dtype
-    if not (dtype in KINDS and all(dense(part, dtype) and part.shape == out.shape for part in (x, y, out))):
-        return None
-    _add(_pieces(out.numel()), 0, out, x, y, KINDS[dtype], out.numel())
-    return out
-
-
-@Kernel
-def _add(piece: int, pieces: int, _: int, out: int, x: int, y: int, kind: int, count: int) -> None:
-    size, vectors = v.size_of(kind), (count + LANES - 1) // LANES
-    for k in range(vectors * piece // pieces * LANES, vectors * (piece + 1) // pieces * LANES, LANES):
-        total = v.read(x + k * size, kind, count - k) + v.read(y + k * size, kind, count - k)
-        v.write(out + k * size, kind, count - k, total)
-
 
 # Families scale a normalised row in three ways, which round differently.
 ROUND_THEN_SCALE, SCALE_THEN_ROUND, SCALE_BY_ONE_MORE = NORM_STYLES = range(3)
@@ -58,7 +34,7 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float, style: int = ROUND_THEN_
     if not work or weight.shape != x.shape[-1:]:
         return None
     out = torch.empty_like(x)
-    _rms_norm(_pieces(work), 0, out, x, weight, KINDS[dtype], work // width, width, style, epsilon)
+    _rms_norm(pieces_for(work), 0, out, x, weight, KINDS[dtype], work // width, width, style, epsilon)
     return out
 
 
@@ -98,7 +74,7 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor | None:
         return None
     out = x.new_empty((batch, heads, tokens, size))
     _rotate(
-        _pieces(4 * out.numel()), 0, out, x, *steps[:3], cos, sin, tokens * size * (shape[0] > 1),
+        pieces_for(4 * out.numel()), 0, out, x, *steps[:3], cos, sin, tokens * size * (shape[0] > 1),
         KINDS[dtype], batch, heads, tokens, size,
     )  # fmt: skip
     return out
@@ -141,7 +117,7 @@ def top(logits: Tensor, count: int, temperature: float) -> tuple[NDArray[np.int6
     shape = *logits.shape[:-1], count
     ids, chances = np.zeros(shape, np.int64), np.empty(shape, np.float32)
     _top(
-        _pieces(logits.numel()), 0, ids.ctypes.data, chances.ctypes.data, logits,
+        pieces_for(logits.numel()), 0, ids.ctypes.data, chances.ctypes.data, logits,
         KINDS[dtype], ids.size // count, logits.shape[-1], count, 1 / temperature,
     )  # fmt: skip
     return None if math.isnan(chances.sum()) else (ids, chances)

@@ -133,6 +133,11 @@ def larger(b: Builder, x: Value, y: Value) -> Value:
     return b.select(b.fcmp_ordered(">", x, y), x, y)
 
 
+@instruction(vector(vector))
+def sqrt(b: Builder, x: Value) -> Value:
+    return llvm(b, f"sqrt.v{LANES}f32", FLOATS, x)
+
+
 def _any(b: Builder, flags: Value) -> Value:
     return llvm(b, f"vector.reduce.or.v{LANES}i1", ir.IntType(1), flags)
 
@@ -356,9 +361,10 @@ def peek_as(b: Builder, address: Value, kind: Value) -> Value:
     return b.load(result)
 
 
-@instruction(real(integer))
-def peek_byte(b: Builder, address: Value) -> Value:
-    return b.sitofp(b.load(pointer(b, address, ir.IntType(8))), ir.FloatType())
+@instruction(vector(integer, integer))
+def read_int8(b: Builder, address: Value, count: Value) -> Value:
+    source = pointer(b, _padded(b, address, count, I64(LANES)), ir.VectorType(ir.IntType(8), LANES))
+    return b.sitofp(b.load(source, align=1), FLOATS)
 
 
 @instruction(types.void(integer, real))

@@ -1,30 +1,31 @@
-"""The operations that an attention module calls as functions: attention itself, and the rotation.
-
-The module keeps its own forward, which is made to find ours among its globals.
-"""
+"""Attention on our kernel, in place of transformers' sdpa function and of a family's own eager one."""
 
 import functools
-import types
 from collections.abc import Callable, Hashable
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from anpd.kernels import attention, rowwise
+from anpd.kernels import attention, launch
 from anpd.kernels.selection import Kernels
+from anpd.model import capture
 from anpd.model.code import Code
-from anpd.model.trace import Trace
+from anpd.model.fingerprint import Fingerprinter
+from anpd.model.trace import Operations
 
 _EXTRAS = ("position_bias", "softcap", "s_aux", "head_mask")
 _MOST_FOLDED = 64  # tokens; for more, repeating the mask costs more than repeating the keys
+# All that an eager function may do. Samples would miss a clamp that they do not reach.
+_SMOOTH = {"add", "bmm", "cat", "clone", "div", "max", "mul", "sub", "tanh", "_softmax", "_to_copy", "_unsafe_view"}
 
 
-class _Ops(Protocol):
+class Context(Protocol):
+    """What `Ops` lends to the functions that it puts in."""
+
     kernels: Kernels
-    dtype: torch.dtype
+    on_trees: set[Any]
 
     @property
     def code_of(self) -> Callable[[type], Code]: ...
@@ -34,51 +35,16 @@ class _Ops(Protocol):
     def remembered(self, key: Hashable, recognise: Callable[[], Any]) -> Any: ...
 
 
-def forward_for(kind: Any, ops: _Ops) -> Any:
-    """The class's forward with our functions in place of its own; None if it calls none that we have."""
-    chain = [kind.forward]
-    while hasattr(chain[-1], "__wrapped__"):
-        chain.append(chain[-1].__wrapped__)
-    if not all(isinstance(function, types.FunctionType) for function in chain):
-        return None
-    scope, ours = chain[-1].__globals__, dict[str, Any]()
-    for name in filter(scope.__contains__, chain[-1].__code__.co_names):
-        theirs = scope[name]
-        if name == "ALL_ATTENTION_FUNCTIONS" and theirs.get("sdpa") is sdpa_attention_forward:
-            ours[name] = AttentionInterface()
-            ours[name].update({**theirs, "sdpa": functools.partial(_attend, ops)})
-        elif "rotary" in name and "rotation" in ops.kernels and (code := ops.code_of(kind)).is_library:
-            matches = ops.remembered((name, code.functions), functools.partial(_is_rotation, theirs, ops.dtype))
-            ours |= {name: functools.partial(_rotate, theirs)} if matches else {}
-    return _with_globals(kind.forward, ours) if ours else None
-
-
-def _with_globals(function: Any, names: dict[str, Any]) -> Any:
-    """A copy of a function, and of the decorators around it, that sees other values for some globals."""
-    scope, cells = function.__globals__, function.__closure__
-    if wrapped := getattr(function, "__wrapped__", None):
-        inside = types.CellType(_with_globals(wrapped, names))
-        cells = cells and tuple(inside if cell == types.CellType(wrapped) else cell for cell in cells)
-    else:
-        scope = {**scope, **names}
-    copy = types.FunctionType(function.__code__, scope, function.__name__, function.__defaults__, cells)
-    copy.__kwdefaults__ = function.__kwdefaults__
-    return copy
-
-
-def _attend(
-    ops: _Ops, module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *args: Any, **kwargs: Any
+def sdpa(
+    ops: Context, module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *args: Any, **kwargs: Any
 ) -> tuple[Tensor, None]:
     mask, out = attention_mask, None
     usual = not (args or kwargs.get("dropout") or any(kwargs.get(name) is not None for name in _EXTRAS))
     if usual and query.dim() == key.dim() == 4:
-        _, heads, tokens, size = query.shape
-        scale = size**-0.5 if kwargs.get("scaling") is None else kwargs["scaling"]
+        (_, heads, tokens, _), scale = query.shape, _scale(query, kwargs)
         causal = getattr(module, "is_causal", True) if kwargs.get("is_causal") is None else kwargs["is_causal"]
         if isinstance(scale, int | float) and "attention" in ops.kernels and not ops.leaves_to_torch(tokens):
-            out = attention.attention(
-                query, key, value, mask, float(scale), bool(tokens > 1 and mask is None and causal)
-            )
+            out = attention.attention(query, key, value, mask, scale, bool(tokens > 1 and mask is None and causal))
         shared_mask = isinstance(mask, Tensor) and mask.dim() == 4 and mask.shape[1:3] == (1, tokens)
         if out is None and tokens <= _MOST_FOLDED and shared_mask and heads > key.shape[1] == value.shape[1]:
             out = attention.folded(query, key, value, mask, scale)
@@ -87,18 +53,61 @@ def _attend(
     return out, None
 
 
-def _is_rotation(function: Any, dtype: torch.dtype) -> bool:
-    shapes = {"q": (1, 3, 2, 10), "k": (1, 3, 2, 10), "cos": (1, 2, 10), "sin": (1, 2, 10)}
-    inputs = {name: torch.ones(shape, dtype=dtype, device="cpu") for name, shape in shapes.items()}
-    (q, k, cos, sin), trace = inputs.values(), Trace(inputs)
-    wanted = trace.of(lambda: [rowwise.rotate_reference(x, cos, sin) for x in (q, k)])
-    return wanted is not None and trace.of(lambda: function(q, k, cos, sin)) == wanted
+def _scale(query: Tensor, kwargs: dict[str, Any]) -> Any:
+    return query.shape[-1] ** -0.5 if kwargs.get("scaling") is None else kwargs["scaling"]
 
 
-def _rotate(theirs: Callable[..., Any], *args: Tensor, **kwargs: Any) -> Any:
-    if len(args) == 4 and not kwargs:
-        q, k, cos, sin = args
-        turned = rowwise.rotate(q, cos, sin), rowwise.rotate(k, cos, sin)
-        if turned[0] is not None and turned[1] is not None:
-            return turned
-    return theirs(*args, **kwargs)
+class Eager:
+    """Each family has its own function, some with a cap on the scores or with sinks. Ours runs where they agree."""
+
+    def __init__(self, ops: Context, theirs: Callable[..., Any], code: Code) -> None:
+        self._ops, self._theirs, self._code = ops, theirs, code
+        self._agrees: dict[Hashable, bool] = {}
+
+    def __call__(
+        self, module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        usual = query.dim() == key.dim() == 4 and not (args or kwargs.get("dropout") or kwargs.get("output_attentions"))
+        if usual and not self._ops.leaves_to_torch(query.shape[2]) and self._matches(module, query, key, kwargs):
+            out = _eager(query, key, value, attention_mask, kwargs)
+            if out is not None:
+                return out, None
+        return self._theirs(module, query, key, value, attention_mask, *args, **kwargs)
+
+    def _matches(self, module: Any, query: Tensor, key: Tensor, kwargs: dict[str, Any]) -> bool:
+        settings = tuple((name, x if isinstance(x, int | float) else type(x)) for name, x in kwargs.items())
+        if (id(module), settings) not in self._agrees:
+            attributes = Fingerprinter().of_attributes(module, tensors=False), tuple(module._parameters)
+            compare = functools.partial(self._compare, module, query.shape[1], key.shape[1], query.shape[3], kwargs)
+            self._agrees[id(module), settings] = self._ops.remembered(
+                (self._code.functions, attributes, settings), compare
+            )
+        return self._agrees[id(module), settings]
+
+    def _compare(self, module: Any, heads: int, kv_heads: int, size: int, kwargs: dict[str, Any]) -> bool:
+        if any(isinstance(x, Tensor) for name, x in kwargs.items() if name not in ("s_aux", "position_ids")):
+            return False
+        with capture.unrecorded(), launch.recorded_by(None):
+            draw = functools.partial(torch.randn, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
+            key, value = draw((2, 1, kv_heads, 5, size), device="cpu")
+            # Mild scores show a sink, and huge ones a cap.
+            query = draw((1, heads, 3, size), device="cpu") * key.new_tensor([[0.1], [1], [100]])
+            mask = draw((1, 1, 3, 5), device="cpu")
+            ours = _eager(query, key, value, mask, kwargs)
+        with torch.utils._python_dispatch._disable_current_modes(), torch.inference_mode(False), torch.no_grad():
+            try:
+                with Operations() as made:
+                    theirs = self._theirs(module, query.clone(), key.clone(), value.clone(), mask.clone(), **kwargs)[0]
+            except (RuntimeError, TypeError, IndexError):
+                return False
+            same = ours is not None and ours.shape == theirs.shape and torch.allclose(ours, theirs.float(), 1e-3, 1e-3)
+        return same and made.names <= _SMOOTH
+
+
+def _eager(query: Tensor, key: Tensor, value: Tensor, mask: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    scale, cap = _scale(query, kwargs), kwargs.get("softcap") or 0
+    if not (isinstance(scale, int | float) and isinstance(cap, int | float)):
+        return None
+    if not (mask is None or (isinstance(mask, Tensor) and mask.is_floating_point())):
+        return None
+    return attention.attention(query, key, value, mask, scale, False, cap, kwargs.get("s_aux"))

@@ -21,14 +21,64 @@ class Extent:
     shortest: int  # the length of the shortest row
     end: int  # that of the longest, where the pass writes
     compiled_slots: Tensor | None = None  # where a compiled pass writes, since an int would be compiled in
+    lineage: Tensor | None = None  # the trees, as `kernels.recurrence` reads them
 
     def start(self, window: int) -> int:
         """The first slot that any node can see."""
         return max(0, self.shortest - window + 1) if window and self.compiled_slots is None else 0
 
 
-class FullLayer(DynamicLayer):
-    """Keys and values for every token. It takes the real layer's place, with buffers that a pass writes into."""
+class Slots:
+    """Buffers of [rows, heads, slots, size] that a pass appends to. They take a real layer's place for a segment."""
+
+    real: Any
+    buffers: list[Tensor]
+    offset: int  # the slot at which they begin
+    _extent: Extent
+    _number: int  # of the first, among all of the cache's
+
+    @property
+    def capacity(self) -> int:
+        return self.offset + int(self.buffers[0].shape[2])
+
+    def starts(self) -> tuple[int, ...]:
+        """For each buffer, the first slot that the next pass reads."""
+        raise NotImplementedError
+
+    def append(self, buffer: int, new: Tensor) -> Tensor:
+        """Write this pass's slots, and return all that it reads."""
+        recorder, width = capture.capturing(), new.shape[2]
+        with capture.unrecorded() if recorder else contextlib.nullcontext():
+            start = self.starts()[buffer]
+            visible = self.buffers[buffer].narrow(2, start - self.offset, self._extent.end + width - start)
+        if recorder:
+            recorder.slots_move(visible, self._number + buffer)
+        if not recorder or not slots.append(visible, new):
+            visible[:, :, -width:] = new
+        return visible
+
+    def get_seq_length(self) -> Any:
+        if self._extent.compiled_slots is not None:
+            return self._extent.compiled_slots[0]
+        recorder = capture.capturing()
+        return recorder.length() if recorder else self._extent.end
+
+    def close(self) -> None:
+        self.buffers = []
+
+    def _reallocate(self, first: int, free: int) -> None:
+        held, new = self._extent.end - first, []
+        for old in self._between(first, self._extent.end):
+            new.append(old.new_empty((*old.shape[:2], (held + free) // 16 * 16 + 16, old.shape[3])))
+            new[-1][:, :, :held] = old
+        self.buffers, self.offset = new, first
+
+    def _between(self, start: int, end: int) -> list[Tensor]:
+        return [buffer.narrow(2, start - self.offset, end - start) for buffer in self.buffers]
+
+
+class FullLayer(Slots, DynamicLayer):
+    """Keys and values for every token."""
 
     window = 0  # how many tokens a query sees, itself included; 0 for all
     last_slot: int | None = None  # where the real layer is full
@@ -38,11 +88,10 @@ class FullLayer(DynamicLayer):
         self.dtype, self.device = real.keys.dtype, real.keys.device
 
     def open(self, extent: Extent, number: int, room: int, fixed: bool) -> None:
-        """The buffers will be `number` and the next. With `fixed` they never change, and have `room` free slots."""
+        """With `fixed` the buffers never change, and have `room` free slots."""
         held = min(extent.end, self.real.keys.shape[2])
         self._extent, self._number, self._handed_back = extent, number, extent.end
-        self.offset = extent.end - held  # the slot at which the buffers begin
-        self.buffers = [self.real.keys[:, :, :held], self.real.values[:, :, :held]]
+        self.offset, self.buffers = extent.end - held, [self.real.keys[:, :, :held], self.real.values[:, :, :held]]
         if fixed:  # From slot 0, so that one mask fits every layer.
             self.buffers = [torch.nn.functional.pad(b, (0, 0, self.offset, room)) for b in self.buffers]
             self.offset = 0
@@ -51,28 +100,17 @@ class FullLayer(DynamicLayer):
         else:
             self.grow(0, min(room, 256))
 
-    @property
-    def capacity(self) -> int:
-        return self.offset + int(self.buffers[0].shape[2])
+    def starts(self) -> tuple[int, ...]:
+        return (self._extent.start(self.window),) * 2
 
     def grow(self, width: int, spare: int) -> None:
         """Make room for a pass of `width`, and about `spare` slots more."""
         self._reallocate(self.offset, width + spare)
         self._share()
 
-    def _reallocate(self, first: int, free: int) -> None:
-        held, new = self._extent.end - first, []
-        for old in self._between(first, self._extent.end):
-            new.append(old.new_empty((*old.shape[:2], (held + free) // 16 * 16 + 16, old.shape[3])))
-            new[-1][:, :, :held] = old
-        self.buffers, self.offset = new, first
-
     def _share(self) -> None:
         """Let go of the real layer's own copy."""
         self.real.keys, self.real.values = self._between(self.offset, max(self._handed_back, self.offset))
-
-    def _between(self, start: int, end: int) -> list[Tensor]:
-        return [buffer.narrow(2, start - self.offset, end - start) for buffer in self.buffers]
 
     def hand_back(self, length: int) -> None:
         """Have the real layer hold the first `length` tokens."""
@@ -91,21 +129,9 @@ class FullLayer(DynamicLayer):
         return self._between(self.offset, self._length())[1]
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        extent, width = self._extent, key_states.shape[2]
-        if (at := extent.compiled_slots) is not None:
+        if (at := self._extent.compiled_slots) is not None:
             return self.buffers[0].index_copy_(2, at, key_states), self.buffers[1].index_copy_(2, at, value_states)
-        recorder = capture.capturing()
-        with capture.unrecorded() if recorder else contextlib.nullcontext():
-            keys, values = self._between(extent.start(self.window), extent.end + width)
-        for number, visible, new in ((self._number, keys, key_states), (self._number + 1, values, value_states)):
-            if recorder:
-                recorder.slots_move(visible, number)
-            if not recorder or not slots.append(visible, new):
-                visible[:, :, -width:] = new
-        return keys, values
-
-    def get_seq_length(self) -> Any:
-        return self._length() if self._extent.compiled_slots is None else self._extent.compiled_slots[0]
+        return self.append(0, key_states), self.append(1, value_states)
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         start = self._extent.start(self.window)
@@ -113,7 +139,7 @@ class FullLayer(DynamicLayer):
 
     def _length(self) -> int:
         if self._extent.compiled_slots is None and (recorder := capture.capturing()):
-            recorder.refuse("the model asks for the cache's length")
+            recorder.refuse("the model uses the cache's length")
         return self._extent.end
 
 

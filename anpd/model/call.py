@@ -68,8 +68,8 @@ class ModelCall:
 
     @property
     def reads_all_weights(self) -> bool:
-        """Whether the matrix products run on our kernels."""
-        return self._ops.on_kernels > self._ops.in_torch
+        """Whether the products run on our kernels, and every token needs them all. A wider pass needs more experts."""
+        return self._ops.on_kernels > self._ops.in_torch and not self._ops.has_experts
 
     def may_draft(self, token: int) -> bool:
         return 0 <= token < self._vocabulary and token not in self._limits.placeholders
@@ -133,7 +133,8 @@ class ModelCall:
         if room < 2 or left < 2:  # Beyond a limit that is never passed, it is plain to the end.
             return self.open_plain(ids, left if room < -rules.MARGIN else 1, reason if room < 2 else TOO_SHORT)
 
-        windows, horizon, no_tree = rules.for_trees(state, cache, self._limits, length)
+        on_trees = set() if self._compiled else self._ops.on_trees  # A compiled pass is the user's own model.
+        windows, horizon, no_tree = rules.for_trees(state, cache, self._limits, length, on_trees)
         tree = functools.partial(TreeVerifier, windows=windows)
         # The user's code may count positions from the end of a pass, so it is tried at the widest.
         has_users_code = self._patched.steered or self._patched.foreign
@@ -152,7 +153,7 @@ class ModelCall:
         if verdict.no_tree is None:
             room = min(room, horizon - length)
             compiled = self._compiled if room >= left + self._widest else None
-            replayer = functools.partial(self._replayer, kind) if state.native and compiled is None else None
+            replayer = functools.partial(self._replayer, kind) if "cache" in self.kernels and compiled is None else None
             verifier = tree(state, room=min(room, left + self._widest), compiled=compiled, replayer=replayer)
             return Segment(verifier, min(room, left), room, None)
         if verdict.no_chain is None:
@@ -173,7 +174,7 @@ class ModelCall:
             ops.close()
 
     def _state(self, ids: Tensor) -> State:
-        return State(self.model, ids, self._kwargs, "cache" in self.kernels)
+        return State(self.model, ids, self._kwargs, self.kernels)
 
     def _replayer(self, kind: Hashable, layout: Hashable) -> Replayer:
         """The fingerprint is taken now, as the prefill may have changed the model."""
@@ -181,7 +182,7 @@ class ModelCall:
         pool = self.runner.plans(summary.of_model(self._original, self._ops.code_of))
         torchs = torch.get_num_threads(), torch.is_inference_mode_enabled(), torch.get_default_dtype()
         kind = kind, layout, torchs, compat.attention_function(self._original), self._hidden is None
-        return Replayer(pool, kind, summary.storages, self._patched.users_code, "add" in self.kernels)
+        return Replayer(pool, kind, summary.storages, self._patched.users_code, self.kernels)
 
     def _kind_of_call(self, state: State, length: int) -> Hashable:
         """Everything that a verdict may depend on."""

@@ -2,7 +2,7 @@
 
 Kernel launches and torch operations are written down with buffers of the plan's own. The masks and the KV cache's
 slots move and grow from pass to pass, so kernels reach these "moving" operands through descriptors. A pass is
-uncapturable if anything else touches one, reads a tensor's values, or asks for the cache's length.
+uncapturable if anything else touches one, reads a tensor's values, or uses the cache's length.
 """
 
 import contextlib
@@ -21,7 +21,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from anpd.kernels import launch, rowwise
+from anpd.kernels import launch
+from anpd.kernels.selection import Kernels
+from anpd.model import lowering
 from anpd.model.plan import Plan
 
 _aten = torch.ops.aten
@@ -29,7 +31,8 @@ _ALLOCATIONS = {_aten.empty, _aten.empty_like, _aten.new_empty}
 _VIEWS = {_aten.view.default, _aten.transpose.int, _aten.unsqueeze.default}  # the common ones, for speed
 _UNREPEATABLE = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.nondeterministic_seeded}
 _READS = {"tolist", "numpy", "__array__", "__dlpack__"}  # These bypass the dispatcher.
-_PRODUCTS = {"mm", "addmm", "linear"}
+_PRODUCTS = {"mm", "addmm", "bmm", "_grouped_mm"}
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _FEW_STEPS = 48  # torch operations in a pass that cost little. Embedding and rotary angles take up to half.
 
 
@@ -42,6 +45,15 @@ def capturing() -> "Capture | None":
 def unrecorded() -> Iterator[None]:
     with torch._C._DisableTorchDispatch():
         yield
+
+
+class _Unknown:
+    """Many models ask for the cache's length and never use it. Any use of this raises."""
+
+    def __bool__(self, *_: object) -> bool:
+        raise TypeError
+
+    __eq__ = __ne__ = __hash__ = __bool__  # type: ignore[assignment]
 
 
 class _Lease(weakref.ref[np.ndarray]):
@@ -77,12 +89,12 @@ def _address(tensor: Tensor) -> int:
 
 
 class Capture(TorchDispatchMode):
-    """`weights` holds the addresses of the storages that outlive the call. `adds` says whether that kernel may run."""
+    """`weights` holds the addresses of the storages that outlive the call."""
 
-    def __init__(self, weights: Container[int], moving: int, adds: bool = True) -> None:
+    def __init__(self, weights: Container[int], moving: int, kernels: Kernels) -> None:
         super().__init__()
         self.uncapturable: str | None = None  # why
-        self._weights, self._adds = weights, adds
+        self._weights, self._kernels, self._gave_length = weights, kernels, False
         self._buffers, self._descriptors = _Buffers(), np.zeros((moving, 5), np.int64)
         self._moving: dict[int, tuple[Tensor, int]] = {}  # by id: the tensor, and its row of the descriptors
         self._steps: list[Any] = []
@@ -90,36 +102,34 @@ class Capture(TorchDispatchMode):
         self._scratch, self._outlives_call, self._in_torch = 0, True, Counter[str]()
         self._begin_jobs()
 
-    def run(
-        self, call: Callable[..., Tensor], inputs: list[Tensor], masks: list[Tensor], strict: bool
-    ) -> tuple[Tensor, Plan | None]:
-        """`call(*inputs)`, which uses `masks`, and its plan. `strict` is slower, and also notices reads of values."""
+    def run(self, call: Callable[..., Tensor], inputs: list[Tensor], masks: list[Tensor], strict: bool) -> Plan | None:
+        """Run `call(*inputs)`, which uses `masks`, into a new plan's result. `strict` also notices reads of values."""
         inputs = [self._buffers.like(given.clone()).copy_(given) for given in inputs]
         for row, mask in enumerate(masks):
             self.moves(mask, row)
         self._masks = len(masks)
-        with launch.recorded_by(self), self, _Reads(self) if strict else contextlib.nullcontext():
-            result = call(*inputs)
-        self._end_jobs()
-        held, own = self._hold(result), [self._hold(tensor) for tensor in inputs]
-        self._moving.clear()
+        try:
+            with launch.recorded_by(self), self, _Reads(self) if strict else contextlib.nullcontext():
+                result = call(*inputs)
+        except Exception:
+            if not self._gave_length:
+                raise
+            self.refuse("the model uses the cache's length")
+        finally:
+            self._moving.clear()
         if self.uncapturable:
-            return result, None
-        buffers, kept = list(self._buffers.blocks.values()), self._kept
-        return result, Plan(
-            own,
-            self._descriptors,
-            self._steps,
-            held,
-            buffers,
-            self._scratch,
-            kept,
-            self._outlives_call,
-            self._slowness(),
-        )
+            return None
+        self._end_jobs()
+        own, held = [self._hold(tensor) for tensor in inputs], self._hold(result)
+        buffers, rest = list(self._buffers.blocks.values()), (self._kept, self._outlives_call, self._slowness())
+        return Plan(own, self._descriptors, self._steps, held, buffers, self._scratch, *rest)
 
     def refuse(self, cause: str) -> None:
         self.uncapturable = self.uncapturable or cause
+
+    def length(self) -> Any:
+        self._gave_length = True
+        return _Unknown()
 
     def moves(self, tensor: Tensor, row: int) -> None:
         self._moving[id(tensor)] = tensor, row
@@ -141,6 +151,7 @@ class Capture(TorchDispatchMode):
         written, *read = (self._memory_of(operand) for operand in job.operands if hasattr(operand, "data_ptr"))
         if written in self._read or not self._written.isdisjoint((written, *read)):
             self._after, self._read, self._written = self._pieces, set(), set()
+        self._kept += [operand for operand in job.operands if isinstance(operand, np.ndarray)]
         self._read.update(read)
         self._written.add(written)
         self._jobs.append(job.encode(self._after))
@@ -192,26 +203,39 @@ class Capture(TorchDispatchMode):
         return False  # Nothing is compiled while we capture, and torch's guard against it is slow.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, kwargs = func(*args, **(kwargs or {})), kwargs or {}
+        kwargs, name = kwargs or {}, func.overloadpacket.__name__
         if self.uncapturable or launch.local.recorder is not self:
-            return result
-        name = func.overloadpacket.__name__
-        allocates = func.overloadpacket in _ALLOCATIONS and type(result) is Tensor and result.is_cpu and result.numel()
-        if allocates or func in _VIEWS:
+            return func(*args, **kwargs)
+        if func in _VIEWS or func.overloadpacket in _ALLOCATIONS:
             self._check_not_moving(args[0], name)
+            result = func(*args, **kwargs)
+            allocates = func not in _VIEWS and type(result) is Tensor and result.is_cpu and result.numel()
             return self._buffers.like(result) if allocates else result
+        if func.has_kernel_for_dispatch_key(_COMPOSITE):  # Only in inference mode do these come here whole.
+            with self:
+                return func._op_dk(_COMPOSITE, *args, **kwargs)
         given = [value for value in tree_leaves((args, kwargs)) if isinstance(value, Tensor)]
-        outputs = list(result) if isinstance(result, tuple | list) else [result]
-        for tensor in given:
+        self._check(func, given)
+        if name in lowering.IN_PLACE and not self.uncapturable and self._lowered(name, given[:1], args, kwargs):
+            return args[0]
+        result = func(*args, **kwargs)
+        self._check(func, list(result) if isinstance(result, tuple | list) else [result])
+        return result if self.uncapturable else self._record(func, args, kwargs, given, result)
+
+    def _check(self, func: Any, tensors: list[Any]) -> None:
+        name = func.overloadpacket.__name__
+        for tensor in tensors:
             self._check_not_moving(tensor, name)
         if not _UNREPEATABLE.isdisjoint(func.tags):
             self.refuse(f"what the model does depends on a tensor's values ({name})")
-        if not all(type(t) in launch.PLAIN and t.is_cpu and t.layout is torch.strided for t in given + outputs):
+        if not all(type(t) in launch.PLAIN and t.is_cpu and t.layout is torch.strided for t in tensors):
             self.refuse(f"the model runs {name} on a special kind of tensor")
-        return result if self.uncapturable else self._record(func, args, kwargs, given, result)
+
+    def _lowered(self, name: str, results: list[Tensor], args: Any, kwargs: Any) -> bool:
+        return lowering.lower(self._kernels, name, results, args, kwargs)
 
     def _record(self, func: Any, args: Any, kwargs: Any, given: list[Tensor], result: Any) -> Any:
-        outputs = list(result) if isinstance(result, tuple | list) else [result]
+        outputs, name = list(result) if isinstance(result, tuple | list) else [result], func.overloadpacket.__name__
         sources = set(map(_address, given))
         fresh = any(_address(output) not in sources for output in outputs)
         if func is _aten.lift_fresh.default:  # a constant that the forward wrote out
@@ -221,10 +245,9 @@ class Capture(TorchDispatchMode):
         if fresh:
             outputs = [self._buffers.like(output).copy_(output) if output.numel() else output for output in outputs]
             result = outputs[0] if isinstance(result, Tensor) else type(result)(outputs)
-        usual_sum = func is _aten.add.Tensor and self._adds and len(given) == 2 and not kwargs
-        if not usual_sum or rowwise.add(given[0], given[1], result) is None:
+        if not (fresh and self._lowered(name, outputs, args, kwargs)):
             self._end_jobs()
-            self._in_torch[func.__name__.partition(".")[0]] += 1
+            self._in_torch[name] += 1
             held = tree_map_only(Tensor, self._hold, (args, kwargs, outputs if fresh else []))
             self._steps.append(functools.partial(_again, func, *held))
         return result

@@ -17,6 +17,7 @@ Kwargs = dict[str, Any]
 _OUTPUT_FIELDS = generation.GenerateDecoderOnlyOutput.__dataclass_fields__
 CACHE_NAME = "cache" if "cache" in _OUTPUT_FIELDS else "past_key_values"  # renamed in 5.24
 EMPTY_LAYERS = getattr(cache_utils, "DummyLayer", ())
+STATE_LAYER = cache_utils.LinearAttentionLayer
 QUANTIZED_LAYERS = getattr(cache_utils, "BaseQuantizedLayer", cache_utils.QuantizedLayer)
 
 
@@ -109,6 +110,11 @@ def extent(layer: Any) -> Any:
     states = getattr(layer, "conv_states", {}).values()
     length = int(layer.get_seq_length()) if hasattr(layer, "get_seq_length") else 0
     return length, [state.shape for state in states if state is not None]
+
+
+def count_tokens(layer: Any, tokens: int) -> None:
+    if (length := getattr(layer, "cumulative_length_linear", None)) is not None:
+        length.add_(tokens)
 
 
 def snapshot(layer: Any) -> Callable[[], None]:

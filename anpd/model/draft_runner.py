@@ -1,11 +1,13 @@
 """Run a draft model along a text that grows and is cut back."""
 
 import copy
+import inspect
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, GenerationMixin
+from transformers import DynamicCache, EncoderDecoderCache, GenerationConfig, GenerationMixin
+from transformers.modeling_outputs import BaseModelOutput
 
 from anpd.draft import DraftTree
 from anpd.model import compat, probe
@@ -22,9 +24,13 @@ class CannotDraft(Exception):
 
 
 class DraftRunner:
-    """It does nothing until it is asked, and then catches up. `source` is an encoder's input, for one row."""
+    """It does nothing until it is asked, and then catches up.
 
-    def __init__(self, model: Any, source: Tensor | None) -> None:
+    `source` is an encoder's input, for one row. A decoder with no encoder of its own reads the main one's `encoded`.
+    """
+
+    def __init__(self, model: Any, source: Tensor | None, encoded: Tensor | None = None) -> None:
+        self._encoded = encoded
         model = getattr(model, "_orig_mod", model)  # from torch.compile
         self._model = model if isinstance(model, GenerationMixin) else model.get_base_model()  # peft wraps it.
         self._source, self._ids = source, compat.embedded_ids(self._model)
@@ -101,7 +107,8 @@ class DraftRunner:
 
     def _prepared(self, ids: Tensor) -> tuple[Any, dict[str, Any]]:
         """Have `generate` make the cache, positions and encoder output, and hand them over unused."""
-        model, inputs = self._model, {"inputs": ids, "attention_mask": torch.ones_like(ids)}
+        model = self._model
+        inputs: dict[str, Any] = {"inputs": ids, "attention_mask": torch.ones_like(ids)}
         if model.config.is_encoder_decoder:
             if self._source is None:
                 raise CannotDraft("it has an encoder, and the main model has no source to give it")
@@ -112,6 +119,11 @@ class DraftRunner:
                 else source[:, : self._window].clamp(max=self._ids - 1)
             )
             inputs = {"inputs": source, "decoder_input_ids": ids}
+        elif self._encoded is not None and "encoder_outputs" in inspect.signature(model.forward).parameters:
+            inputs["encoder_outputs"] = BaseModelOutput(self._encoded.to(model.device, model.dtype))
+            inputs[compat.CACHE_NAME] = EncoderDecoderCache(DynamicCache(), DynamicCache())
+        elif self._source is not None and self._source.is_floating_point():
+            raise CannotDraft("it cannot see the main model's audio or image; give one with an encoder")
         bare, first = copy.copy(model), int(ids[0, 0])  # The model's own settings are for other work.
         bare.generation_config = GenerationConfig(use_cache=True, pad_token_id=0, decoder_start_token_id=first)
         return GenerationMixin.generate(bare, **inputs, max_new_tokens=1, custom_generate=_handed_over)

@@ -5,14 +5,18 @@ from typing import Any
 
 from torch import nn
 
+from anpd.kernels.experts import Experts
 from anpd.kernels.launch import PLAIN
-from anpd.kernels.linear import Dense, Int8, Weights
+from anpd.kernels.linear import Dense, Int8
 from anpd.kernels.selection import Kernels
+from anpd.kernels.transposed import Transposed
+from anpd.model import capture
 
 
-def weights_of(layer: nn.Module, kernels: Kernels) -> Weights | None:
-    """None if no kernel reads them. They are never copied, so what is written to them later still counts."""
-    weight: Any = layer._parameters.get("weight")
+def weights_of(weight: Any, kernels: Kernels) -> Any:
+    """`Weights`, `Experts` or None. They are never copied, so what is written to them later still counts."""
+    if weight is not None and weight.dim() == 3:
+        return _experts_of(weight, kernels)
     if type(weight) in PLAIN:
         return Dense(weight) if "linear" in kernels else None
     if "int8" not in kernels or _rounds_activations(weight):
@@ -23,6 +27,16 @@ def weights_of(layer: nn.Module, kernels: Kernels) -> Weights | None:
     elif type(weight) is getattr(torchao, "IntxUnpackedToInt8Tensor", False):
         found = Int8(weight.qdata, weight.scale, weight.zero_point)
     return found if found and found.is_readable() else None
+
+
+def _experts_of(weight: Any, kernels: Kernels) -> Experts | None:
+    """`weight` is [experts, outputs, inputs], and may be a view of [experts, inputs, outputs]."""
+    if type(weight) not in PLAIN or not kernels.check("experts"):
+        return None
+    with capture.unrecorded():
+        first = Dense(weight[0]) if weight.is_contiguous() else Transposed(weight[0].T)
+    usable = "linear" in kernels if weight.is_contiguous() else kernels.check("transposed")
+    return Experts(first, len(weight), weight.stride(0) * weight.element_size()) if usable else None
 
 
 def rounds_activations(module: nn.Module) -> bool:

@@ -17,8 +17,10 @@ from transformers import Cache, EncoderDecoderCache
 
 from anpd.kernels import slots
 from anpd.kernels.launch import dense
+from anpd.kernels.selection import Kernels
 from anpd.model.cache_layers import ATTENTION_LAYERS, Extent, other_layer
 from anpd.model.code import is_from_a_library
+from anpd.model.state_layers import StateLayer
 
 
 def decoder_cache(cache: Any) -> Any:
@@ -51,17 +53,27 @@ class KVCache:
             if lengths[i] == self.entered > 0 and real.keys.dim() == 4
         }
         self.recurrent = {i: layer for i, layer in enumerate(map(other_layer, self._real)) if layer}
+        self.states: dict[int, StateLayer] = {}  # the recurrent layers, once they take trees
+        cross = cache.cross_attention_cache.layers if isinstance(cache, EncoderDecoderCache) else ()
+        self._crossed = [
+            part for real in cross for part in (getattr(real, "keys", None), getattr(real, "values", None))
+        ]
         self.extent = Extent(self.entered, self.entered, self.entered)
         self.pending: list[slots.Move] = []  # Moves wait for the next pass, so as to share its one transfer.
 
-    def open(self, rows: int, room: int, native: bool, fixed: bool = False) -> None:
-        """`native` lets our kernel move slots. With `fixed`, it never grows past `room` further slots."""
-        self.lengths, self._native = [self.entered] * rows, native
+    def open(self, rows: int, room: int, kernels: Kernels, trees: bool = False, fixed: bool = False) -> None:
+        """With `fixed`, it never grows past `room` further slots."""
+        self.lengths, self._native = [self.entered] * rows, "cache" in kernels
         room += -(self.entered + room) % 256 if fixed else 0  # so that calls of similar lengths share a compilation
-        for number, layer in enumerate(self.attention.values()):
-            layer.open(self.extent, 2 * number, room, fixed)
+        if trees:
+            self.states, self.recurrent = {i: StateLayer(layer.real) for i, layer in self.recurrent.items()}, {}
+        self._slotted: dict[int, Any] = self.attention | self.states
+        number = 0
+        for i, layer in self._slotted.items():
+            layer.open(self.extent, number, room, fixed if i in self.attention else kernels.check("recurrence"))
+            number += len(layer.buffers)
         self._index_buffers()
-        for i, layer in self.attention.items():
+        for i, layer in self._slotted.items():
             self._real[i] = layer
 
     def prepare(self, width: int, moves: Tensor | None = None) -> None:
@@ -69,20 +81,28 @@ class KVCache:
         self._move(moves)
         extent = self.extent
         extent.shortest, extent.end = min(self.lengths), max(self.lengths)
+        for state in self.states.values():
+            state.catch_up()
         if extent.end + width > self._free_until:
             self._buffers, self._table = [], None  # so that each old buffer goes as its new one comes
-            for layer in self.attention.values():
+            for layer in self._slotted.values():
                 if extent.end + width > layer.capacity:
                     layer.grow(width, min(extent.end, 1024))
             self._index_buffers()
         for other in self.recurrent.values():
             other.prepare(width)
 
+    @property
+    def constants(self) -> list[Tensor]:
+        """What a pass reads of the cache and never writes: recurrent states, and an encoder's keys and values."""
+        tensors = (*(layer.state for layer in self.states.values()), *self._crossed)
+        return [tensor for tensor in tensors if tensor is not None and tensor.dim() == 4 and tensor.stride(3) == 1]
+
     def describe(self, width: int) -> NDArray[np.int64]:
         """For a replay: the descriptors of the slots that the next pass sees, in every buffer."""
         assert self._table is not None
-        starts = np.where(self._windows, np.maximum(self.extent.shortest + 1 - self._windows, 0), 0)
-        return self._table.describe(starts, self.extent.end + width)
+        starts = [start for layer in self._slotted.values() for start in layer.starts()]
+        return self._table.describe(np.array(starts), self.extent.end + width)
 
     def keep(self, paths: Sequence[Sequence[int]]) -> None:
         """Keep these nodes of the last pass, for each row."""
@@ -117,26 +137,25 @@ class KVCache:
         """Put the real layers back, holding the first `length` tokens; None if nobody will look at them."""
         for other in self.recurrent.values():
             other.close()
-        for i, layer in self.attention.items():
+        for i, layer in self._slotted.items():
             self._real[i] = layer.real
         if length is not None:
             self._move(None)
         self._buffers, self._table = [], None
-        for layer in self.attention.values():
+        for layer in self._slotted.values():
             if length is not None:
                 layer.hand_back(min(length, *self.lengths))
-            layer.buffers = []
+            layer.close()
 
     @property
     def can_describe(self) -> bool:
         return self._table is not None
 
     def _index_buffers(self) -> None:
-        layers = self.attention.values()
+        layers = self._slotted.values()
         self._buffers = [(buffer, layer.offset) for layer in layers for buffer in layer.buffers]
-        self._windows = np.array([layer.window for layer in layers]).repeat(2)
         self._free_until = min((layer.capacity for layer in layers), default=1 << 62)
-        self.capacity = max((layer.capacity for layer in layers), default=0)
+        self.capacity = max((layer.capacity for layer in self.attention.values()), default=0)
         readable = self._native and self._buffers and all(dense(buffer, buffer.dtype) for buffer, _ in self._buffers)
         self._table = slots.Buffers(self._buffers) if readable else None
 

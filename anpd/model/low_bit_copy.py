@@ -11,10 +11,12 @@ from torch import Tensor, nn
 from transformers.utils.logging import tqdm
 
 from anpd.kernels import lowbit
-from anpd.kernels.launch import dense
+from anpd.kernels.experts import Experts
+from anpd.kernels.launch import PLAIN, readable
 from anpd.kernels.linear import Dense, Weights
 from anpd.kernels.selection import Kernels
-from anpd.model import compat, formats, patch
+from anpd.kernels.simd import LANES
+from anpd.model import compat, expert_ops, formats, patch
 from anpd.model.ops import Ops
 from anpd.model.runner import ModelRunner
 
@@ -31,17 +33,21 @@ class NoCopy(Exception):
 class LowBitCopy:
     """A weight that is overwritten in place through `.data` goes unnoticed. That costs drafts, never the answer."""
 
-    def __init__(self, model: Any, layers: list[nn.Linear], bits: int, kernels: Kernels) -> None:
+    def __init__(self, model: Any, weights: list[Tensor], bits: int, kernels: Kernels) -> None:
         self.name, self.bits = object(), bits  # Plans are captured under the name, so no other copy may share it.
-        self.keys = list(map(_key, layers))
-        sizes, head = _input_sizes(model, kernels), model.get_output_embeddings()
-        self._matrices: dict[Hashable, lowbit.LowBit] = {}
-        for layer in tqdm(layers, desc=f"Packing a {bits}-bit copy", leave=False, delay=0.5):
-            own = max(bits, 6) if layer is head else bits  # Its errors go straight into the margins.
-            self._matrices[_key(layer)] = lowbit.LowBit(layer.weight.detach(), own, sizes.get(_key(layer)))
-        tensors = [tensor for matrix in self._matrices.values() for tensor in matrix.tensors]
+        self.keys, self._packed, tensors = list(map(_key, weights)), dict[Hashable, Any](), list[Tensor]()
+        sizes, head = _input_sizes(model, kernels), getattr(model.get_output_embeddings(), "weight", None)
+        for weight in tqdm(weights, desc=f"Packing a {bits}-bit copy", leave=False, delay=0.5):
+            own = max(bits, 6) if weight is head else bits  # Its errors go straight into the margins.
+            matrix = lowbit.LowBit(weight.detach().flatten(0, -2).contiguous(), own, sizes.get(_key(weight)))
+            step = lowbit.packed_bytes(weight.shape[-2:], own)
+            stacked = weight.dim() == 3
+            self._packed[_key(weight)] = (
+                Experts(matrix.first_rows(weight.shape[1]), len(weight), step) if stacked else matrix
+            )
+            tensors += matrix.tensors
         self.storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage() for tensor in tensors}
-        self.share = sum(tensor.nbytes for tensor in tensors) / sum(layer.weight.nbytes for layer in layers)
+        self.share = sum(tensor.nbytes for tensor in tensors) / sum(weight.nbytes for weight in weights)
 
     @classmethod
     def of(cls, model: Any, bits: int | None) -> "LowBitCopy":
@@ -49,44 +55,41 @@ class LowBitCopy:
         kernels, runner = Kernels(model.device, model.dtype), ModelRunner.of(model)
         if not kernels.check("low-bit"):
             raise NoCopy(kernels.why_none or kernels.left_out["low-bit"])
-        layers = _layers(model)
-        bits = bits or (4 if sum(layer.weight.numel() for layer in layers) > _LARGE else 6)
+        weights = _weights(model)
+        count = sum(weight.numel() for weight in weights)
+        bits = bits or (4 if count > _LARGE else 6)
         with runner.lock:
-            keys, copies = list(map(_key, layers)), runner.drafts.get(cls, {})
+            keys, copies = list(map(_key, weights)), runner.drafts.get(cls, {})
             copies = runner.drafts[cls] = {bits: copy for bits, copy in copies.items() if copy.keys == keys}
             if bits not in copies:
-                _check_memory(sum(lowbit.packed_bytes(layer.weight.shape, bits) for layer in layers))
-                copies[bits] = cls(model, layers, bits, kernels)
+                _check_memory(int(count * (bits + 0.5) / 8))
+                copies[bits] = cls(model, weights, bits, kernels)
             return copies[bits]
 
-    def weights_of(self, layer: nn.Module, kernels: Kernels) -> Weights | None:
-        exact = formats.weights_of(layer, kernels)
-        return self._matrices.get(_key(layer), exact) if isinstance(exact, Dense) else exact
+    def weights_of(self, weight: Any, kernels: Kernels) -> Any:
+        packed = self._packed.get(_key(weight)) if type(weight) in PLAIN else None
+        return packed or formats.weights_of(weight, kernels)
 
 
-def _key(layer: Any) -> Hashable:
-    weight = layer._parameters["weight"]
+def _key(weight: Tensor) -> Hashable:
     return weight.data_ptr(), weight.shape, weight.dtype, None if weight.is_inference() else weight._version
 
 
-def _layers(model: Any) -> list[nn.Linear]:
-    """The linear layers that every pass reads."""
-    modules = dict.fromkeys(filter(None, (*model.get_decoder().modules(), model.get_output_embeddings())))
-    matrices = {
-        module: weight
-        for module in modules
-        if not isinstance(module, nn.Embedding)
-        for weight in module._parameters.values()
-        if weight is not None and weight.dim() > 1
-    }
-    layers = [
-        module
-        for module, weight in matrices.items()
-        if type(module) is nn.Linear and dense(weight, model.dtype) and min(weight.shape) >= _SMALLEST
-    ]
-    if 2 * sum(layer.weight.numel() for layer in layers) < sum(weight.numel() for weight in matrices.values()):
+def _weights(model: Any) -> list[Tensor]:
+    """The matrices and experts that passes read, as [..., outputs, inputs]."""
+    found, every = list[Tensor](), 0
+    for module in dict.fromkeys((*model.get_decoder().modules(), model.get_output_embeddings())):
+        if module is None or isinstance(module, nn.Embedding):
+            continue
+        every += sum(weight.numel() for weight in module.parameters(recurse=False) if weight.dim() > 1)
+        if expert_ops.may_be(module):
+            found += [weight for weight, _ in expert_ops.matrices(module) if weight.shape[1] % LANES == 0]
+        elif type(module) is nn.Linear and "weight" in module._parameters:
+            found.append(module.weight)
+    found = [weight for weight in found if readable(weight, model.dtype) and min(weight.shape[-2:]) >= _SMALLEST]
+    if 2 * sum(weight.numel() for weight in found) < every:
         raise NoCopy("most of the model's weights are quantised already, offloaded, or not in linear layers")
-    return layers
+    return found
 
 
 def _check_memory(needed: int) -> None:
@@ -95,15 +98,15 @@ def _check_memory(needed: int) -> None:
 
 
 class _Measured(Dense):
-    def __init__(self, layer: Any, sizes: dict[Hashable, Tensor]) -> None:
-        super().__init__(layer._parameters["weight"])
-        self._key, self._sizes = _key(layer), sizes
+    def __init__(self, weight: Tensor, sizes: dict[Hashable, Tensor]) -> None:
+        super().__init__(weight)
+        self._key, self._sizes = _key(weight), sizes
 
-    def linear(self, x: Tensor, bias: Tensor | None = None) -> Tensor | None:
+    def linear(self, x: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor | None:
         size = x.flatten(0, -2)[1:].float().square().mean(0).sqrt()  # The first token is an outlier.
         if (typical := size.mean()).isfinite() and typical > 0:
             self._sizes[self._key] = (size / typical).clamp(0.1, 100)
-        return super().linear(x, bias)
+        return super().linear(x, bias, out)
 
     def gated(self, x: Tensor, up: Weights, activation: int) -> Tensor | None:
         return None  # so that both layers are called on their own
@@ -113,9 +116,9 @@ def _input_sizes(model: Any, kernels: Kernels) -> dict[Hashable, Tensor]:
     """A few inputs of each layer are far larger than the rest, whatever the text. So arbitrary tokens find them."""
     sizes: dict[Hashable, Tensor] = {}
 
-    def weights_of(layer: nn.Module) -> Weights | None:
-        exact = formats.weights_of(layer, kernels)
-        return _Measured(layer, sizes) if isinstance(exact, Dense) else exact
+    def weights_of(weight: Tensor) -> Any:
+        exact = formats.weights_of(weight, kernels)
+        return _Measured(weight, sizes) if isinstance(exact, Dense) else exact
 
     ops = Ops(model, kernels, weights_of)
     patched = patch.PatchedModel(model, ops, muted=True)

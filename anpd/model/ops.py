@@ -5,6 +5,7 @@ same constants, as the kernel's reference. Whatever a kernel declines goes to th
 """
 
 import functools
+import inspect
 import itertools
 from collections.abc import Callable, Hashable
 from types import MethodType
@@ -15,9 +16,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from anpd.kernels import linear, rowwise
-from anpd.kernels.linear import Weights
 from anpd.kernels.selection import Kernels
-from anpd.model import attention_ops, formats
+from anpd.model import expert_ops, formats, function_ops
 from anpd.model.code import Code
 from anpd.model.fingerprint import Fingerprinter
 from anpd.model.patch import Forward, has_hooks
@@ -30,17 +30,17 @@ LONG_PREFILL = 96  # positions. Up to so many stay on our kernels, so asking for
 class Ops:
     """Gives each module of a patched model its forward. `weights` can put other weights in a layer's place."""
 
-    def __init__(
-        self, model: Any, kernels: Kernels, weights: Callable[[nn.Module], Weights | None] | None = None
-    ) -> None:
+    def __init__(self, model: Any, kernels: Kernels, weights: Callable[[Tensor], Any] | None = None) -> None:
         self.kernels, self.dtype = kernels, model.dtype
         self.weights = weights or functools.partial(formats.weights_of, kernels=kernels)
         self.code_of = functools.cache(Code.of)
         self.prefilling = False
         self.unread: set[str] = set()  # formats of weights that no kernel reads
+        self.on_trees: set[Any] = set()  # the functions of `state_layers` that the model calls
+        self.has_experts = False
         self.on_kernels = self.in_torch = 0  # matrices
         self._matches, self._fingerprinter = ModelRunner.of(model).matches, Fingerprinter()
-        self._attention_forwards: dict[type, Any] = {}
+        self._forwards: dict[type, Any] = {}
 
     def forward_for(self, module: Any, copy: Any) -> Forward | None:
         kind = type(module)
@@ -49,13 +49,13 @@ class Ops:
                 if op.kernel in self.kernels and op.may_be(module) and (found := self._match(op, module)) is not None:
                     return op.forward(self, module, copy, *found)
         self.in_torch += any(weight is not None and weight.dim() > 1 for weight in module._parameters.values())
-        if kind not in self._attention_forwards:
-            self._attention_forwards[kind] = attention_ops.forward_for(kind, self)
-        forward = self._attention_forwards[kind]
+        if kind not in self._forwards:
+            self._forwards[kind] = function_ops.forward_for(kind, self)
+        forward = self._forwards[kind]
         return forward and MethodType(forward, copy)
 
     def close(self) -> None:
-        self._attention_forwards.clear()  # They refer back to this object.
+        self._forwards.clear()  # They refer back to this object.
 
     def runs_library_code(self, module: nn.Module) -> bool:
         return self.code_of(type(module)).runs_library_code_for(module)
@@ -83,7 +83,7 @@ class Ops:
 
 
 class Op(NamedTuple):
-    kernel: str  # its name in `kernels.selection.CHECKS`, which compares it with its torch reference
+    kernel: str  # its name in `kernels.checks.CHECKS`, which compares it with its torch reference
     may_be: Callable[[Any], bool]  # a quick first look at a module
     recognise: Callable[[Any, torch.dtype], tuple[Any, ...] | None] | None  # its constants, by tracing; or None
     forward: Callable[..., Forward | None]  # from (ops, module, the module's copy, *constants)
@@ -95,14 +95,16 @@ def _is_linear(module: Any) -> bool:
 
 def _linear(ops: Ops, module: Any, copy: Any) -> Forward | None:
     parameters = module._parameters
-    if ops.weights(module) is None:
+    if ops.weights(parameters["weight"]) is None:
         ops.unread.add(type(parameters["weight"]).__name__)
         ops.in_torch += 1
         return None
     ops.on_kernels += 1
 
     def forward(input: Tensor) -> Tensor:
-        weights = None if input.dim() > 1 and ops.leaves_to_torch(input.shape[-2]) else ops.weights(module)
+        weights = (
+            None if input.dim() > 1 and ops.leaves_to_torch(input.shape[-2]) else ops.weights(parameters["weight"])
+        )
         out = weights and weights.linear(input, parameters["bias"])
         return F.linear(input, parameters["weight"], parameters["bias"]) if out is None else out
 
@@ -161,9 +163,27 @@ def _gated_mlp(ops: Ops, module: Any, copy: Any, gate: str, up: str, down: str, 
     def forward(*args: Tensor, **kwargs: Tensor) -> Tensor:
         out, usual = None, len(args) == 1 and not kwargs and args[0].dim() > 1
         if usual and not ops.leaves_to_torch(args[0].shape[-2]) and not any(map(has_hooks, fused)):
-            first, second = (ops.weights(layer) if layer._parameters["bias"] is None else None for layer in layers)
+            first, second = (
+                ops.weights(layer._parameters["weight"]) if layer._parameters["bias"] is None else None
+                for layer in layers
+            )
             out = first and second and first.gated(args[0], second, activation)
         return type(module).forward(copy, *args, **kwargs) if out is None else getattr(copy, down)(out)
+
+    return forward
+
+
+def _experts(ops: Ops, module: Any, copy: Any) -> Forward | None:
+    ops.has_experts, ours = True, functools.partial(expert_ops.mix, module, ops.weights)
+    key = ops.code_of(type(module)).functions, Fingerprinter().of_attributes(module, tensors=False)
+    if not ops.remembered(key, lambda: expert_ops.agrees(module, ops.kernels)):
+        return None
+
+    def forward(*args: Tensor, **kwargs: Tensor) -> Tensor:
+        usual = len(args) + len(kwargs) == 3 and not any(map(has_hooks, module.children()))
+        names = list(inspect.signature(type(module).forward).parameters)[1 + len(args) :] if kwargs else ()
+        out = ours(*args, *(kwargs[name] for name in names)) if usual and kwargs.keys() == set(names) else None
+        return type(module).forward(copy, *args, **kwargs) if out is None else out
 
     return forward
 
@@ -178,4 +198,5 @@ TABLE = (
     Op("linear", _is_linear, None, _linear),
     Op("norm", _may_be_norm, _recognise_norm, _norm),
     Op("linear", _may_be_gated_mlp, _recognise_gated_mlp, _gated_mlp),
+    Op("linear", expert_ops.may_be, None, _experts),
 )

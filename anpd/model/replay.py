@@ -1,9 +1,9 @@
-"""Decide when a pass is captured or replayed, and prove for each kind of pass that a replay is the same."""
+"""Capture a pass of each width, replay it from then on, and prove for each kind of pass that a replay is the same."""
 
 import threading
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from anpd.kernels import launch
+from anpd.kernels.selection import Kernels
 from anpd.model.capture import Capture
 from anpd.model.plan import Plan
 
 _POOL_BYTES = 256 << 20  # of plans' buffers, which are mostly logits; as much again may be in use in a call
-_TOKENS_AFTER = 20  # A plan that ends with its call is captured only this far from the answer's limit.
 
 
 @dataclass
@@ -24,9 +24,7 @@ class _Kind:
     """What is known of one kind of pass, at any width."""
 
     uncapturable: str | None = None  # why
-    validated: bool = False  # whether a replay has been compared with an eager pass
-    outlives_call: bool = True
-    uses: Counter[Hashable] = field(default_factory=Counter)  # eager passes, by shape
+    validated: bool = False  # whether a replay has been compared with the model's own code
 
 
 def _size(plan: Plan) -> int:
@@ -63,9 +61,15 @@ class Replayer:
     """
 
     def __init__(
-        self, pool: PlanPool, kind: Hashable, weights: dict[int, Any], users_code: Callable[[], str | None], adds: bool
+        self,
+        pool: PlanPool,
+        kind: Hashable,
+        weights: dict[int, Any],
+        users_code: Callable[[], str | None],
+        kernels: Kernels,
     ) -> None:
-        self._pool, self._key, self._weights, self._users_code, self._adds = pool, kind, weights, users_code, adds
+        self._pool, self._key, self._weights, self._users_code = pool, kind, weights, users_code
+        self._kernels = kernels
         self._kind = pool.kinds[kind]
         self._plans: dict[Hashable, Plan] = {}  # by shape
         self.replayed = False  # whether the last pass was
@@ -74,44 +78,41 @@ class Replayer:
 
     def variant(self, name: Hashable, weights: dict[int, Any]) -> "Replayer":
         """For a stand-in for the model, which reads these weights too."""
-        return Replayer(self._pool, (self._key, name), self._weights | weights, self._users_code, self._adds)
+        return Replayer(self._pool, (self._key, name), self._weights | weights, self._users_code, self._kernels)
 
     def run(
-        self, call: Callable[..., Tensor], inputs: list[Tensor], masks: list[Tensor],
-        slots: Callable[[], NDArray[np.int64]], left: int,
+        self, call: Callable[..., Tensor], inputs: list[Tensor], moving: list[Tensor],
+        slots: Callable[[], NDArray[np.int64]],
     ) -> Tensor:  # fmt: skip
-        """`call(*inputs)`, with at most `left` tokens to come. `slots` gives the KV cache's descriptors."""
+        """`call(*inputs)`, which may be made twice. It reads `moving`, and the slots that `slots` describes."""
         kind, shape = self._kind, inputs[0].shape
-        self.replayed = False
-        code = self._users_code()
-        if (
-            obstacle := f"{code} prevents replay"
-            if code
-            else kind.uncapturable and f"no replay, as {kind.uncapturable}"
-        ):
-            self.steady, self.slowed_by = True, obstacle
+        self.replayed = self.steady = False
+        if code := self._users_code():
+            self.steady, self.slowed_by = True, f"{code} prevents replay"
             return call(*inputs)
-        self.steady = False
-        if plan := self._plans.get(shape) or self._pool.borrow((self._key, shape)):
+        if kind.uncapturable:
+            self.steady, self.slowed_by = True, f"no replay, as {kind.uncapturable}"
+            return call(*inputs)
+        replayed = None
+        if plan := self._plans.pop(shape, None) or self._pool.borrow((self._key, shape)):
             self._plans[shape], self.slowed_by = plan, plan.slowed_by
-            result = plan.replay(inputs, np.concatenate(([launch.describe(mask) for mask in masks], slots())))
-            self.replayed = self.steady = kind.validated
+            described = np.array([launch.describe(tensor) for tensor in moving], np.int64)
+            replayed = plan.replay(inputs, np.concatenate((described, slots())))
             if kind.validated:
-                return result
-            eager = call(*inputs)
-            kind.validated = torch.equal(result.nan_to_num(), eager.nan_to_num())
-            kind.uncapturable = None if kind.validated else "a replay gave other logits than the model's own code"
-            return eager
-        kind.uses[shape] += 1
-        full = sum(map(_size, self._plans.values())) > _POOL_BYTES
-        if kind.uses[shape] < 2 or full or not (kind.outlives_call or left >= _TOKENS_AFTER):
+                self.replayed = self.steady = True
+                return replayed
+        # A capture puts more operations on our kernels than an eager pass does, so it alone rounds as a replay will.
+        capture = Capture(self._weights, len(moving) + len(slots()), self._kernels)
+        plan, kind.uncapturable = capture.run(call, inputs, moving, strict=not kind.validated), capture.uncapturable
+        if plan is None:
             return call(*inputs)
-        capture = Capture(self._weights, len(masks) + len(slots()), self._adds)
-        result, plan = capture.run(call, inputs, masks, strict=not kind.validated)
-        kind.uncapturable = capture.uncapturable
-        if plan:
-            self._plans[shape], kind.outlives_call = plan, plan.outlives_call
-        return result
+        if replayed is not None:
+            kind.validated = torch.equal(replayed.nan_to_num(), plan.result.nan_to_num())
+            kind.uncapturable = None if kind.validated else "a replay gave other logits than the model's own code"
+        while self._plans and sum(map(_size, self._plans.values())) > _POOL_BYTES:
+            del self._plans[next(iter(self._plans))]
+        self._plans[shape], self.slowed_by = plan, plan.slowed_by
+        return plan.result
 
     def close(self) -> None:
         while self._plans:

@@ -1,11 +1,14 @@
 """How far a segment may go, and whether with trees, by the config and the cache. The probe checks the rest."""
 
+from typing import Any
+
 from torch import Tensor
 
 from anpd.model import compat, probe
 from anpd.model.code import is_from_a_library
 from anpd.model.kv_cache import KVCache
 from anpd.model.limits import FAR, Limits
+from anpd.model.state_layers import StateLayer
 from anpd.model.verifiers import State, TreeVerifier
 
 MARGIN = 2  # Some models count positions from 2, so theirs run out that much early.
@@ -31,11 +34,21 @@ def room(state: State, cache: KVCache, limits: Limits, length: int, max_length: 
     return min(rooms, default=(FAR, ""))
 
 
-def for_trees(state: State, cache: KVCache, limits: Limits, length: int) -> tuple[dict[str, int], int, str | None]:
-    """The window of each layer type, the length up to which trees are safe, and why not now."""
+def for_trees(
+    state: State, cache: KVCache, limits: Limits, length: int, on_trees: set[Any]
+) -> tuple[dict[str, int | None], int, str | None]:
+    """The window of each layer type (None: no mask), the length up to which trees are safe, and why not now.
+
+    `on_trees` holds the functions of `state_layers` that the model calls.
+    """
+    for other in cache.recurrent.values():
+        if not (on_trees and cache.attention and (needs := StateLayer.needs(other.real)) and needs <= on_trees):
+            return {}, 0, other.why_no_tree
     if cause := _why_no_tree(state, cache, limits, length):
         return {}, 0, cause
-    windows, windowed = dict.fromkeys(limits.windows, 0), set()
+    windows: dict[str, int | None] = dict.fromkeys(limits.windows, 0)
+    windows |= {limits.type_of(index): None for index in cache.recurrent if limits.layer_types}
+    windowed = set()
     for index, layer in cache.attention.items():
         kind, held = limits.type_of(index), layer.window
         declared = limits.windows[kind]
@@ -51,8 +64,6 @@ def for_trees(state: State, cache: KVCache, limits: Limits, length: int) -> tupl
 
 
 def _why_no_tree(state: State, cache: KVCache, limits: Limits, length: int) -> str | None:
-    for layer in cache.recurrent.values():
-        return layer.why_no_tree
     mask = state.kwargs.get(state.key("attention_mask"))
     if isinstance(mask, Tensor) and mask.shape[-1] != length + 1:
         return "the attention mask and the cache differ in length"
@@ -62,6 +73,8 @@ def _why_no_tree(state: State, cache: KVCache, limits: Limits, length: int) -> s
         return "the model takes no position ids"
     if (name := compat.attention_name(state.model)) not in ("sdpa", "eager"):
         return f"{name} attention takes no tree mask"
-    if limits.layer_types and max(cache.attention, default=0) >= len(limits.layer_types):  # It runs some twice.
+    if limits.layer_types and max((*cache.attention, *cache.recurrent), default=0) >= len(
+        limits.layer_types
+    ):  # It runs some twice.
         return "the cache has more layers than the config has layer types"
     return None

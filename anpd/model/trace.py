@@ -56,6 +56,18 @@ class Trace(TorchDispatchMode):
         return tuple(map(self._expression, value)) if isinstance(value, list | tuple) else value
 
 
+class Operations(TorchDispatchMode):
+    """Collects the names of the operations that compute anything."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.names: set[str] = set()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.names |= set() if func.is_view else {func.overloadpacket.__name__}
+        return func(*args, **(kwargs or {}))
+
+
 def constants(expression: Any) -> Iterator[float]:
     if isinstance(expression, tuple):
         for part in expression:

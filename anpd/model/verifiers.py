@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from anpd.draft import DraftTree
+from anpd.kernels.selection import Kernels
 from anpd.model import compat, masks
 from anpd.model.compat import Kwargs
 from anpd.model.kv_cache import KVCache
@@ -28,7 +29,7 @@ class State:
     model: Any
     ids: Tensor  # [rows, length]
     kwargs: Kwargs  # as `generate` would hold them; masks and positions cover the last column
-    native: bool  # whether our kernels may move the cache's slots
+    kernels: Kernels
 
     def inputs(self, ids: Tensor, kwargs: Kwargs, width: int) -> Kwargs:
         return dict(self.model.prepare_inputs_for_generation(ids, next_sequence_length=width, **kwargs))
@@ -56,6 +57,7 @@ class PlainVerifier:
     backend = "eager"  # of the last pass
     steady = True  # False if the last pass did work that says nothing of its width's cost
     slowed_by: str | None = None
+    replays = False
 
     def __init__(self, state: State) -> None:
         self._state = state
@@ -91,7 +93,7 @@ class ChainVerifier(PlainVerifier):
     def __init__(self, state: State, room: int) -> None:
         super().__init__(state)
         self.cache = KVCache(compat.cache_in(state.kwargs))
-        self.cache.open(len(state.ids), room, state.native)
+        self.cache.open(len(state.ids), room, state.kernels)
 
     def run(self, trees: Sequence[DraftTree], width: int) -> Tensor:
         state = self._state
@@ -134,11 +136,13 @@ class TreeVerifier(ChainVerifier):
     mode = "tree"
 
     def __init__(
-        self, state: State, room: int, windows: dict[str, int],
+        self, state: State, room: int, windows: dict[str, int | None],
         compiled: Callable[..., Any] | None = None, replayer: Callable[[Hashable], Replayer] | None = None,
     ) -> None:  # fmt: skip
         PlainVerifier.__init__(self, state)
-        self._call, self._fixed, self._room = compiled or state.model, compiled is not None, room
+        self._call, self._fixed = compiled or state.model, compiled is not None
+        self._unmasked = {kind: None for kind, window in windows.items() if window is None}
+        masked = {kind: window for kind, window in windows.items() if window is not None}
         self._inputs = state.inputs(state.ids, state.kwargs, 1)
         self._device = self._inputs[state.key("input_ids")].device
         self.cache = KVCache(compat.cache_in(state.kwargs))
@@ -147,18 +151,25 @@ class TreeVerifier(ChainVerifier):
         real = torch.ones((rows, entered), device=self._device) if real is None else real[:, :-1]
         if real.shape != (rows, entered):
             raise ValueError(f"its mask covers {real.shape[1]} tokens and its cache {entered}")
-        self._masks = masks.Masks(real.to(self._device, torch.bool), windows, state.model.dtype)
+        self._masks = masks.Masks(real.to(self._device, torch.bool), masked, state.model.dtype)
         # What a node's position id is above its slot: padding and images set the two apart.
         first = self._inputs.get(state.key("position_ids"))
         self._shift = 0 if first is None else first - entered
         self._per_token = [name for name, value in self._inputs.items() if "token_type" in name and value is not None]
         if "logits_to_keep" in self._inputs:
             self._inputs["logits_to_keep"] = 0
-        self.cache.open(rows, room, state.native, self._fixed)
+        self.cache.open(rows, room, state.kernels, True, self._fixed)
         self.backend = "compiled" if self._fixed else "eager"
         settings = [(name, x if isinstance(x, int | float | str) else type(x)) for name, x in self._inputs.items()]
-        layout = *settings, *windows.items(), *self.cache.attention, getattr(first, "shape", None)
+        layout = (
+            *settings,
+            *windows.items(),
+            *self.cache.attention,
+            len(self.cache.constants),
+            getattr(first, "shape", None),
+        )
         self._replayer = replayer(layout) if replayer and self.cache.can_describe else None
+        self.replays = self._replayer is not None
         self._variants: dict[Hashable, Replayer] = {}
 
     @staticmethod
@@ -167,30 +178,31 @@ class TreeVerifier(ChainVerifier):
 
     def run(self, trees: Sequence[DraftTree], width: int) -> Tensor:
         cache, extent, key = self.cache, self.cache.extent, self._state.key
-        tokens, positions, visible, moves = upload(
+        tokens, positions, visible, moves, lineage = upload(
             self._device,
             [_filled(tree.tokens.tolist(), width) for tree in trees],
             [[length + depth for depth in _filled(tree.depths, width)] for tree, length in zip(trees, cache.lengths)],
             masks.tail(trees, cache.lengths, width),
             cache.pending,
+            _lineage(trees, cache.lengths, width) if cache.states else (),
         )
         cache.prepare(width, moves.T if cache.pending else None)
         if self._fixed:
             extent.compiled_slots = torch.arange(extent.end, extent.end + width, device=self._device)
             tokens = tokens.clone()  # A view's offset would be compiled in.
         by_type = self._masks.build(extent, cache.capacity, visible.bool(), positions)
-        mask = by_type if len(by_type) > 1 else next(iter(by_type.values()))
+        mask = by_type | self._unmasked if len(by_type) > 1 else next(iter(by_type.values()))
 
-        def call(ids: Tensor, position_ids: Tensor) -> Tensor:
+        def call(ids: Tensor, position_ids: Tensor, lineage: Tensor | None = None) -> Tensor:
+            extent.lineage = lineage
             inputs = {name: self._inputs[name][:, -1:].expand(ids.shape) for name in self._per_token}
             inputs |= {key("input_ids"): ids, key("position_ids"): position_ids, key("attention_mask"): mask}
             return self._call(**self._inputs | inputs, return_dict=True).logits
 
-        inputs, replayer = [tokens, positions + self._shift], self._replayer
+        inputs, replayer = [tokens, positions + self._shift, *[lineage] * bool(cache.states)], self._replayer
         if replayer is None:
             return call(*inputs)
-        left = cache.entered + self._room - extent.end - width
-        logits = replayer.run(call, inputs, list(by_type.values()), lambda: cache.describe(width), left)
+        logits = replayer.run(call, inputs, [*by_type.values(), *cache.constants], lambda: cache.describe(width))
         self.backend = "replay" if replayer.replayed else "eager"
         self.steady, self.slowed_by = replayer.steady, replayer.slowed_by
         return logits
@@ -221,6 +233,10 @@ class TreeVerifier(ChainVerifier):
 
 def _filled(values: list[int], width: int) -> list[int]:
     return values + values[:1] * (width - len(values))
+
+
+def _lineage(trees: Sequence[DraftTree], lengths: Sequence[int], width: int) -> list[list[int]]:
+    return [[*_filled(tree.parents.tolist(), width), max(lengths) - length] for tree, length in zip(trees, lengths)]
 
 
 def upload(device: torch.device, *values: Any) -> list[Tensor]:

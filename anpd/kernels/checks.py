@@ -1,0 +1,138 @@
+"""For each kernel, a small case on which it is compared with its torch reference."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from anpd.kernels import attention, experts, linear, lowbit, pointwise, recurrence, reductions, rowwise, simd, slots
+from anpd.kernels.transposed import Transposed
+
+Draw = Callable[..., Tensor]
+Pairs = list[tuple[Tensor | None, Tensor]]  # ours, and torch's
+
+
+def _products(draw: Draw, gate: linear.Weights, up: linear.Weights) -> Pairs:
+    pairs: Pairs = []
+    exact, bias = [weights.dequantized().double() for weights in (gate, up)], draw(gate.shape[0])
+    for tokens in (1, 2, 3):  # vectors of them, for which there is different code
+        x = draw(tokens * simd.LANES // 2 - 1, gate.shape[1])
+        pairs.append((gate.linear(x, bias), F.linear(x.double(), exact[0], bias.double())))
+        pairs += [(gate.gated(x, up, a), linear.gated_reference(x.double(), *exact, a)) for a in linear.ACTIVATIONS]
+    return pairs
+
+
+def _linear(draw: Draw) -> Pairs:
+    return _products(draw, linear.Dense(draw(43, 104) / 8), linear.Dense(draw(43, 104) / 8))
+
+
+def _int8(draw: Draw) -> Pairs:
+    levels, scales, zeros = (draw(43, 64) * 8).to(torch.int8), draw(43, 2) / 64, (draw(43, 2) * 2).to(torch.int8)
+    formats = linear.Int8(levels, scales, zeros), linear.Int8(levels, scales[:, :1].contiguous(), None)
+    return [pair for weights in formats for pair in _products(draw, weights, weights)]
+
+
+def _low_bit(draw: Draw) -> Pairs:
+    matrix, pairs = draw(43, 104) / 8, []
+    for bits in lowbit.BITS:
+        weights = lowbit.LowBit(matrix, bits)
+        pairs += _products(draw, weights, weights)
+    return [*pairs, (weights.dequantized(), matrix)]
+
+
+def _attention(draw: Draw) -> Pairs:
+    pairs: Pairs = []
+    for tokens, mask in ((3, draw(1, 1, 3, 61)), (23, None)):
+        qkv, rest = (draw(1, 4, tokens, 32), draw(1, 2, 61, 32), draw(1, 2, 61, 32)), (0.2, mask is None)
+        exact = attention.reference(*(x.double() for x in qkv), None if mask is None else mask.double(), *rest)  # type: ignore[call-arg]
+        pairs.append((attention.attention(*qkv, mask, *rest), exact))
+    extras = draw(1, 1, 23, 61), 0.2, False, 1.5, draw(4)
+    return [*pairs, (attention.attention(*qkv, *extras), attention.reference(*(x.double() for x in qkv), *extras))]  # type: ignore[call-arg]
+
+
+def _norm(draw: Draw) -> Pairs:
+    operands = draw(3, 75), draw(75), 1e-2
+    return [(rowwise.rms_norm(*operands, s), rowwise.rms_norm_reference(*operands, s)) for s in rowwise.NORM_STYLES]
+
+
+def _rotation(draw: Draw) -> Pairs:
+    operands = draw(2, 3, 5, 40), draw(2, 5, 40), draw(2, 5, 40)
+    return [(rowwise.rotate(*operands), rowwise.rotate_reference(*operands))]
+
+
+def _pointwise(draw: Draw) -> Pairs:
+    pairs: Pairs = []
+    for op, reference in pointwise.REFERENCES.items():
+        x = draw(3, 75).abs() if op == pointwise.RSQRT else draw(3, 75) * 3
+        operands, out = (x, draw(75, 3).T) if op in pointwise.BINARY else (x,), torch.empty_like(x)
+        pairs.append((out if pointwise.apply(op, out, *operands) else None, reference(*(y.double() for y in operands))))
+    return pairs
+
+
+def _reductions(draw: Draw) -> Pairs:
+    x, weight, bias, indices = draw(3, 5, 75), draw(75), draw(75), torch.empty((3, 5, 4), dtype=torch.int64)
+    exact = x.double()
+    cases: list[tuple[Callable[[Tensor], bool], Tensor]] = [
+        (lambda out: reductions.total(out, x, 1), exact.sum(1)),
+        (lambda out: reductions.total(out, x, -1, mean=True), exact.mean(-1)),
+        (lambda out: reductions.softmax(out, x), exact.softmax(-1)),
+        (
+            lambda out: reductions.layer_norm(out, x, weight, bias, 0.1),
+            F.layer_norm(exact, (75,), weight.double(), bias.double(), 0.1),
+        ),
+        (lambda out: reductions.largest(out, indices, x), exact.topk(4).values),
+    ]
+    pairs: Pairs = [(out if run(out := x.new_empty(theirs.shape)) else None, theirs) for run, theirs in cases]
+    return [*pairs, (x.gather(-1, indices), pairs[-1][1])]
+
+
+def _transposed(draw: Draw) -> Pairs:
+    x, matrix, bias = draw(19, 43), draw(43, 75), draw(75)
+    return [(Transposed(matrix).linear(x, bias), x.double() @ matrix.double() + bias)]
+
+
+def _experts(draw: Draw) -> Pairs:
+    x, matrices, bias, ids = draw(3, 40), draw(4, 43, 40), draw(4, 43), torch.tensor([[2, 0], [3, 2], [0, 2]])
+    ours = experts.Experts(linear.Dense(matrices[0]), 4, matrices[0].nbytes).linear(x, ids, bias)
+    return [(ours, experts.reference(x.double(), ids, matrices.double(), bias))]
+
+
+def _recurrence(draw: Draw) -> Pairs:
+    lineage = torch.tensor([[-1, 0, 0, 2, 0], [-1, 0, 1, -1, 2]])
+    window = draw(2, 1, 9, 21), lineage, draw(3, 21), draw(21)
+    state, records, queries = draw(2, 3, 8, 21).float(), draw(2, 3, 9, 31).float() / 2, draw(2, 4, 3, 8).float()
+    pairs: Pairs = [
+        (recurrence.convolve(*window), recurrence.convolve_reference(*window)),
+        (
+            recurrence.scan(state, records, lineage, queries),
+            recurrence.scan_reference(state, records, lineage, queries),
+        ),
+    ]
+    recurrence.advance(ours := state.clone(), records)
+    recurrence.advance_reference(state, records)
+    return [*pairs, (ours, state)]
+
+
+def _top(draw: Draw) -> Pairs:
+    logits = draw(3, 75)
+    found, (ids, chances) = rowwise.top(logits, 4, 0.7), rowwise.top_reference(logits, 4, 0.7)
+    return [(found and torch.from_numpy(found[0][:, 0]), ids[:, 0]), (found and torch.from_numpy(found[1]), chances)]
+
+
+def _cache(draw: Draw) -> Pairs:
+    ours, new = draw(2, 3, 5, 8), draw(2, 3, 2, 8)
+    theirs = torch.cat((ours[:, :, :3], new), dim=2)
+    slots.append(ours, new)
+    slots.Buffers([(ours, 0)]).move([(1, 4, 2)])
+    slots.move_reference(theirs, 0, torch.tensor([[1], [4], [2]]))
+    return [(ours, theirs)]
+
+
+CHECKS: dict[str, Callable[[Draw], Pairs]] = {
+    "linear": _linear, "attention": _attention, "norm": _norm, "rotation": _rotation, "top-k": _top, "cache": _cache,
+    "int8": _int8, "pointwise": _pointwise, "reduction": _reductions,
+}  # fmt: skip
+USUAL = list(CHECKS)
+# These are compiled when a model or a drafter first needs them, before its first pass.
+CHECKS |= {"low-bit": _low_bit, "transposed": _transposed, "experts": _experts, "recurrence": _recurrence}

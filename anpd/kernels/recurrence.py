@@ -1,0 +1,168 @@
+"""A short convolution and the gated delta rule (arXiv 2412.06464) over a tree, each with a reference for any device.
+
+Both read slots, [rows, heads, slots, size], whose last `width` are the nodes of this pass. `lineage` is
+[rows, width + 1]: each node's parent or -1, and then how many slots before the nodes are not this row's.
+Steps are taken one token at a time, so that no result depends on how the text was cut into passes.
+"""
+
+import torch
+from torch import Tensor
+
+from anpd.jit import inner
+from anpd.kernels import simd as v
+from anpd.kernels.launch import KINDS, Described, Kernel, dense, pieces_for, readable, unpack_descriptor
+from anpd.kernels.simd import LANES, VECTOR
+
+
+def convolve_reference(slots: Tensor, lineage: Tensor, taps: Tensor, bias: Tensor | None) -> Tensor:
+    """[rows, width, channels], from slots of one head. `taps` is [length, channels], the latest token's last."""
+    parents, gaps = lineage[:, :-1], lineage[:, -1:]
+    (rows, width), first = parents.shape, slots.shape[2] - parents.shape[1]
+    numbers = torch.arange(slots.shape[2], device=slots.device).expand(rows, -1)
+    before = torch.cat((numbers[:, :first] - 1, torch.where(parents < 0, first - gaps - 1, first + parents)), dim=1)
+    at, exact = numbers[:, first:], torch.promote_types(slots.dtype, torch.float32)
+    out = slots.new_zeros((rows, width, slots.shape[3]), dtype=exact)
+    for tap in taps.flip(0):
+        out += slots[:, 0].gather(1, at[..., None].expand_as(out)).to(exact) * tap
+        at = before.gather(1, at)
+    return (out if bias is None else out + bias).to(slots.dtype)
+
+
+def convolve(slots: Tensor, lineage: Tensor, taps: Tensor, bias: Tensor | None) -> Tensor | None:
+    dtype, (rows, _, _, channels), width = slots.dtype, slots.shape, lineage.shape[1] - 1
+    if not (dtype in KINDS and readable(slots, dtype) and dense(lineage, torch.int64) and len(lineage) == rows):
+        return None
+    if not all(part is None or (dense(part, dtype) and part.shape[-1] == channels) for part in (taps, bias)):
+        return None
+    out = slots.new_empty((rows, width, channels))
+    _convolve(
+        pieces_for(out.numel()), 0, out, Described(slots), lineage, taps, bias, KINDS[dtype], *out.shape, len(taps)
+    )
+    return out
+
+
+@Kernel
+def _convolve(
+    piece: int, pieces: int, _: int, out: int, slots_at: int, lineage: int, taps: int, bias: int,
+    kind: int, rows: int, width: int, channels: int, length: int,
+) -> None:  # fmt: skip
+    slots, row_step, _, step, count = unpack_descriptor(slots_at)
+    size, first = v.size_of(kind), count - width
+    for place in range(rows * width * piece // pieces, rows * width * (piece + 1) // pieces):
+        row, node = place // width, place % width
+        parents = lineage + 8 * row * (width + 1)
+        for n in range(0, channels, LANES):
+            at, y = first + node, v.read(bias + n * size, kind, channels - n) if bias else v.splat(0)
+            for tap in range(length - 1, -1, -1):
+                x = v.read(slots + row * row_step + at * step + n * size, kind, channels - n)
+                y = v.fma(x, v.read(taps + (tap * channels + n) * size, kind, channels - n), y)
+                if at < first:
+                    at -= 1
+                else:
+                    parent = v.peek_integer(parents + 8 * (at - first))
+                    at = first + parent if parent >= 0 else first - v.peek_integer(parents + 8 * width) - 1
+            v.write(out + (place * channels + n) * size, kind, channels - n, y)
+
+
+# For the delta rule a slot is float32: key, value, decay and rate. The state is [rows, heads, key size, value size].
+
+
+def _stepped(state: Tensor, slot: Tensor) -> Tensor:
+    key, value, decay, rate = slot.split([*state.shape[2:], 1, 1], dim=-1)
+    decayed = state * decay[..., None]
+    change = (value - (decayed * key[..., None]).sum(-2)) * rate
+    return (decayed + key[..., None] * change[..., None, :]).to(state.dtype)
+
+
+def advance_reference(state: Tensor, slots: Tensor) -> None:
+    """Take all of `slots` into `state`."""
+    for slot in slots.unbind(2):
+        state.copy_(_stepped(state, slot))
+
+
+def scan_reference(state: Tensor, slots: Tensor, lineage: Tensor, queries: Tensor) -> Tensor:
+    """From `queries` [rows, width, heads, key size] to [rows, width, heads, value size]. `state` stays as it is."""
+    width, rows = queries.shape[1], torch.arange(len(state), device=state.device)
+    first = slots.shape[2] - width
+    for at in range(first):
+        state = torch.where((at < first - lineage[:, -1]).view(-1, 1, 1, 1), _stepped(state, slots[:, :, at]), state)
+    states = state.new_empty((width + 1, *state.shape))
+    states[0] = state
+    for node in range(width):
+        states[node + 1] = _stepped(states[lineage[:, node] + 1, rows], slots[:, :, first + node])
+    return torch.einsum("wrhkv,rwhk->rwhv", states[1:].float(), queries)
+
+
+def _can_scan(state: Tensor, slots: Tensor) -> bool:
+    fits = slots.shape[:2] == state.shape[:2] and slots.shape[3] == sum(state.shape[2:]) + 2
+    return fits and dense(state, torch.float32) and readable(slots, torch.float32) and state.shape[2] % 4 == 0
+
+
+def advance(state: Tensor, slots: Tensor) -> bool:
+    if _can_scan(state, slots):
+        rows, heads, depth, columns = state.shape
+        operands = state, None, Described(state), Described(slots), None, rows, heads, 0, columns
+        _scan(torch.get_num_threads(), depth * VECTOR, *operands)
+    return _can_scan(state, slots)
+
+
+def scan(state: Tensor, slots: Tensor, lineage: Tensor, queries: Tensor) -> Tensor | None:
+    (rows, heads, depth, columns), width = state.shape, lineage.shape[1] - 1
+    if not (_can_scan(state, slots) and dense(lineage, torch.int64) and dense(queries, torch.float32)):
+        return None
+    if queries.shape != (len(lineage), width, heads, depth) or len(lineage) != rows:
+        return None
+    out = queries.new_empty((rows, width, heads, columns))
+    operands = out, queries, Described(state), Described(slots), lineage, rows, heads, width, columns
+    _scan(torch.get_num_threads(), (width + 1) * depth * VECTOR, *operands)
+    return out
+
+
+@Kernel
+def _scan(
+    piece: int, pieces: int, scratch: int, out: int, queries: int, state_at: int, slots_at: int, lineage: int,
+    rows: int, heads: int, width: int, columns: int,
+) -> None:  # fmt: skip
+    """Columns of a state do not mix, so LANES of them at a time go through every step. With no nodes they are saved."""
+    state, state_row, state_head, state_step, depth = unpack_descriptor(state_at)
+    slots, slots_row, slots_head, step, count = unpack_descriptor(slots_at)
+    blocks, size = (columns + LANES - 1) // LANES, depth * VECTOR
+    for at in range(rows * heads * blocks * piece // pieces, rows * heads * blocks * (piece + 1) // pieces):
+        row, head, n = at // blocks // heads, at // blocks % heads, at % blocks * LANES
+        own, first = state + row * state_row + head * state_head, slots + row * slots_row + head * slots_head
+        for k in range(depth):
+            v.prefetch(own + state_head + at % blocks * size + k * VECTOR)
+            v.store(scratch + k * VECTOR, v.read(own + k * state_step + 4 * n, v.FLOAT32, columns - n))
+        parents = lineage + 8 * row * (width + 1)
+        for t in range(count - width - (v.peek_integer(parents + 8 * width) if width else 0)):
+            _step(scratch, scratch, first + t * step, first + t * step, depth, columns, n)
+        for k in range(0 if width else depth):
+            v.write(own + k * state_step + 4 * n, v.FLOAT32, columns - n, v.load(scratch + k * VECTOR))
+        for node in range(width):
+            place, slot = (row * width + node) * heads + head, first + (count - width + node) * step
+            source = scratch + (v.peek_integer(parents + 8 * node) + 1) * size
+            y = _step(scratch + (node + 1) * size, source, slot, queries + 4 * place * depth, depth, columns, n)
+            v.write(out + 4 * (place * columns + n), v.FLOAT32, columns - n, y)
+
+
+@inner
+def _step(target: int, source: int, slot: int, query: int, depth: int, columns: int, n: int) -> v.Vector:
+    """Write the state after `slot`, and return what `query` reads from it."""
+    decay, rate = v.splat(v.peek(slot + 4 * (depth + columns))), v.splat(v.peek(slot + 4 * (depth + columns + 1)))
+    value = v.read(slot + 4 * (depth + n), v.FLOAT32, columns - n)
+    change = (value - decay * _recall(source, slot, depth)) * rate
+    for k in range(depth):
+        v.store(target + k * VECTOR, v.fma(v.load(source + k * VECTOR), decay, change * v.splat(v.peek(slot + 4 * k))))
+    return _recall(target, query, depth) if query != slot else change
+
+
+@inner
+def _recall(state: int, key: int, depth: int) -> v.Vector:
+    a = b = c = d = v.splat(0)  # Four sums keep the multipliers busy.
+    for k in range(0, depth, 4):
+        at, weights = state + k * VECTOR, key + 4 * k
+        a = v.fma(v.load(at), v.splat(v.peek(weights)), a)
+        b = v.fma(v.load(at + VECTOR), v.splat(v.peek(weights + 4)), b)
+        c = v.fma(v.load(at + 2 * VECTOR), v.splat(v.peek(weights + 8)), c)
+        d = v.fma(v.load(at + 3 * VECTOR), v.splat(v.peek(weights + 12)), d)
+    return (a + b) + (c + d)
