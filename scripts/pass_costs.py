@@ -1,7 +1,9 @@
-"""Time one verify pass at each width, on a Llama with random weights, beside reading its weights once.
+"""Time a verify pass at each width, on families at their published sizes with random weights.
 
-python scripts/pass_costs.py 360M --dtype float32
-python scripts/pass_costs.py 7B --dtype bfloat16 --device cuda --widths 1 2 4 8 16 32 64 128
+python scripts/pass_costs.py smollm2-360m --widths 1 8 16 32
+python scripts/pass_costs.py qwen3-0.6b lfm2-350m granite-moe-1b
+
+Between a family's passes, one of SmolLM2-360M (a Llama) is timed too, so that both meet the same machine.
 """
 
 import argparse
@@ -9,73 +11,42 @@ import time
 from statistics import median
 
 import torch
-from transformers import AutoModelForCausalLM, LlamaConfig
 
-from anpd import Assistant, DraftTree
-
-# hidden size, MLP size, layers, heads, key-value heads, vocabulary
-SIZES = {
-    "135M": (576, 1536, 30, 9, 3, 49152),
-    "360M": (960, 2560, 32, 15, 5, 49152),
-    "1.7B": (2048, 8192, 24, 32, 32, 49152),
-    "7B": (4096, 11008, 32, 32, 32, 32000),
-}
-
-
-class Stopwatch:
-    """A drafter that cycles through the widths with wrong guesses, and times from draft to verdict."""
-
-    top_guesses = 8
-
-    def __init__(self, widths, seconds, between):
-        self.widths, self.seconds, self.between, self.passes = widths, seconds, between, 0
-
-    def start(self, context):
-        self.width = None
-
-    def observe(self, result):
-        if len(result.tree) == self.width:
-            self.seconds[self.width].append(time.perf_counter() - self.began)
-        self.root = result.tokens[-1]
-
-    def draft(self, budget):
-        if self.passes % len(self.widths) == 0:
-            self.between()
-        self.width, self.passes = self.widths[self.passes % len(self.widths)], self.passes + 1
-        tree = DraftTree([self.root, *range(1, self.width)], [-1] + [0] * (self.width - 1), [1] * self.width)
-        self.began = time.perf_counter()
-        return tree
+from anpd.cli import random_models
+from anpd.model.draft_runner import DraftRunner
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("size", choices=SIZES)
-    parser.add_argument("--dtype", default="float32")
+    parser.add_argument("families", nargs="+", choices=random_models.MODELS)
+    parser.add_argument("--dtype", default="bfloat16")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--context", type=int, default=800)
-    parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--widths", type=int, nargs="+", default=[1, 4, 8, 12, 16, 32, 64])
+    parser.add_argument("--context", type=int, default=200)
+    parser.add_argument("--rounds", type=int, default=12)
+    parser.add_argument("--widths", type=int, nargs="+", default=[1, 8])
     args = parser.parse_args()
-    names = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads vocab_size"
-    config = LlamaConfig(**dict(zip(names.split(), SIZES[args.size])), tie_word_embeddings=True, eos_token_id=None)
-    config.max_position_embeddings = args.context + 4096
-    with torch.device(args.device):
-        model = AutoModelForCausalLM.from_config(config, dtype=args.dtype).eval()
-        ids = torch.randint(config.vocab_size, (1, args.context))
-    matrices = [weight.detach().view(torch.float32) for weight in model.parameters() if weight.dim() == 2]
-    seconds, reads = {width: [] for width in args.widths}, []
+    ids = torch.randint(512, (1, args.context), generator=torch.Generator().manual_seed(0)).to(args.device)
+    llama = random_models.build("smollm2-360m", args.dtype, args.device)
+    runner, yardstick = DraftRunner(llama, None), {}
 
-    def read_weights():
-        began = time.perf_counter()
-        float(sum(matrix.sum() for matrix in matrices))
-        reads.append(time.perf_counter() - began)
+    def time_llama():
+        for width in args.widths:
+            began = time.perf_counter()
+            runner.logits([*ids[0].tolist(), *torch.randint(512, (width,)).tolist()], args.context).max().item()
+            yardstick.setdefault(width, []).append(time.perf_counter() - began)
 
-    assistant = Assistant(lambda: Stopwatch(args.widths, seconds, read_weights), draft_tokens=max(args.widths))
-    model.generate(ids, max_new_tokens=args.rounds * len(args.widths) + 2, assistant=assistant)
-    read = median(reads)
-    print(f"{args.size}, {args.dtype}, {args.context} tokens of context; reading the weights: {read * 1e3:.1f} ms")
-    for width, times in seconds.items():
-        print(f"{width:4} tokens: {median(times) * 1e3:6.1f} ms, {median(times) / read:.2f}x")
+    print("| Family | GB read | Tokens | ms | Time a GB, over Llama's | Passes |\n|" + " --- |" * 6)
+    for name in args.families:
+        model = random_models.build(name, args.dtype, args.device)
+        yardstick.clear()
+        seconds, stats = random_models.time_passes(model, ids, args.widths, args.rounds, time_llama)
+        size = random_models.bytes_read(model)
+        ours, theirs = ([median(times[width][2:]) for width in args.widths] for times in (seconds, yardstick))
+        ratios = [a / size / (b / random_models.bytes_read(llama)) for a, b in zip(ours, theirs)]
+        cells = args.widths, [f"{x * 1e3:.0f}" for x in ours], [f"{x:.2f}" for x in ratios]
+        how = ", ".join([stats.mode, stats.backend, *stats.slowed_by])
+        print(f"| {name} | {size / 1e9:.2f} |", *(", ".join(map(str, cell)) + " |" for cell in cells), how, "|")
+        del model
 
 
 if __name__ == "__main__":

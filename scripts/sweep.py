@@ -1,4 +1,4 @@
-"""Check anpd against plain generate on every architecture that can be built tiny, and write docs/models.md.
+"""Check anpd against plain generate on every architecture that can be built tiny, and write docs/architectures.md.
 
 python scripts/sweep.py               # all of them, and the table
 python scripts/sweep.py llama t5      # only these
@@ -18,7 +18,7 @@ import signal
 import sys
 import traceback
 import warnings
-from collections import Counter, defaultdict
+from collections import Counter
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -29,7 +29,7 @@ import transformers
 
 import anpd
 
-PAGE = Path(__file__).parent.parent / "docs" / "models.md"
+PAGE = Path(__file__).parent.parent / "docs" / "architectures.md"
 NEW_TOKENS = 40
 SECONDS = 60  # for one architecture
 FAULTS = ("differs", "raises")
@@ -43,7 +43,7 @@ class Hang(BaseException):
 
 
 class Oracle:
-    """Knows the answer, and hides a stretch of it behind wrong siblings and before a wrong tail."""
+    """Knows the answer, and hides part of it behind wrong siblings and before a wrong tail."""
 
     def __init__(self, answers: list[list[int]]) -> None:
         self._answers = answers
@@ -97,7 +97,7 @@ def compare(model: Any, inputs: tiny_models.Inputs, kernels: str) -> Result | No
     stats = assistant.stats
     mode = stats.mode if stats.accepted else "plain"
     reason = stats.reason or ("" if stats.accepted else "no draft was accepted")
-    return {"result": mode, "reason": reason, "variety": str(len(set(map(str, answers[0]))))}
+    return {"result": mode, "reason": reason, "backend": stats.backend, "variety": str(len(set(map(str, answers[0]))))}
 
 
 def runnable(name: str) -> tuple[Any, int] | Result:
@@ -142,7 +142,7 @@ def check(name: str) -> Result:
     if main is None:
         return {"result": "broken", "reason": "it fails after a few tokens"}
     modes = " ".join(f"{case}={result['result']}" for case, result in results.items() if result)
-    return main | {"input": kind, "checks": modes}
+    return main | {"input": kind, "checks": modes, "backend": (results["lanes"] or main)["backend"]}
 
 
 def guarded(name: str) -> Result:
@@ -169,37 +169,39 @@ def describe(error: BaseException) -> str:
 def table(results: dict[str, Result]) -> str:
     counts = Counter(result["result"] for result in results.values())
     order = ("tree", "chain", "plain", *FAULTS)
-    ran, groups = sum(counts[kind] for kind in order), defaultdict(list)
-    for name, result in sorted(results.items()):
-        notes = [result["input"]] if result.get("input", "text") != "text" else []
-        notes += ["float32"] if "float32" in result.get("checks", "") else []
-        notes += ["repetitive"] if int(result.get("variety", NEW_TOKENS)) < 4 else []
-        notes += ["no batch"] if "batch" not in result.get("checks", "batch") else []
-        reason = "" if result["result"] in LEFT_OUT else re.sub(r" \(\w+Error: .*", "", result["reason"])
-        groups[result["result"], reason].append(f"`{name}`" + (f" ({', '.join(notes)})" if notes else ""))
+    ran = {name: result for name, result in sorted(results.items()) if result["result"] in order}
     lines = [
-        f"With transformers {transformers.__version__}, {ran} of {len(results)} architectures run tiny, and "
+        "# Architectures",
+        "",
+        "`python scripts/sweep.py` writes this page. It builds each generative architecture tiny, with random weights "
+        "and small windows, and compares tokens and logits with plain `generate` under a drafter that mixes right and "
+        "wrong guesses: one prompt and a padded batch in float64, and one prompt in float32 on our kernels.",
+        "",
+        f"With transformers {transformers.__version__}, {len(ran)} of {len(results)} architectures run tiny, and "
         f"{counts['tree'] + counts['chain']} of those speculate.",
         "",
         "| Tree | Chain | Plain | Differ | Raise |",
         "| --- | --- | --- | --- | --- |",
         f"| {' | '.join(str(counts[kind]) for kind in order)} |",
         "",
-        "The input is text only, in float64, unless a note says otherwise. "
+        "The input is text unless a note says otherwise. "
         '"No batch" means that plain `generate` fails on the batch, and "repetitive" that the text has '
         "fewer than four different tokens, so that the logits are most of the check.",
         "",
-        "| Result | Why not more | Architectures |",
-        "| --- | --- | --- |",
+        "| Architecture | Drafts | Replayed | Why not more | Notes |",
+        "| --- | --- | --- | --- | --- |",
     ]
-    for kind in order:
-        for (result, reason), names in sorted(groups.items(), key=lambda group: -len(group[1])):
-            if result == kind:
-                lines.append(f"| {kind} | {reason} | {', '.join(names)} |")
+    for name, result in ran.items():
+        notes = [result["input"]] if result.get("input", "text") != "text" else []
+        notes += ["float32"] if "float32" in result.get("checks", "") else []
+        notes += ["repetitive"] if int(result.get("variety", NEW_TOKENS)) < 4 else []
+        notes += ["no batch"] if "batch" not in result.get("checks", "batch") else []
+        reason, replayed = re.sub(r" \(\w+Error: .*", "", result["reason"]), result.get("backend") == "replay"
+        lines.append(f"| `{name}` | {result['result']} | {'yes' * replayed} | {reason} | {', '.join(notes)} |")
     for kind, title in LEFT_OUT.items():
-        if counts[kind]:
-            lines += ["", f"{title} ({counts[kind]}): {', '.join(groups[kind, ''])}."]
-    return "\n".join(lines)
+        if names := [f"`{name}`" for name, result in sorted(results.items()) if result["result"] == kind]:
+            lines += ["", f"{title} ({len(names)}): {', '.join(names)}."]
+    return "\n".join(lines) + "\n"
 
 
 def main() -> int:
@@ -222,9 +224,7 @@ def main() -> int:
         if kept:
             kept.write_text(json.dumps(results))
     if results.keys() >= tiny_models.ARCHITECTURES.keys():  # A partial table would mislead.
-        before, start, rest = PAGE.read_text().partition("<!-- sweep -->")
-        _, end, after = rest.partition("<!-- /sweep -->")
-        PAGE.write_text(f"{before}{start}\n{table(results)}\n{end}{after}")
+        PAGE.write_text(table(results))
     return int(any(results[name]["result"] in FAULTS for name in names))
 
 

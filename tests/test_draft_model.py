@@ -4,6 +4,7 @@ from collections import Counter
 
 import pytest
 import torch
+import transformers
 import zoo
 from hypothesis import given
 from hypothesis import strategies as st

@@ -1,5 +1,6 @@
 """What makes a pass cheap on a GPU. A CPU can count transfers and compilations; the rest needs CUDA."""
 
+import types
 from collections import Counter
 
 import pytest
@@ -10,7 +11,8 @@ from torch.overrides import TorchFunctionMode
 from zoo import assert_same, build, compare, prompt
 
 from anpd import NGramAssistant
-from anpd.model import verifiers
+from anpd.decode import step
+from anpd.model import probe, verifiers
 
 DEVICES = [
     "cpu",
@@ -92,6 +94,33 @@ def test_the_compiled_pass_is_one_graph_a_width_and_is_not_compiled_again(name, 
     for _ in range(3):
         assert_same(model.generate(**inputs, max_new_tokens=60, **options, assistant=NGramAssistant()), plain)
     assert len(graphs) <= 6  # the two sizes above, and "auto"'s five, one of which is among them
+
+
+@pytest.mark.parametrize(("positions", "sdpa", "words"), [(1024, False, "no tree mask"), (70, True, "nearly used up")])
+def test_where_trees_cannot_be_compiled_the_steps_still_are(positions, sdpa, words, monkeypatch):
+    torch.compiler.reset()
+    model, eager = build(dtype=torch.float32, max_position_embeddings=positions), []
+    if not sdpa:
+        monkeypatch.setattr("anpd.model.compat.attention_name", lambda _: "flash")
+    options = prompt() | compiling(backend="eager", mode=None) | {"max_new_tokens": 44}
+    plain, verify = model.generate(**options), step.Decoder.verify
+
+    def noting(self, *args):
+        eager.append(self.verifier.backend == "eager")
+        return verify(self, *args)
+
+    monkeypatch.setattr(step.Decoder, "verify", noting)
+    assistant = zoo.oracle(plain[:, 24:])
+    assert_same(model.generate(**options, assistant=assistant), plain)
+    assert eager and not any(eager) and assistant.stats.backend == "compiled"
+    assert assistant.stats.mode == ("tree" if sdpa else "plain") and (sdpa or words in assistant.stats.reason)
+
+
+def test_the_probe_reads_the_newer_precision_setting(monkeypatch):
+    model = types.SimpleNamespace(device=torch.device("cuda"), dtype=torch.float32)
+    assert probe.precision(model) is torch.float32
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    assert probe.precision(model) is torch.float16
 
 
 @cuda

@@ -192,7 +192,8 @@ def test_pointwise_operations_on_any_layout(dtype, other_dtype, op, order, width
     x = (x.abs() + 0.1 if op == pointwise.RSQRT else x * 3)[..., ::2].permute(order)
     operands = (x, (y[None].abs() + 0.1).to(other_dtype).permute(order)) if op in pointwise.BINARY else (x,)
     exact = pointwise.REFERENCES[op](*(operand.double() for operand in operands))
-    assert pointwise.apply(op, out := torch.empty(exact.shape, dtype=dtype), *operands)
+    out = torch.empty(exact.shape, dtype=dtype)
+    assert pointwise.apply(op, out, *operands)
     assert_rounds_like(out, exact.to(dtype))
 
 

@@ -19,6 +19,7 @@ import anpd
 from anpd import Context, DraftTree, Memory, NGramAssistant, Verified
 from anpd.drafters.ngram import NGramDrafter
 from anpd.ngram import memory_file
+from anpd.ngram.corpus import Corpus
 from anpd.ngram.memory import corpus_of
 from anpd.ngram.tree import NgramTable
 
@@ -116,6 +117,17 @@ def test_retracted_tokens_and_the_guesses_for_them_are_not_learnt():
         return contents(memory)
 
     assert learnt(9, 4) == learnt(5, 0) != learnt(9, 0)
+
+
+def test_a_row_that_ends_early_teaches_only_what_it_emitted(monkeypatch):
+    model, inputs, learnt = zoo.shared(), zoo.prompt((24, 24)), []
+    free = model.generate(**inputs, max_new_tokens=40)[:, 24:].tolist()
+    end = next(token for token in free[0][3:] if token not in free[1][:30])
+    monkeypatch.setattr(Corpus, "learn", lambda _, text, guesses: learnt.append(text.tolist()))
+    assistant = NGramAssistant(draft_tokens=20, memory=Memory(), prediction=[free[0], None])
+    model.generate(**inputs, max_new_tokens=40, eos_token_id=end, assistant=assistant)
+    assert learnt[0][24:] == free[0][: free[0].index(end) + 1]
+    zoo.assert_speculated(assistant.stats)
 
 
 def test_after_compile_all_nothing_is_left_to_compile(tmp_path):

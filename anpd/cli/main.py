@@ -10,7 +10,18 @@ from typing import Any
 
 from anpd import __version__
 from anpd.assistants import BITS, MOST_DRAFT_TOKENS
-from anpd.cli import bench, chat, contenders, generate, learn, llama_server, serve, train_heads
+from anpd.cli import (
+    bench,
+    chat,
+    check_gpu,
+    contenders,
+    generate,
+    learn,
+    llama_server,
+    random_models,
+    serve,
+    train_heads,
+)
 from anpd.cli.terminal import UserError, harmless, say
 
 
@@ -136,6 +147,15 @@ def _parser() -> argparse.ArgumentParser:
     add("--llama-server", type=Path, metavar="PATH", help="also time this llama.cpp server; needs --gguf")
     add("--gguf", type=Path, action="append", metavar="FILE", help="the same weights for llama.cpp; may be repeated")
     add("--llama-args", default=llama_server.NGRAM_DRAFTS, metavar="'ARGS'", help="default: %(default)s")
+
+    summary = "check and time anpd on a GPU, with random weights and no download"
+    own = commands.add_parser("check-gpu", help=summary, description=summary)
+    own.set_defaults(run=check_gpu.check_gpu)
+    add = own.add_argument
+    add("--size", choices=random_models.MODELS, default="llama-8b", help="default: %(default)s, which needs 20 GB")
+    add("--dtype", choices=_DTYPES[1:], default="bfloat16", help="default: %(default)s")
+    add("--device", help="default: cuda")
+    add("--context", type=_number(int, 1, 100_000), default=1000, metavar="N", help="tokens; default: %(default)s")
     return parser
 
 

@@ -11,6 +11,7 @@ import transformers
 
 from anpd.cli.terminal import UserError
 from anpd.kernels import selection
+from anpd.model import cuda_graph
 
 _COLDEST = 1e-5  # Below this a temperature overflows the logits, and means greedy anyway.
 # A model's own generation config may ask for what the commands cannot show or time.
@@ -90,16 +91,22 @@ def load_tokenizer(name: str) -> Any:
     return fetch(transformers.AutoTokenizer, name)
 
 
-def load(name: str, dtype: str, device: str | None, tokenizer: Any = None) -> Loaded:
-    try:
-        selection.setting()
-    except ValueError as error:
-        raise UserError(str(error)) from error
-    device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+def usable_device(device: str) -> str:
+    """Also checks the variables that say how passes run on it."""
     try:
         torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError) as error:
         raise UserError(f"The device {device!r} is not available ({gist(error)}). Try --device cpu.") from error
+    try:
+        selection.setting()
+        cuda_graph.wanted(torch.device(device))
+    except ValueError as error:
+        raise UserError(str(error)) from error
+    return device
+
+
+def load(name: str, dtype: str, device: str | None, tokenizer: Any = None) -> Loaded:
+    device = usable_device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     tokenizer = load_tokenizer(name) if tokenizer is None else tokenizer
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     config = fetch(transformers.AutoConfig, name)

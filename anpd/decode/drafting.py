@@ -19,6 +19,7 @@ from anpd.decode.sizer import Sizer
 from anpd.draft import DraftTree
 from anpd.kernels.tiles import TOKENS
 from anpd.model.call import ModelCall, Segment
+from anpd.model.verifiers import FIXED_WIDTHS
 
 
 class Wanted(NamedTuple):
@@ -41,8 +42,8 @@ class Drafting:
         self._score, verifier = score, segment.verifier
         self.branching = verifier.mode == "tree" and not request.chains_only
         self._fixed = 0 if verifier.mode == "plain" else request.draft_tokens
-        self._compiled = verifier.backend == "compiled"
-        self._on_lanes = "linear" in call.kernels and call.reads_all_weights and not self._compiled
+        self._fixed_shapes = verifier.fixed
+        self._on_lanes = "linear" in call.kernels and call.reads_all_weights and not self._fixed_shapes
         self._sizer = self._new_sizer(request, together) if self._fixed is None else None
 
     def draft(self, wanted: Wanted) -> tuple[list[DraftTree], int]:
@@ -59,10 +60,9 @@ class Drafting:
             drawn = 1 + max((len(self._sequences[row].proposals) for row in drafts), default=0)
             width = self._sizer.choose(list(drafts.values()) or trees, drawn, widest)
             return [tree.first(width) for tree in trees], width
-        width = max(map(len, trees))
-        if self._segment.verifier.replays:  # Fewer widths need fewer plans.
-            width += -width % max(1, TOKENS // len(trees))
-        return trees, widest if self._compiled else min(width, widest)
+        return trees, widest if self._fixed_shapes else min(
+            self._segment.verifier.rounded(max(map(len, trees))), widest
+        )
 
     def record(self, width: int, seconds: float | None, accepted: list[int]) -> None:
         if self._sizer and accepted:
@@ -100,7 +100,7 @@ class Drafting:
 
     def _new_sizer(self, request: Request, together: bool) -> Sizer:
         model, rows = request.model, len(self._sequences)
-        widths: Many[int] = sizer.COMPILED_WIDTHS if self._compiled else sizer.WIDTHS
+        widths: Many[int] = FIXED_WIDTHS if self._fixed_shapes else sizer.WIDTHS
         # By the clock, ranks would disagree and hang, and a seed would not give the same sampled drafts twice.
         ranks = torch.distributed.is_available() and torch.distributed.is_initialized()
         if ranks or any(sequence.costly and sequence.costly.samples for sequence in self._sequences):
@@ -110,6 +110,13 @@ class Drafting:
             widths = [width for width in widths if width * rows % TOKENS == 0 or (width == 1 and rows > 2)]
             knee = sizer.KNEE / rows
         machine = model.device, model.dtype, torch.get_num_threads(), self._call.kernels.key
-        kind = machine, tuple(widths), rows, self._segment.verifier.mode, self._compiled
+        kind = (
+            machine,
+            tuple(widths),
+            rows,
+            self._segment.verifier.mode,
+            self._fixed_shapes,
+            self._segment.verifier.backend,
+        )
         table, drafter = self._call.runner.costs.setdefault(kind, {}), self._sequences[0].costly
-        return Sizer(widths, table, self._compiled, knee, together, not (drafter and drafter.calibrated))
+        return Sizer(widths, table, self._fixed_shapes, knee, together, not (drafter and drafter.calibrated))

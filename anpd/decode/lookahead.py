@@ -40,7 +40,8 @@ class Lookahead:
         if len(tokens) > min(self.slots, self.depths[row] + 1) or not all(map(self.call.may_draft, tokens)):
             return None
         with self._verifier.branch(stand_in) as branch:
-            return branch.run([DraftTree.chain(tokens[0], tokens[1:])] * self.rows, len(tokens))[row]
+            chains = [DraftTree.chain(tokens[0], tokens[1:])] * self.rows
+            return branch.run(chains, branch.rounded(len(tokens)))[row, : len(tokens)]
 
     def run(self, stand_in: StandIn, trees: list[DraftTree], width: int) -> Scores:
         """A pass of `stand_in` after what `keep` has kept of the earlier ones."""

@@ -11,7 +11,6 @@ from anpd.draft import DraftTree
 from anpd.kernels.tiles import TOKENS
 
 WIDTHS = (1, 2, 3, 4, 6, 8, 12, 16, 20, 24, 32, 48, 64)  # nodes a row, with the root
-COMPILED_WIDTHS = (1, 4, 16, 32, 64)  # few, as each is compiled
 WIDEST_WITH_STEPS = 32  # A drafter that takes steps may always fill so many.
 KNEE = 8 + TOKENS  # On our kernels, at about so many tokens the arithmetic takes as long as reading the weights.
 _MARGIN = 1.15  # A step must earn this much of its cost, as the slow ones that catch up are not counted.

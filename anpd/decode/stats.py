@@ -11,7 +11,7 @@ class Stats:
     accepted: int = 0  # drafted tokens that were right
     mode: str = "plain"  # "tree", "chain" or "plain"
     reason: str | None = "the assistant has not been used yet"  # why not more
-    backend: str = field(default="eager", compare=False)  # how most passes ran: "replay", "compiled" or "eager"
+    backend: str = field(default="eager", compare=False)  # of most passes: "replay", "cuda-graph", "compiled", "eager"
     slowed_by: tuple[str, ...] = field(default=(), compare=False)  # why they were not faster
 
     @property

@@ -29,7 +29,8 @@ class DraftModelDrafter(StepwiseDrafter):
         self._translator = vocabularies.bridge(context.model, tokenizer, self._model, self._own_tokenizer)
         self._vocabulary = None if self._translator else vocabularies.size_of(context.model)
         self._text, self._own_text = context.prompt.tolist(), list[int]()
-        self.step_cost = _OVERHEAD + min(1.0, _weights(self._model) / _weights(context.model))
+        size = _weights if self._model.device.type == "cpu" else _launches
+        self.step_cost = _OVERHEAD + min(1.0, size(self._model) / size(context.model))
         self.samples = context.temperature > 0 and self._translator is None
         if self.samples:
             # Earlier calls must not change a seed's tokens.
@@ -85,6 +86,11 @@ class DraftModelDrafter(StepwiseDrafter):
 
 def _weights(model: Any) -> int:
     return max(1, sum(weight.numel() for weight in model.parameters()))
+
+
+def _launches(model: Any) -> int:
+    """On a GPU a small model's time goes by its number of layers, whatever their size."""
+    return max(1, sum(weight.dim() > 1 for weight in model.parameters()))
 
 
 def _warpers(context: Context) -> Any:

@@ -35,11 +35,11 @@ def _append(piece: int, pieces: int, _: int, slots_at: int, new_at: int, batch: 
 
 
 def move_reference(buffer: Tensor, offset: int, moves: Tensor) -> None:
-    """`buffer` begins at slot `offset`; `moves` is (rows, sources, targets)."""
+    """`buffer`, or a stack of them, begins at slot `offset`; `moves` is (rows, sources, targets)."""
     rows, sources, targets = moves.to(buffer.device)
     if offset:
         sources, targets = sources - offset, targets - offset
-    buffer[rows, :, targets] = buffer[rows, :, sources]
+    buffer[..., rows, :, targets, :] = buffer[..., rows, :, sources, :]
 
 
 class Buffers:

@@ -1,4 +1,4 @@
-"""Matrix products on dense weights that are stored [inputs, outputs], as in GPT-2 and gpt-oss. Outputs fill the lanes."""
+"""Products on dense weights that are stored [inputs, outputs], as in GPT-2 and gpt-oss. Outputs fill the lanes."""
 
 from typing import Any
 

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 from transformers import Cache, DynamicLayer, cache_utils
 
@@ -20,12 +19,12 @@ class Extent:
     settled: int  # No row will go back to before this.
     shortest: int  # the length of the shortest row
     end: int  # that of the longest, where the pass writes
-    compiled_slots: Tensor | None = None  # where a compiled pass writes, since an int would be compiled in
+    fixed_slots: Tensor | None = None  # where a pass of fixed shapes writes, as an int would be compiled in
     lineage: Tensor | None = None  # the trees, as `kernels.recurrence` reads them
 
     def start(self, window: int) -> int:
         """The first slot that any node can see."""
-        return max(0, self.shortest - window + 1) if window and self.compiled_slots is None else 0
+        return max(0, self.shortest - window + 1) if window and self.fixed_slots is None else 0
 
 
 class Slots:
@@ -58,8 +57,8 @@ class Slots:
         return visible
 
     def get_seq_length(self) -> Any:
-        if self._extent.compiled_slots is not None:
-            return self._extent.compiled_slots[0]
+        if self._extent.fixed_slots is not None:
+            return self._extent.fixed_slots[0]
         recorder = capture.capturing()
         return recorder.length() if recorder else self._extent.end
 
@@ -87,16 +86,15 @@ class FullLayer(Slots, DynamicLayer):
         self.real, self.is_sliding, self.is_initialized = real, real.is_sliding, True
         self.dtype, self.device = real.keys.dtype, real.keys.device
 
-    def open(self, extent: Extent, number: int, room: int, fixed: bool) -> None:
-        """With `fixed` the buffers never change, and have `room` free slots."""
+    def open(self, extent: Extent, number: int, room: int, fixed: list[Tensor]) -> None:
+        """`fixed` is empty, or two buffers that it must keep to. They begin at slot 0, so one mask fits every layer."""
         held = min(extent.end, self.real.keys.shape[2])
         self._extent, self._number, self._handed_back = extent, number, extent.end
         self.offset, self.buffers = extent.end - held, [self.real.keys[:, :, :held], self.real.values[:, :, :held]]
-        if fixed:  # From slot 0, so that one mask fits every layer.
-            self.buffers = [torch.nn.functional.pad(b, (0, 0, self.offset, room)) for b in self.buffers]
-            self.offset = 0
-            for buffer in self.buffers:
-                torch._dynamo.mark_static_address(buffer)
+        for buffer, own in zip(fixed, self.buffers):
+            buffer[:, :, self.offset : extent.end] = own
+        if fixed:
+            self.offset, self.buffers = 0, fixed
         else:
             self.grow(0, min(room, 256))
 
@@ -129,7 +127,7 @@ class FullLayer(Slots, DynamicLayer):
         return self._between(self.offset, self._length())[1]
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        if (at := self._extent.compiled_slots) is not None:
+        if (at := self._extent.fixed_slots) is not None:
             return self.buffers[0].index_copy_(2, at, key_states), self.buffers[1].index_copy_(2, at, value_states)
         return self.append(0, key_states), self.append(1, value_states)
 
@@ -138,7 +136,7 @@ class FullLayer(Slots, DynamicLayer):
         return self._length() + query_length - start, start
 
     def _length(self) -> int:
-        if self._extent.compiled_slots is None and (recorder := capture.capturing()):
+        if self._extent.fixed_slots is None and (recorder := capture.capturing()):
             recorder.refuse("the model uses the cache's length")
         return self._extent.end
 

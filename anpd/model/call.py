@@ -10,22 +10,26 @@ import torch
 from torch import Tensor
 
 from anpd.kernels.selection import Kernels
-from anpd.model import compat, kv_cache, patch, probe, rules
+from anpd.model import compat, cuda_graph, kv_cache, patch, probe, rules
 from anpd.model.compat import Kwargs
+from anpd.model.cuda_graph import Arena, GraphReplayer
 from anpd.model.fingerprint import Fingerprinter
 from anpd.model.hidden_states import HiddenStates
+from anpd.model.kv_cache import KVCache
 from anpd.model.limits import FAR, Limits
 from anpd.model.ops import Ops
 from anpd.model.patch import PatchedModel
-from anpd.model.replay import Replayer
+from anpd.model.replay import PlanPool, Replayer
 from anpd.model.runner import ModelRunner, Verdict
-from anpd.model.verifiers import ChainVerifier, PlainVerifier, StandIn, State, TreeVerifier
+from anpd.model.verifiers import FIXED_WIDTHS, ChainVerifier, PlainVerifier, StandIn, State, TreeVerifier
 
 TOO_SHORT = "the answer was too short to draft for"
 _ROUNDS_ACTIVATIONS = (
     "the model quantises its activations, which would turn a wider pass's rounding into other tokens; "
     "quantise only the weights"
 )
+_KEEPS_COMPILING = "{}, and drafts without compiling could be slower than compiled steps; use the default cache"
+_AHEAD = 128  # tokens that an arena has room for at least, if so many are to come
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,8 @@ class ModelCall:
             self._compiled = model  # On a CPU our kernels do better than the user's compiled pass.
         self._ops = Ops(model, self.kernels)
         self._hidden = HiddenStates(model, self._ops, widest) if hidden_states else None
-        self._compiled = None if hidden_states else self._compiled
+        self._graphs = cuda_graph.wanted(model.device) and not self.kernels.native
+        self._no_graphs: str | None = None  # why, though they were asked for
         self._patched = PatchedModel(model, self._hidden or self._ops)
         self.model = model if self._patched.rounds_activations else self._patched.model
         self._vocabulary = 0
@@ -88,10 +93,8 @@ class ModelCall:
     def slowed_by(self, segment: Segment) -> list[str]:
         """What kept this segment's passes from full speed."""
         verifier = segment.verifier
-        if self._original.device.type != "cpu":
-            return (
-                [] if verifier.backend == "compiled" else ['passes are compiled only with a tree and a "static" cache']
-            )
+        if self._graphs or self._original.device.type != "cpu":
+            return [*filter(None, [verifier.slowed_by or self._why_eager(verifier)])]
         causes = [self.kernels.why_none, *self.kernels.left_out.values()]
         causes += [f"no kernel of ours reads weights of type {name}" for name in sorted(self._ops.unread)]
         if self.kernels.native and verifier.mode != "tree":
@@ -117,7 +120,7 @@ class ModelCall:
         return outputs.logits[:, -wanted:]
 
     def open_plain(self, ids: Tensor, tokens: int, reason: str) -> Segment:
-        return Segment(PlainVerifier(self._state(ids)), tokens, FAR, reason)
+        return Segment(PlainVerifier(self._state(ids), self._compiled), tokens, FAR, reason)
 
     def open(self, ids: Tensor, left: int) -> Segment:
         """Begin the best segment that is safe after `ids`, for at most `left` more tokens."""
@@ -133,8 +136,7 @@ class ModelCall:
         if room < 2 or left < 2:  # Beyond a limit that is never passed, it is plain to the end.
             return self.open_plain(ids, left if room < -rules.MARGIN else 1, reason if room < 2 else TOO_SHORT)
 
-        on_trees = set() if self._compiled else self._ops.on_trees  # A compiled pass is the user's own model.
-        windows, horizon, no_tree = rules.for_trees(state, cache, self._limits, length, on_trees)
+        windows, horizon, no_tree = rules.for_trees(state, cache, self._limits, length, self._ops.on_trees)
         tree = functools.partial(TreeVerifier, windows=windows)
         # The user's code may count positions from the end of a pass, so it is tried at the widest.
         has_users_code = self._patched.steered or self._patched.foreign
@@ -148,13 +150,21 @@ class ModelCall:
             if room < probe.ROOM:
                 return self.open_plain(ids, min(room, left), reason)
             with patch.attributes_restored(self._original):
-                verdicts[kind] = self._probe(state, tree, no_tree, width)
+                verdicts[kind] = self._probe(state, cache, tree, no_tree, width)
         verdict = verdicts[kind]
+        room = min(room, horizon - length) if verdict.no_tree is None else room
+        if self._graphs or self._compiled:
+            cause = verdict.no_tree or verdict.no_fixed or self._open_fixed(state, cache, tree, kind, room, left)
+            if isinstance(cause, Segment):
+                return cause
+            if self._compiled:
+                return self.open_plain(ids, min(room, left), _KEEPS_COMPILING.format(cause))
+            self._no_graphs = cause
         if verdict.no_tree is None:
-            room = min(room, horizon - length)
-            compiled = self._compiled if room >= left + self._widest else None
-            replayer = functools.partial(self._replayer, kind) if "cache" in self.kernels and compiled is None else None
-            verifier = tree(state, room=min(room, left + self._widest), compiled=compiled, replayer=replayer)
+            verifier = tree(state, room=min(room, left + self._widest))
+            if verifier.cache.can_describe:
+                pool, key, weights = self._plans((kind, verifier.layout))
+                verifier.replayer = Replayer(pool, key, weights, self._patched.users_code, self.kernels)
             return Segment(verifier, min(room, left), room, None)
         if verdict.no_chain is None:
             # Models that count positions from the ids skip a pad token within a pass, and not one in the cache.
@@ -176,13 +186,45 @@ class ModelCall:
     def _state(self, ids: Tensor) -> State:
         return State(self.model, ids, self._kwargs, self.kernels)
 
-    def _replayer(self, kind: Hashable, layout: Hashable) -> Replayer:
-        """The fingerprint is taken now, as the prefill may have changed the model."""
+    def _why_eager(self, verifier: PlainVerifier) -> str | None:
+        if verifier.fixed or verifier.backend == "compiled":
+            return None
+        if self._graphs:
+            return f"no CUDA graphs, as {self._no_graphs or 'the call decodes plainly'}"
+        cure = "set ANPD_CUDA_GRAPHS=1" if self._original.device.type == "cuda" else "only CUDA has graphs"
+        return f"every pass runs the model's Python; {cure}"
+
+    def _open_fixed(
+        self, state: State, cache: KVCache, tree: Callable[..., TreeVerifier], kind: Hashable, room: int, left: int
+    ) -> Segment | str:
+        """A segment whose passes have fixed shapes, or why there can be none."""
+        spare = max(self._widest, FIXED_WIDTHS[-1])
+        if (tokens := min(left, room - self._widest)) < 1:
+            return "the model's positions are nearly used up"
+        # A graph is quickly made again for a larger arena. A compilation is not.
+        capacity = cuda_graph.capacity_for(cache.entered + spare + (min(tokens, _AHEAD) if self._graphs else tokens))
+        tokens, like = min(tokens, capacity - cache.entered - spare), cache.keys_and_values
+        if self._graphs:
+            pool, key, weights = self._plans((kind, capacity, tuple(part.shape[:2] for part in like)))
+        try:
+            arena = (pool.borrow(key) if self._graphs else None) or Arena(like, capacity, stacked=self._graphs)
+        except torch.OutOfMemoryError:
+            return "there is no memory for a second copy of the KV cache"
+        verifier = tree(state, room=tokens, arena=arena, compiled=None if self._graphs else self._compiled)
+        if self._graphs:
+            verifier.replayer = GraphReplayer(pool, key, weights, self._patched.users_code, arena, verifier.layout)
+        else:
+            for buffer in arena.buffers:
+                torch._dynamo.mark_static_address(buffer)
+        return Segment(verifier, tokens, tokens + self._widest, None)
+
+    def _plans(self, kind: Hashable) -> tuple[PlanPool, Hashable, dict[int, Any]]:
+        """The pool, the key in it and the weights. The fingerprint is taken now, as a prefill may change a model."""
         summary = Fingerprinter()
         pool = self.runner.plans(summary.of_model(self._original, self._ops.code_of))
         torchs = torch.get_num_threads(), torch.is_inference_mode_enabled(), torch.get_default_dtype()
-        kind = kind, layout, torchs, compat.attention_function(self._original), self._hidden is None
-        return Replayer(pool, kind, summary.storages, self._patched.users_code, self.kernels)
+        modes = probe.precision(self._original), compat.attention_function(self._original), self._hidden is None
+        return pool, (kind, torchs, modes), summary.storages
 
     def _kind_of_call(self, state: State, length: int) -> Hashable:
         """Everything that a verdict may depend on."""
@@ -194,10 +236,12 @@ class ModelCall:
             (type(self.cache), *(type(layer) for layer in kv_cache.decoder_cache(self.cache).layers)),
             frozenset(name for name, value in self._kwargs.items() if value is not None),
             tuple(length >= bound for bound in bounds),
-            (len(state.ids) > 1, self._suspect_rng, self._compiled is None),
+            (len(state.ids) > 1, self._suspect_rng, self._hidden is None, self._compiled is None, self._graphs),
         )
 
-    def _probe(self, state: State, tree: Callable[..., TreeVerifier], no_tree: str | None, room: int) -> Verdict:
+    def _probe(
+        self, state: State, cache: KVCache, tree: Callable[..., TreeVerifier], no_tree: str | None, room: int
+    ) -> Verdict:
         # Hooks that only watch are spared the probe. Those that steer the model are part of what is proved.
         quiet = PatchedModel(self._original, self._ops, muted=not self._patched.steered)
         quiet.prefilled, quiet.observing = True, False
@@ -209,9 +253,15 @@ class ModelCall:
                 self._suspect_rng,
                 room,
             )
-            fixed = quiet.model if self._compiled else None
-            no_tree = no_tree or check.why_no_tree(functools.partial(tree, room=room, compiled=fixed))
-            return Verdict(no_tree, no_tree and check.why_no_chain())
+            no_tree = no_tree or check.why_no_tree(functools.partial(tree, room=room))
+            if no_tree or not (self._graphs or self._compiled):
+                return Verdict(no_tree, no_tree and check.why_no_chain())
+            if cache.recurrent:
+                return Verdict(None, None, "a recurrent layer's passes have no fixed shapes")
+            if self._hidden and not self._graphs:
+                return Verdict(None, None, "a compiled pass does not show its hidden states")
+            arena = functools.partial(Arena, cache.keys_and_values, cache.entered + 2 * room, stacked=False)
+            return Verdict(None, None, check.why_no_tree(lambda own: tree(own, room=room, arena=arena())))
         finally:
             quiet.close()
 

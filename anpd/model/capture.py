@@ -29,7 +29,7 @@ from anpd.model.plan import Plan
 _aten = torch.ops.aten
 _ALLOCATIONS = {_aten.empty, _aten.empty_like, _aten.new_empty}
 _VIEWS = {_aten.view.default, _aten.transpose.int, _aten.unsqueeze.default}  # the common ones, for speed
-_UNREPEATABLE = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.nondeterministic_seeded}
+UNREPEATABLE = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.nondeterministic_seeded}
 _READS = {"tolist", "numpy", "__array__", "__dlpack__"}  # These bypass the dispatcher.
 _PRODUCTS = {"mm", "addmm", "bmm", "_grouped_mm"}
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
@@ -226,7 +226,7 @@ class Capture(TorchDispatchMode):
         name = func.overloadpacket.__name__
         for tensor in tensors:
             self._check_not_moving(tensor, name)
-        if not _UNREPEATABLE.isdisjoint(func.tags):
+        if not UNREPEATABLE.isdisjoint(func.tags):
             self.refuse(f"what the model does depends on a tensor's values ({name})")
         if not all(type(t) in launch.PLAIN and t.is_cpu and t.layout is torch.strided for t in tensors):
             self.refuse(f"the model runs {name} on a special kind of tensor")

@@ -47,7 +47,8 @@ class DraftRunner:
         held = min(_shared(self._fed, text), len(text) - 1)
         if self._open is None or not self._can_resume(held, len(text)):
             device = self._model.device  # A model in training mode draws numbers before it is found out.
-            with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            others: dict[str, Any] = {} if device.type == "cpu" else {"device_type": device.type}
+            with torch.random.fork_rng([device] if others else [], **others):
                 self._open = self._begin(text, max(1, min(settled, len(text)) - 1))
             held = self._entered
         verifier = self._open[1].verifier
@@ -59,17 +60,17 @@ class DraftRunner:
             tokens = self._known(text[held:end])
             chain = [DraftTree.chain(tokens[0], tokens[1:])]
             if kept := len(tokens) if end < len(text) else max(0, min(keepable, end) - held):
-                logits = verifier.run(chain, len(tokens))
+                logits = verifier.run(chain, verifier.rounded(len(tokens)))
                 verifier.keep([range(kept)])
             else:  # Not every recurrent layer can undo a whole pass.
                 with verifier.branch(StandIn(self._open[0].model)) as branch:
-                    logits = branch.run(chain, len(tokens))
+                    logits = branch.run(chain, branch.rounded(len(tokens)))
             held += kept
             self._settled = max(self._settled, min(held, settled - 1))
             verifier.settle(self._settled - self._entered)
             if end == len(text):
                 self._fed = text[:held]
-                return logits[0, -1]
+                return logits[0, len(tokens) - 1]
 
     def close(self) -> None:
         if self._open:

@@ -40,8 +40,10 @@ def _experts_of(weight: Any, kernels: Kernels) -> Experts | None:
 
 
 def rounds_activations(module: nn.Module) -> bool:
-    """Whether a layer of torchao's or quanto's quantises its input, which amplifies any change in rounding."""
+    """Whether a layer quantises its input, which amplifies any change in rounding."""
     weight = module._parameters.get("weight")
+    if type(module).__name__ == "Linear8bitLt":  # bitsandbytes also picks its outliers over all the tokens of a pass.
+        return True
     return vars(module).get("activation_qtype") is not None or (
         type(weight) not in PLAIN and _rounds_activations(weight)
     )

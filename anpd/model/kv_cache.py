@@ -20,6 +20,7 @@ from anpd.kernels.launch import dense
 from anpd.kernels.selection import Kernels
 from anpd.model.cache_layers import ATTENTION_LAYERS, Extent, other_layer
 from anpd.model.code import is_from_a_library
+from anpd.model.cuda_graph import Arena
 from anpd.model.state_layers import StateLayer
 
 
@@ -61,15 +62,19 @@ class KVCache:
         self.extent = Extent(self.entered, self.entered, self.entered)
         self.pending: list[slots.Move] = []  # Moves wait for the next pass, so as to share its one transfer.
 
-    def open(self, rows: int, room: int, kernels: Kernels, trees: bool = False, fixed: bool = False) -> None:
-        """With `fixed`, it never grows past `room` further slots."""
+    @property
+    def keys_and_values(self) -> list[Tensor]:
+        return [part for layer in self.attention.values() for part in (layer.real.keys, layer.real.values)]
+
+    def open(self, rows: int, room: int, kernels: Kernels, trees: bool = False, arena: Arena | None = None) -> None:
+        """With an `arena`, it keeps to that one's buffers and never grows."""
         self.lengths, self._native = [self.entered] * rows, "cache" in kernels
-        room += -(self.entered + room) % 256 if fixed else 0  # so that calls of similar lengths share a compilation
         if trees:
             self.states, self.recurrent = {i: StateLayer(layer.real) for i, layer in self.recurrent.items()}, {}
         self._slotted: dict[int, Any] = self.attention | self.states
-        number = 0
+        self._arena, number = arena, 0
         for i, layer in self._slotted.items():
+            fixed = arena.slots[number : number + 2] if arena else []
             layer.open(self.extent, number, room, fixed if i in self.attention else kernels.check("recurrence"))
             number += len(layer.buffers)
         self._index_buffers()
@@ -141,7 +146,7 @@ class KVCache:
             self._real[i] = layer.real
         if length is not None:
             self._move(None)
-        self._buffers, self._table = [], None
+        self._buffers, self._table, self._arena = [], None, None
         for layer in self._slotted.values():
             if length is not None:
                 layer.hand_back(min(length, *self.lengths))
@@ -158,6 +163,8 @@ class KVCache:
         self.capacity = max((layer.capacity for layer in self.attention.values()), default=0)
         readable = self._native and self._buffers and all(dense(buffer, buffer.dtype) for buffer, _ in self._buffers)
         self._table = slots.Buffers(self._buffers) if readable else None
+        if self._arena:
+            self._buffers = [(stack, 0) for stack in self._arena.buffers]
 
     def _move(self, moves: Tensor | None) -> None:
         pending, self.pending = self.pending, []

@@ -41,7 +41,7 @@ class Masks:
         rows, width, _ = visible.shape
         end = extent.end + width
         if width > self._buffer.shape[2] or end > self._buffer.shape[3]:
-            slots = capacity if extent.compiled_slots is not None else max(capacity, end + 256)
+            slots = capacity if extent.fixed_slots is not None else max(capacity, end + 256)
             size = rows, 1, max(width, self._buffer.shape[2]), slots
             self._buffer = self._buffer.new_full(size, self._hidden)
             self._settled, self._written = self._real.shape[1], 0
@@ -53,9 +53,9 @@ class Masks:
         self._buffer[:, 0, :width, extent.shortest : end].masked_fill_(visible, 0)
         self._settled, self._written = extent.shortest, end
 
-        full = self._buffer[:, :, :width, :end] if extent.compiled_slots is None else self._buffer[:, :, :width]
+        full = self._buffer[:, :, :width, :end] if extent.fixed_slots is None else self._buffer[:, :, :width]
         masks = {kind: self._narrowed(full, kind, extent, positions) for kind in self._windows}
-        if extent.compiled_slots is not None:  # Strides are compiled in too.
+        if extent.fixed_slots is not None:  # Strides are compiled in too.
             masks = {kind: mask.clone(memory_format=torch.contiguous_format) for kind, mask in masks.items()}
         return masks
 

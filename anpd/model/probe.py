@@ -59,7 +59,7 @@ class Probe:
         draws = (token for token in random.Random(0).choices(range(vocabulary), k=200) if allowed(token))
         self._tokens = (list(dict.fromkeys(draws)) * 19 or [0] * 19)[:19]
         self._roots = self._tokens[-1:] * len(state.ids)  # The real ones may be special, as a pad token is.
-        self._tight, self._loose = _TOLERANCES.get(_precision(state.model), _COARSE)
+        self._tight, self._loose = _TOLERANCES.get(precision(state.model), _COARSE)
         # In half precision one unlucky tie between experts can fail a try; a real fault fails both.
         self._tries = range(2 if self._loose > 1e-3 else 1)
         self._references: dict[int, Tensor] = {}
@@ -166,9 +166,9 @@ class Probe:
         return self._error(self._reference(attempt), [first[:, 0], first[:, at], first[:, at + 2], last])
 
 
-def _precision(model: Any) -> torch.dtype:
+def precision(model: Any) -> torch.dtype:
     device = model.device.type
     if device != "meta" and torch.is_autocast_enabled(device):
         return torch.get_autocast_dtype(device)
-    reduced = model.dtype is torch.float32 and device == "cuda" and torch.backends.cuda.matmul.allow_tf32
+    reduced = model.dtype is torch.float32 and device == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
     return torch.float16 if reduced else model.dtype

@@ -26,31 +26,39 @@ class _Kind:
     uncapturable: str | None = None  # why
     validated: bool = False  # whether a replay has been compared with the model's own code
 
+    def obstacle(self, users_code: str | None) -> str | None:
+        if users_code:
+            return f"{users_code} prevents replay"
+        return self.uncapturable and f"no replay, as {self.uncapturable}"
 
-def _size(plan: Plan) -> int:
+
+def _size(plan: Any) -> int:
     return sum(buffer.nbytes for buffer in plan.buffers)
 
 
 class PlanPool:
-    """The idle plans for one state of a model. A call borrows those that it uses, so threads never share one."""
+    """The idle plans, or a GPU's arenas, for one state of a model.
+
+    A call borrows those that it uses, so threads never share one.
+    """
 
     def __init__(self, fingerprint: Hashable) -> None:
         self.fingerprint = fingerprint
         self.kinds = defaultdict[Hashable, _Kind](_Kind)
-        self._idle: list[tuple[Hashable, Plan, int]] = []  # longest unused first, with their sizes
+        self._idle: list[tuple[Hashable, Any, int]] = []  # longest unused first, with their sizes
         self._lock = threading.Lock()
 
-    def borrow(self, key: Hashable) -> Plan | None:
+    def borrow(self, key: Hashable) -> Any:
         with self._lock:
             index = next((i for i, (other, _, _) in enumerate(self._idle) if other == key), None)
             return None if index is None else self._idle.pop(index)[1]
 
-    def give_back(self, key: Hashable, plan: Plan) -> None:
+    def give_back(self, key: Hashable, plan: Any) -> None:
         if plan.outlives_call:
             plan.clear()
             with self._lock:
                 self._idle.append((key, plan, _size(plan)))
-                while sum(size for _, _, size in self._idle) > _POOL_BYTES:
+                while len(self._idle) > 2 and sum(size for _, _, size in self._idle) > _POOL_BYTES:
                     del self._idle[0]
 
 
@@ -59,6 +67,8 @@ class Replayer:
 
     `weights` holds the storages that the pool's plans read, by address. `users_code` names any that a pass would run.
     """
+
+    name = "replay"
 
     def __init__(
         self,
@@ -87,11 +97,8 @@ class Replayer:
         """`call(*inputs)`, which may be made twice. It reads `moving`, and the slots that `slots` describes."""
         kind, shape = self._kind, inputs[0].shape
         self.replayed = self.steady = False
-        if code := self._users_code():
-            self.steady, self.slowed_by = True, f"{code} prevents replay"
-            return call(*inputs)
-        if kind.uncapturable:
-            self.steady, self.slowed_by = True, f"no replay, as {kind.uncapturable}"
+        if obstacle := kind.obstacle(self._users_code()):
+            self.steady, self.slowed_by = True, obstacle
             return call(*inputs)
         replayed = None
         if plan := self._plans.pop(shape, None) or self._pool.borrow((self._key, shape)):

@@ -15,6 +15,7 @@ class Verdict:
 
     no_tree: str | None
     no_chain: str | None
+    no_fixed: str | None = None  # why not trees of fixed shapes, if those were asked for
 
 
 class ModelRunner:

@@ -14,10 +14,14 @@ from torch import Tensor
 
 from anpd.draft import DraftTree
 from anpd.kernels.selection import Kernels
+from anpd.kernels.tiles import TOKENS
 from anpd.model import compat, masks
 from anpd.model.compat import Kwargs
+from anpd.model.cuda_graph import Arena, GraphReplayer
 from anpd.model.kv_cache import KVCache
 from anpd.model.replay import Replayer
+
+FIXED_WIDTHS = (1, 4, 16, 32, 64)
 
 Paths = Sequence[Sequence[int]]
 
@@ -54,22 +58,27 @@ class PlainVerifier:
     """One token a pass on the real cache, just as `generate` does it."""
 
     mode = "plain"
-    backend = "eager"  # of the last pass
+    backend: str  # of the last pass
     steady = True  # False if the last pass did work that says nothing of its width's cost
     slowed_by: str | None = None
-    replays = False
+    fixed = False  # whether all passes of one width have the same shapes
 
-    def __init__(self, state: State) -> None:
-        self._state = state
+    def __init__(self, state: State, compiled: Callable[..., Any] | None = None) -> None:
+        self._state, self._call = state, compiled or state.model
+        self.backend = "compiled" if compiled else "eager"
         self._past, self.kwargs = state.ids[:, :-1], state.kwargs
 
     def run(self, trees: Sequence[DraftTree], width: int) -> Tensor:
         """The logits after every node, [rows, width, vocabulary], until the next pass. Smaller trees are filled up."""
         state = self._state
         self._past = state.extended(self._past, [tree.tokens.tolist() for tree in trees])
-        outputs = state.model(**state.inputs(self._past, self.kwargs, 1), return_dict=True)
+        outputs = self._call(**state.inputs(self._past, self.kwargs, 1), return_dict=True)
         self.kwargs = compat.one_token_on(state.model, self.kwargs, outputs)
         return outputs.logits[:, -1:]
+
+    def rounded(self, width: int) -> int:
+        """The width to ask for. Each one needs a plan, a graph or a compilation of its own, so they should be few."""
+        return width
 
     def keep(self, paths: Paths) -> None:
         """Keep these nodes of the last pass, for each row, and forget the others."""
@@ -129,18 +138,17 @@ class ChainVerifier(PlainVerifier):
 class TreeVerifier(ChainVerifier):
     """A tree for each row, with our masks and positions. Rows keep what they like, and have their own length.
 
-    With `compiled`, every pass of one width has the same shapes, so that CUDA graphs can replay it.
-    `replayer` makes a `Replayer` from what else decides a pass's operations.
+    With an `arena`, every pass of one width has the same shapes, as `compiled` and CUDA graphs need.
     """
 
     mode = "tree"
 
     def __init__(
         self, state: State, room: int, windows: dict[str, int | None],
-        compiled: Callable[..., Any] | None = None, replayer: Callable[[Hashable], Replayer] | None = None,
+        arena: Arena | None = None, compiled: Callable[..., Any] | None = None,
     ) -> None:  # fmt: skip
-        PlainVerifier.__init__(self, state)
-        self._call, self._fixed = compiled or state.model, compiled is not None
+        PlainVerifier.__init__(self, state, compiled)
+        self.fixed, self._windows = arena is not None, windows
         self._unmasked = {kind: None for kind, window in windows.items() if window is None}
         masked = {kind: window for kind, window in windows.items() if window is not None}
         self._inputs = state.inputs(state.ids, state.kwargs, 1)
@@ -158,19 +166,21 @@ class TreeVerifier(ChainVerifier):
         self._per_token = [name for name, value in self._inputs.items() if "token_type" in name and value is not None]
         if "logits_to_keep" in self._inputs:
             self._inputs["logits_to_keep"] = 0
-        self.cache.open(rows, room, state.kernels, True, self._fixed)
-        self.backend = "compiled" if self._fixed else "eager"
+        self.cache.open(rows, room, state.kernels, True, arena)
+        self.replayer: Replayer | GraphReplayer | None = None
+        self._variants: dict[Hashable, Replayer | GraphReplayer] = {}
+
+    @property
+    def layout(self) -> Hashable:
+        """What decides a pass's operations, beside the model and the kind of call."""
         settings = [(name, x if isinstance(x, int | float | str) else type(x)) for name, x in self._inputs.items()]
-        layout = (
-            *settings,
-            *windows.items(),
-            *self.cache.attention,
-            len(self.cache.constants),
-            getattr(first, "shape", None),
-        )
-        self._replayer = replayer(layout) if replayer and self.cache.can_describe else None
-        self.replays = self._replayer is not None
-        self._variants: dict[Hashable, Replayer] = {}
+        layers = *self._windows.items(), *self.cache.attention, len(self.cache.constants)
+        return *settings, *layers, getattr(self._shift, "shape", None)
+
+    def rounded(self, width: int) -> int:
+        if self.fixed:
+            return next((fixed for fixed in FIXED_WIDTHS if fixed >= width), width)
+        return width + -width % max(1, TOKENS // len(self._state.ids)) if self.replayer and width > 1 else width
 
     @staticmethod
     def takes_positions(state: State) -> bool:
@@ -187,23 +197,28 @@ class TreeVerifier(ChainVerifier):
             _lineage(trees, cache.lengths, width) if cache.states else (),
         )
         cache.prepare(width, moves.T if cache.pending else None)
-        if self._fixed:
-            extent.compiled_slots = torch.arange(extent.end, extent.end + width, device=self._device)
-            tokens = tokens.clone()  # A view's offset would be compiled in.
+        # All that changes from pass to pass, by the name under which the model or the cache reads it.
+        named = {key("input_ids"): tokens, key("position_ids"): positions + self._shift}
+        named |= {name: self._inputs[name][:, -1:].expand(tokens.shape) for name in self._per_token}
+        own = {"lineage": lineage} if cache.states else {}
+        if self.fixed:
+            extent.fixed_slots = own["slots"] = torch.arange(extent.end, extent.end + width, device=self._device)
+            named[key("input_ids")] = tokens.clone()  # A view's offset would be compiled in.
         by_type = self._masks.build(extent, cache.capacity, visible.bool(), positions)
-        mask = by_type | self._unmasked if len(by_type) > 1 else next(iter(by_type.values()))
+        own |= by_type if self.fixed else {}
 
-        def call(ids: Tensor, position_ids: Tensor, lineage: Tensor | None = None) -> Tensor:
-            extent.lineage = lineage
-            inputs = {name: self._inputs[name][:, -1:].expand(ids.shape) for name in self._per_token}
-            inputs |= {key("input_ids"): ids, key("position_ids"): position_ids, key("attention_mask"): mask}
-            return self._call(**self._inputs | inputs, return_dict=True).logits
+        def call(*tensors: Tensor) -> Tensor:
+            given = by_type | dict(zip(own, tensors[len(named) :]))
+            extent.lineage, extent.fixed_slots = given.pop("lineage", None), given.pop("slots", None)
+            mask = given | self._unmasked if len(given) > 1 else next(iter(given.values()))
+            inputs = self._inputs | dict(zip(named, tensors)) | {key("attention_mask"): mask}
+            return self._call(**inputs, return_dict=True).logits
 
-        inputs, replayer = [tokens, positions + self._shift, *[lineage] * bool(cache.states)], self._replayer
+        inputs, replayer = [*named.values(), *own.values()], self.replayer
         if replayer is None:
             return call(*inputs)
         logits = replayer.run(call, inputs, [*by_type.values(), *cache.constants], lambda: cache.describe(width))
-        self.backend = "replay" if replayer.replayed else "eager"
+        self.backend = replayer.name if replayer.replayed else "eager"
         self.steady, self.slowed_by = replayer.steady, replayer.slowed_by
         return logits
 
@@ -216,16 +231,16 @@ class TreeVerifier(ChainVerifier):
 
     @contextlib.contextmanager
     def branch(self, stand_in: StandIn) -> Iterator[Self]:
-        if self._replayer and stand_in.name is not None and stand_in.name not in self._variants:
-            self._variants[stand_in.name] = self._replayer.variant(stand_in.name, stand_in.weights)
+        if self.replayer and stand_in.name is not None and stand_in.name not in self._variants:
+            self._variants[stand_in.name] = self.replayer.variant(stand_in.name, stand_in.weights)
         other = copy.copy(self)
-        other._call, other._replayer = stand_in.model, self._variants.get(stand_in.name)
+        other._call, other.replayer = stand_in.model, self._variants.get(stand_in.name)
         with self.cache.provisional():
             yield other
 
     def close(self, tokens: int | None) -> None:
         self.cache.close(None if tokens is None else self.cache.entered + tokens)
-        for replayer in filter(None, (self._replayer, *self._variants.values())):
+        for replayer in filter(None, (self.replayer, *self._variants.values())):
             replayer.close()
         for _ in range(tokens or 0):
             self.kwargs = compat.one_token_on(self._state.model, self.kwargs)

@@ -1,0 +1,109 @@
+"""Models with the published sizes and random weights, and a way to time their passes. Nothing is downloaded."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import transformers.initialization
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from anpd.assistants import Assistant
+from anpd.decode.stats import Stats
+from anpd.draft import Context, DraftTree, Verified
+
+_NAMES = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads head_dim vocab_size"
+_DELTA = {
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 16,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+}
+_EXPERTS, _EAGER = {"num_local_experts": 32}, {"attn_implementation": "eager"}
+_LFM2_LAYERS = ["full_attention" if layer in (2, 5, 8, 10, 12, 14) else "conv" for layer in range(16)]
+# The family, the sizes in _NAMES, and other settings
+MODELS: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
+    "tiny": ("llama", (64, 128, 2, 4, 2, 16, 512), {}),
+    "smollm2-135m": ("llama", (576, 1536, 30, 9, 3, 64, 49152), {}),
+    "smollm2-360m": ("llama", (960, 2560, 32, 15, 5, 64, 49152), {}),
+    "llama-1b": ("llama", (2048, 8192, 16, 32, 8, 64, 128256), {}),
+    "llama-8b": ("llama", (4096, 14336, 32, 32, 8, 128, 128256), {"tie_word_embeddings": False}),
+    "qwen3-0.6b": ("qwen3", (1024, 3072, 28, 16, 8, 128, 151936), {}),
+    "qwen3.5-0.8b": ("qwen3_5_text", (1024, 3584, 24, 8, 2, 256, 248320), _DELTA),
+    "gemma2-2b": ("gemma2", (2304, 9216, 26, 8, 4, 256, 256000), _EAGER),
+    "gemma3-1b": ("gemma3_text", (1152, 6912, 26, 4, 1, 256, 262144), {"sliding_window": 512}),
+    "phi4-mini": ("phi3", (3072, 8192, 32, 24, 8, 128, 200064), {"partial_rotary_factor": 0.75}),
+    "lfm2-350m": ("lfm2", (1024, 6656, 16, 16, 8, 64, 65536), {"layer_types": _LFM2_LAYERS}),
+    "granite-moe-1b": ("granitemoe", (1024, 512, 24, 16, 8, 64, 49155), _EXPERTS | {"num_experts_per_tok": 8}),
+    # A sixth of gpt-oss-20b's layers, as the whole does not fit most machines in bfloat16.
+    "gpt-oss-4-layers": ("gpt_oss", (2880, 2880, 4, 64, 8, 64, 201088), _EXPERTS | _EAGER),
+}  # fmt: skip
+
+
+def build(name: str, dtype: str, device: str) -> Any:
+    family, sizes, other = MODELS[name]
+    settings = {
+        "tie_word_embeddings": True,
+        "max_position_embeddings": 1 << 17,
+        "pad_token_id": 0,
+        "eos_token_id": None,
+    }
+    settings |= dict(zip(_NAMES.split(), sizes)) | other
+    attention = settings.pop("attn_implementation", None)
+    with torch.device(device), torch.no_grad():
+        with transformers.initialization.no_init_weights():  # It would take minutes on a CPU.
+            model = AutoModelForCausalLM.from_config(
+                AutoConfig.for_model(family, **settings), dtype=dtype, attn_implementation=attention
+            )
+        model.tie_weights()
+        noise = (torch.randn(1_000_003, generator=torch.Generator(device).manual_seed(0)) * 0.02).to(model.dtype)
+        for weight in model.parameters():
+            for part in weight.view(-1).split(len(noise)):
+                part.copy_(noise[: len(part)] + (weight.dim() == 1))
+            noise = noise.roll(7919)
+    return model.eval()
+
+
+def bytes_read(model: Any) -> int:
+    """The weights that one token needs."""
+    share = getattr(model.config, "num_experts_per_tok", 1) / getattr(model.config, "num_local_experts", 1)
+    table = model.get_input_embeddings().weight
+    weights = [w for w in model.parameters() if w is not table or w is model.get_output_embeddings().weight]
+    return int(sum(weight.nbytes * (share if weight.dim() == 3 else 1) for weight in weights))
+
+
+class _Stopwatch:
+    """A drafter that cycles through the widths with wrong guesses, and times each pass with its bookkeeping."""
+
+    top_guesses = 8
+
+    def __init__(self, widths: Sequence[int], seconds: dict[int, list[float]], between: Callable[[], object]) -> None:
+        self._widths, self._seconds, self._between = widths, seconds, between
+
+    def start(self, context: Context) -> None:
+        self._width = self._passes = 0
+
+    def observe(self, result: Verified) -> None:
+        if len(result.tree) == self._width:
+            self._seconds[self._width].append(time.perf_counter() - self._began)
+        self._root = result.tokens[-1]
+
+    def draft(self, budget: int) -> DraftTree:
+        if self._passes % len(self._widths) == 0:
+            self._between()
+        width = self._width = self._widths[self._passes % len(self._widths)]
+        self._passes, self._began = self._passes + 1, time.perf_counter()
+        return DraftTree([self._root, *range(1, width)], [-1] + [0] * (width - 1), [1] * width)
+
+
+def time_passes(
+    model: Any, ids: torch.Tensor, widths: Sequence[int], rounds: int, between: Callable[[], object] = object
+) -> tuple[dict[int, list[float]], Stats]:
+    """The seconds of each pass, by width. The first two of a width may include capturing and validating."""
+    seconds = defaultdict[int, list[float]](list)
+    assistant = Assistant(lambda: _Stopwatch(widths, seconds, between), draft_tokens=max(1, max(widths) - 1))
+    model.generate(
+        ids, attention_mask=torch.ones_like(ids), max_new_tokens=rounds * len(widths) + 2, assistant=assistant
+    )
+    return seconds, assistant.stats
