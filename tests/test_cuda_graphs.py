@@ -179,22 +179,23 @@ def fail(*_, **__):
     raise torch.OutOfMemoryError("out of memory")
 
 
+def no_arena(arena, like, capacity, stacked, make=Arena.__init__):
+    (fail if stacked else make)(arena, like, capacity, stacked)  # The probe's small one still fits.
+
+
 @on_a_cpu
 @pytest.mark.parametrize(("name", "sabotage", "words"), [
     ("llama", (CpuGraphs, "capture", fail), "capturing failed (OutOfMemoryError"),
     ("llama", (CpuGraphs, "replay", lambda *_: None), "other logits"),
-    ("llama", (cuda_graph, "capacity_for", lambda _: 1 << 60), "no memory"),
+    ("llama", (Arena, "__init__", no_arena), "no memory"),
     ("mixtral", None, "depends on a tensor's values"),
     ("lfm2", None, "no CUDA graphs"),
     ("bloom", None, "no position ids"),
 ])  # fmt: skip
 def test_without_a_graph_the_call_goes_on_eagerly_and_says_why(name, sabotage, words, device, monkeypatch):
-    model, zeros = build(device, name), torch.zeros
+    model = build(device, name)
     if sabotage:
         monkeypatch.setattr(*sabotage)
-    monkeypatch.setattr(
-        torch, "zeros", lambda size, *a, **k: (fail if str(1 << 60) in str(size) else zeros)(size, *a, **k)
-    )
     stats = compare(model, **LOGITS)[2]
     assert stats.backend == "eager" and words in stats.slowed_by[0]
 

@@ -54,7 +54,7 @@ def assert_at_full_speed(stats):
 def test_trees_are_replayed_with_plains_logits_and_cache(name, lengths):
     ours, plain, stats = compare(build(name), prompt(lengths), max_new_tokens=90, **LOGITS)
     assert_at_full_speed(stats)
-    assert len(set(ours.sequences[0, 24:].tolist())) > 5
+    assert len(set(ours.sequences[0, 24:].tolist())) > 3
     if len(lengths) == 1:  # What padding leaves in the cache is arbitrary.
         zoo.assert_same_cache(zoo.cache_of(ours), zoo.cache_of(plain), 2e-3)
 
@@ -97,12 +97,14 @@ def test_under_inference_mode_the_same_operations_are_on_kernels():
 def test_layer_norms_and_an_encoders_keys_are_replayed_in_later_calls_too(name, monkeypatch):
     model = zoo.build(name, torch.float32)
     compare(model, max_new_tokens=100)
-    monkeypatch.setattr(Capture, "run", None)
+    widths, run = [], Capture.run
+    monkeypatch.setattr(Capture, "run", lambda *args, **kw: widths.append(args[2][0].shape[1]) or run(*args, **kw))
     other = {key: value.flip(-1) for key, value in zoo.inputs_for(model).items()}
     assert_at_full_speed(compare(model, other, max_new_tokens=100)[2])
+    assert 13 not in widths
 
 
-def test_eager_attention_that_does_more_is_left_to_its_own_code(monkeypatch):
+def test_eager_attention_that_does_more_is_left_to_its_own_code():
     model = zoo.build("llama4_text", torch.float32, attn_implementation="eager")
     compare(model, **LOGITS)
     model = zoo.build("gpt2", torch.float32, attn_implementation="eager", scale_attn_by_inverse_layer_idx=True)

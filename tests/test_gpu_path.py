@@ -116,11 +116,14 @@ def test_where_trees_cannot_be_compiled_the_steps_still_are(positions, sdpa, wor
     assert assistant.stats.mode == ("tree" if sdpa else "plain") and (sdpa or words in assistant.stats.reason)
 
 
-def test_the_probe_reads_the_newer_precision_setting(monkeypatch):
+def test_the_probe_reads_the_newer_precision_setting():
     model = types.SimpleNamespace(device=torch.device("cuda"), dtype=torch.float32)
     assert probe.precision(model) is torch.float32
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
-    assert probe.precision(model) is torch.float16
+    before, torch.backends.cuda.matmul.fp32_precision = torch.backends.cuda.matmul.fp32_precision, "tf32"
+    try:
+        assert probe.precision(model) is torch.float16
+    finally:
+        torch.backends.cuda.matmul.fp32_precision = before
 
 
 @cuda

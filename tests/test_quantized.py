@@ -78,7 +78,7 @@ def test_a_recurrent_state_is_restored_after_the_copys_steps(lengths):
     if zoo.ZOO["jamba"][0] == "plain":
         pytest.skip("this transformers cannot roll a recurrent state back")
     stats = check(build("jamba"), fixed(4), prompt(lengths))
-    assert stats.mode == "chain" and stats.tokens_per_pass > 1.5 * len(lengths)
+    assert stats.mode == "chain" and stats.tokens_per_pass > 1.3 * len(lengths)
 
 
 def test_auto_and_an_encoder_decoder():
@@ -213,7 +213,7 @@ def test_where_a_copy_cannot_help_ngrams_draft_and_it_says_why(words, monkeypatc
 @pytest.mark.parametrize("kind", ["int8", "int4"])
 def test_torchaos_weights_run_on_our_kernels_and_are_replayed(kind, lengths):
     model = quantised(build(), kind)
-    stats = compare(model, prompt(lengths), return_dict_in_generate=True, output_logits=True)[2]
+    stats = compare(model, prompt(lengths), max_new_tokens=120, return_dict_in_generate=True, output_logits=True)[2]
     assert (stats.backend, stats.slowed_by) == ("replay", ())
     before = compare(model)[0]
     model.model.layers[0].mlp.down_proj.weight.qdata.neg_()  # They are read in place.

@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import transformers.initialization
+
 from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.initialization import no_init_weights
 
 from anpd.assistants import Assistant
 from anpd.decode.stats import Stats
@@ -52,7 +53,7 @@ def build(name: str, dtype: str, device: str) -> Any:
     settings |= dict(zip(_NAMES.split(), sizes)) | other
     attention = settings.pop("attn_implementation", None)
     with torch.device(device), torch.no_grad():
-        with transformers.initialization.no_init_weights():  # It would take minutes on a CPU.
+        with no_init_weights():  # It would take minutes on a CPU.
             model = AutoModelForCausalLM.from_config(
                 AutoConfig.for_model(family, **settings), dtype=dtype, attn_implementation=attention
             )

@@ -34,7 +34,7 @@ def convolve(slots: Tensor, lineage: Tensor, taps: Tensor, bias: Tensor | None) 
         return None
     if not all(part is None or (dense(part, dtype) and part.shape[-1] == channels) for part in (taps, bias)):
         return None
-    out = slots.new_empty((rows, width, channels))
+    out = taps.new_empty((rows, width, channels))
     _convolve(
         pieces_for(out.numel()), 0, out, Described(slots), lineage, taps, bias, KINDS[dtype], *out.shape, len(taps)
     )
@@ -90,7 +90,7 @@ def scan_reference(state: Tensor, slots: Tensor, lineage: Tensor, queries: Tenso
     states[0] = state
     for node in range(width):
         states[node + 1] = _stepped(states[lineage[:, node] + 1, rows], slots[:, :, first + node])
-    return torch.einsum("wrhkv,rwhk->rwhv", states[1:].float(), queries)
+    return (states[1:].float() * queries.transpose(0, 1)[..., None]).sum(-2).transpose(0, 1)
 
 
 def _can_scan(state: Tensor, slots: Tensor) -> bool:

@@ -29,11 +29,18 @@ from anpd.model.plan import Plan
 _aten = torch.ops.aten
 _ALLOCATIONS = {_aten.empty, _aten.empty_like, _aten.new_empty}
 _VIEWS = {_aten.view.default, _aten.transpose.int, _aten.unsqueeze.default}  # the common ones, for speed
-UNREPEATABLE = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.nondeterministic_seeded}
+_UNREPEATABLE = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.nondeterministic_seeded}
 _READS = {"tolist", "numpy", "__array__", "__dlpack__"}  # These bypass the dispatcher.
 _PRODUCTS = {"mm", "addmm", "bmm", "_grouped_mm"}
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _FEW_STEPS = 48  # torch operations in a pass that cost little. Embedding and rotary angles take up to half.
+
+
+def depends_on_values(func: Any, operands: list[Any]) -> bool:
+    """Whether an operation's shapes or host results do, or it draws random numbers."""
+    if func is _aten.index.Tensor:  # Only a mask makes its shape vary.
+        return any(operand.dtype in (torch.bool, torch.uint8) for operand in operands)
+    return not _UNREPEATABLE.isdisjoint(func.tags)
 
 
 def capturing() -> "Capture | None":
@@ -226,7 +233,7 @@ class Capture(TorchDispatchMode):
         name = func.overloadpacket.__name__
         for tensor in tensors:
             self._check_not_moving(tensor, name)
-        if not UNREPEATABLE.isdisjoint(func.tags):
+        if depends_on_values(func, tensors):
             self.refuse(f"what the model does depends on a tensor's values ({name})")
         if not all(type(t) in launch.PLAIN and t.is_cpu and t.layout is torch.strided for t in tensors):
             self.refuse(f"the model runs {name} on a special kind of tensor")

@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-_LIBRARIES = {"torch", "transformers", "peft", "kernels", "huggingface_hub", *sys.stdlib_module_names} - {"unittest"}
+_LIBRARIES = {"torch", "numpy", "transformers", "peft", "kernels", "huggingface_hub"}
+_LIBRARIES |= sys.stdlib_module_names - {"unittest"}
 
 
 def is_from_a_library(function: Any) -> bool:

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from anpd.model.capture import UNREPEATABLE
+from anpd.model.capture import depends_on_values
 from anpd.model.replay import PlanPool
 
 _capturing = threading.Lock()  # CUDA takes one capture at a time.
@@ -104,7 +104,7 @@ class Audit(TorchDispatchMode):
             for values in ((args, kwargs), result)
         )
         # Attention is tagged as random for its dropout, which the probe has ruled out.
-        if not UNREPEATABLE.isdisjoint(func.tags) and "attention" not in name:
+        if depends_on_values(func, given) and "attention" not in name:
             self.obstacle = self.obstacle or f"what the model does depends on a tensor's values ({name})"
         if len({x.device for x in given + made if x.dim()}) > 1:
             self.obstacle = self.obstacle or f"the pass moves a tensor between devices ({name})"

@@ -20,6 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from anpd.draft import DraftTree
 from anpd.model import compat, kv_cache
 from anpd.model.cache_layers import ATTENTION_LAYERS
+from anpd.model.state_layers import StateLayer
 from anpd.model.verifiers import ChainVerifier, PlainVerifier, State
 
 ROOM = 10  # slots that the probe needs at least
@@ -60,6 +61,9 @@ class Probe:
         self._tokens = (list(dict.fromkeys(draws)) * 19 or [0] * 19)[:19]
         self._roots = self._tokens[-1:] * len(state.ids)  # The real ones may be special, as a pad token is.
         self._tight, self._loose = _TOLERANCES.get(precision(state.model), _COARSE)
+        if any(map(StateLayer.needs, kv_cache.decoder_cache(compat.cache_in(state.kwargs)).layers)):
+            # Their trees run on our own float32 code, so a chain's error says nothing of a tree's rounding.
+            self._tight = self._loose = max(self._loose, _TOLERANCES[torch.float32][1])
         # In half precision one unlucky tie between experts can fail a try; a real fault fails both.
         self._tries = range(2 if self._loose > 1e-3 else 1)
         self._references: dict[int, Tensor] = {}

@@ -116,6 +116,7 @@ class Replayer:
         if replayed is not None:
             kind.validated = torch.equal(replayed.nan_to_num(), plan.result.nan_to_num())
             kind.uncapturable = None if kind.validated else "a replay gave other logits than the model's own code"
+            return plan.result
         while self._plans and sum(map(_size, self._plans.values())) > _POOL_BYTES:
             del self._plans[next(iter(self._plans))]
         self._plans[shape], self.slowed_by = plan, plan.slowed_by
