@@ -16,7 +16,6 @@ from zoo import check, compare, prompt
 from anpd import Memory, NGramAssistant, QuantizedAssistant
 from anpd.decode.lookahead import Lookahead
 from anpd.kernels import lowbit
-from anpd.model.low_bit_copy import LowBitCopy
 from anpd.model.runner import ModelRunner
 
 WIDE = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 16}
@@ -33,7 +32,7 @@ def fixed(bits=4, **settings):
 
 
 def copy_of(model):
-    return ModelRunner.of(model).drafts[LowBitCopy][4]
+    return ModelRunner.of(model).drafts["low-bit copies"][4]
 
 
 def assert_the_copy_drafted(stats, rows=1):

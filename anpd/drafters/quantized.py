@@ -40,6 +40,7 @@ class QuantizedDrafter(CostlyDrafter):
         self._ngrams, self._bits, self._margins = ngrams, bits, margins
         self.retract, self.finish = ngrams.retract, ngrams.finish
         self._links: list[_Link] = []
+        self._budget = 0  # that the n-gram tree after the chain was grown with
         self._yield = 1.3  # tokens that a step has added, of late
 
     def start(self, context: Context) -> None:

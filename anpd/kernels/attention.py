@@ -77,7 +77,7 @@ def attention(
             return None
 
     out, widest = q.new_empty((batch, tokens, heads, value_size)), max(size, value_size)
-    fixed = SQUARE + _CHUNK * (4 * widest + VECTOR) + _GROUP * (VECTOR + 2 * padded.py_func(widest) + 3 * SQUARE)
+    fixed = SQUARE + _CHUNK * (4 * widest + VECTOR) + _GROUP * (VECTOR + 2 * widest * VECTOR + 8 * SQUARE)
     _attend(
         torch.get_num_threads() * (1 + tokens // _LONG * 2), fixed + length * SCRATCH_PER_KEY,
         out, Described(q), Described(k), Described(value), None if mask is None else Described(mask),

@@ -1,6 +1,7 @@
 """For each kernel, a small case on which it is compared with its torch reference."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -19,7 +20,10 @@ def _products(draw: Draw, gate: linear.Weights, up: linear.Weights) -> Pairs:
     for tokens in (1, 2, 3):  # vectors of them, for which there is different code
         x = draw(tokens * simd.LANES // 2 - 1, gate.shape[1])
         pairs.append((gate.linear(x, bias), F.linear(x.double(), exact[0], bias.double())))
-        pairs += [(gate.gated(x, up, a), linear.gated_reference(x.double(), *exact, a)) for a in linear.ACTIVATIONS]
+        pairs += [
+            (gate.gated(x, up, a), linear.gated_reference(x.double(), exact[0], exact[1], a))
+            for a in linear.ACTIVATIONS
+        ]
     return pairs
 
 
@@ -42,13 +46,17 @@ def _low_bit(draw: Draw) -> Pairs:
 
 
 def _attention(draw: Draw) -> Pairs:
+    cases: list[tuple[Any, ...]] = [
+        (3, draw(1, 1, 3, 61), 0.2, False),
+        (23, None, 0.2, True),
+        (9, draw(1, 1, 9, 61), 0.2, False, 1.5, draw(4)),
+    ]
     pairs: Pairs = []
-    for tokens, mask in ((3, draw(1, 1, 3, 61)), (23, None)):
-        qkv, rest = (draw(1, 4, tokens, 32), draw(1, 2, 61, 32), draw(1, 2, 61, 32)), (0.2, mask is None)
-        exact = attention.reference(*(x.double() for x in qkv), None if mask is None else mask.double(), *rest)  # type: ignore[call-arg]
-        pairs.append((attention.attention(*qkv, mask, *rest), exact))
-    extras = draw(1, 1, 23, 61), 0.2, False, 1.5, draw(4)
-    return [*pairs, (attention.attention(*qkv, *extras), attention.reference(*(x.double() for x in qkv), *extras))]  # type: ignore[call-arg]
+    for tokens, *rest in cases:
+        operands: list[Any] = [draw(1, 4, tokens, 32), draw(1, 2, 61, 32), draw(1, 2, 61, 32), *rest]
+        exact: list[Any] = [x.double() if isinstance(x, Tensor) else x for x in operands]
+        pairs.append((attention.attention(*operands), attention.reference(*exact)))
+    return pairs
 
 
 def _norm(draw: Draw) -> Pairs:

@@ -75,7 +75,7 @@ class LowBit(Weights):
     def dequantized(self) -> Tensor:
         vectors = self._packed.view(-1, self._blocks, 2 * self.bits + 1, LANES, 4)
         planes = vectors[:, :, :-1].unflatten(2, (2, self.bits)).int()
-        quads = [
+        quads: list[Any] = [
             sum((planes[:, :, :, at] >> shift & (1 << bits) - 1) << 4 * i for i, (at, shift, bits) in enumerate(parts))
             for parts in _PLANES[self.bits]
         ]

@@ -75,9 +75,9 @@ class Eager:
         return self._theirs(module, query, key, value, attention_mask, *args, **kwargs)
 
     def _matches(self, module: Any, query: Tensor, key: Tensor, kwargs: dict[str, Any]) -> bool:
-        settings = tuple((name, x if isinstance(x, int | float) else type(x)) for name, x in kwargs.items())
+        settings: Any = tuple((name, x if isinstance(x, int | float) else type(x)) for name, x in kwargs.items())
         if (id(module), settings) not in self._agrees:
-            attributes = Fingerprinter().of_attributes(module, tensors=False), tuple(module._parameters)
+            attributes: Any = Fingerprinter().of_attributes(module, tensors=False), tuple(module._parameters)
             compare = functools.partial(self._compare, module, query.shape[1], key.shape[1], query.shape[3], kwargs)
             self._agrees[id(module), settings] = self._ops.remembered(
                 (self._code.functions, attributes, settings), compare

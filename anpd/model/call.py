@@ -226,7 +226,7 @@ class ModelCall:
         modes = probe.precision(self._original), compat.attention_function(self._original), self._hidden is None
         return pool, (kind, torchs, modes), summary.storages
 
-    def _kind_of_call(self, state: State, length: int) -> Hashable:
+    def _kind_of_call(self, state: State, length: int) -> Any:
         """Everything that a verdict may depend on."""
         model = self._original
         bounds = (*self._limits.switches, *self._limits.localities.values())

@@ -60,7 +60,7 @@ class _Unknown:
     def __bool__(self, *_: object) -> bool:
         raise TypeError
 
-    __eq__ = __ne__ = __hash__ = __bool__  # type: ignore[assignment]
+    __eq__ = __ne__ = __hash__ = __bool__
 
 
 class _Lease(weakref.ref[np.ndarray]):
@@ -107,7 +107,9 @@ class Capture(TorchDispatchMode):
         self._steps: list[Any] = []
         self._kept: list[object] = []
         self._scratch, self._outlives_call, self._in_torch = 0, True, Counter[str]()
-        self._begin_jobs()
+        self._jobs: list[bytes] = []  # since the last torch operation
+        self._pieces = self._after = 0  # of those jobs in all, and before the latest wait
+        self._read, self._written = set[int](), set[int]()  # since that wait
 
     def run(self, call: Callable[..., Tensor], inputs: list[Tensor], masks: list[Tensor], strict: bool) -> Plan | None:
         """Run `call(*inputs)`, which uses `masks`, into a new plan's result. `strict` also notices reads of values."""
@@ -165,15 +167,10 @@ class Capture(TorchDispatchMode):
         self._pieces += job.pieces
         self._scratch = max(self._scratch, job.scratch)
 
-    def _begin_jobs(self) -> None:
-        self._jobs: list[bytes] = []
-        self._pieces = self._after = 0  # in all, and before the latest wait
-        self._read, self._written = set[int](), set[int]()  # since that wait
-
     def _end_jobs(self) -> None:
         if self._jobs:
             self._steps.append(b"".join(self._jobs))
-            self._begin_jobs()
+            self._jobs, self._pieces, self._after, self._read, self._written = [], 0, 0, set(), set()
 
     def _memory_of(self, operand: Any) -> int:
         tensor = operand.tensor if isinstance(operand, launch.Described) else operand
@@ -190,7 +187,7 @@ class Capture(TorchDispatchMode):
         if (block := self._buffers.blocks.get(address)) is not None:
             return _view(block, tensor)
         if size and address in self._weights:
-            return _view(np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8), tensor)
+            return _view(np.frombuffer(memoryview((ctypes.c_uint8 * size).from_address(address)), np.uint8), tensor)
         self._outlives_call &= not size
         return tensor
 

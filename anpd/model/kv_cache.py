@@ -61,6 +61,9 @@ class KVCache:
         ]
         self.extent = Extent(self.entered, self.entered, self.entered)
         self.pending: list[slots.Move] = []  # Moves wait for the next pass, so as to share its one transfer.
+        self._buffers: list[tuple[Tensor, int]] = []  # each with the slot at which it begins
+        self._table: slots.Buffers | None = None  # the same, if our kernel can move their slots
+        self._free_until = 0
 
     @property
     def keys_and_values(self) -> list[Tensor]:

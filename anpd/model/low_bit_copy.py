@@ -59,8 +59,10 @@ class LowBitCopy:
         count = sum(weight.numel() for weight in weights)
         bits = bits or (4 if count > _LARGE else 6)
         with runner.lock:
-            keys, copies = list(map(_key, weights)), runner.drafts.get(cls, {})
-            copies = runner.drafts[cls] = {bits: copy for bits, copy in copies.items() if copy.keys == keys}
+            keys, copies = list(map(_key, weights)), runner.drafts.get("low-bit copies", {})
+            copies = runner.drafts["low-bit copies"] = {
+                bits: copy for bits, copy in copies.items() if copy.keys == keys
+            }
             if bits not in copies:
                 _check_memory(int(count * (bits + 0.5) / 8))
                 copies[bits] = cls(model, weights, bits, kernels)

@@ -33,7 +33,7 @@ class Ops:
     def __init__(self, model: Any, kernels: Kernels, weights: Callable[[Tensor], Any] | None = None) -> None:
         self.kernels, self.dtype = kernels, model.dtype
         self.weights = weights or functools.partial(formats.weights_of, kernels=kernels)
-        self.code_of = functools.cache(Code.of)
+        self.code_of: Callable[[type], Code] = functools.cache(Code.of)
         self.prefilling = False
         self.unread: set[str] = set()  # formats of weights that no kernel reads
         self.on_trees: set[Any] = set()  # the functions of `state_layers` that the model calls

@@ -28,7 +28,8 @@ def room(state: State, cache: KVCache, limits: Limits, length: int, max_length: 
     ]
     if ties := limits.ties_from:  # topk breaks a tie by how many scores the pass has.
         rooms.append((ties - length, f"past {ties} tokens the model's indexer breaks ties anew in every pass"))
-    ends = [end for layer in (*cache.attention.values(), *cache.recurrent.values()) if (end := layer.last_slot)]
+    layers: list[Any] = [*cache.attention.values(), *cache.recurrent.values()]
+    ends = [end for layer in layers if (end := layer.last_slot)]
     if ends and (cache.recurrent or min(ends) < length + max_length - state.ids.shape[1]):
         rooms.append((min(ends) - length, f"the static cache ends at {min(ends)} tokens"))
     return min(rooms, default=(FAR, ""))

@@ -20,7 +20,7 @@ _LAG = 6  # final tokens that may wait. Every pass steps through them again, whi
 _SPARE = 64  # slots
 
 
-class StateLayer(Slots, compat.STATE_LAYER):  # type: ignore[misc,name-defined]
+class StateLayer(Slots, compat.STATE_LAYER):
     """Takes the place of a real layer that holds a convolution's last inputs, and perhaps a delta rule's state."""
 
     record_past = False

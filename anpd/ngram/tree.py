@@ -79,7 +79,7 @@ class NgramTable:
         if not (ids.shape == top.shape and ids.shape[:-1] == (len(tree),) and GUESS_ORDER < end <= self._length):
             raise ValueError(f"Guesses of shape {ids.shape} do not fit {len(tree)} nodes, {behind} tokens back.")
         self._reserve(len(tree) * (GUESS_ORDER + 1))
-        context = np.concatenate((self._text[end - GUESS_ORDER : end], after))
+        context = np.concatenate((self._text[end - GUESS_ORDER : end], after), dtype=np.int64)
         ids, top = np.ascontiguousarray(ids, np.int64), np.ascontiguousarray(top, np.float32)
         self._used += _recycle(self._entries, context, end + len(after), tree.tokens, tree.parents, ids, top)
 
@@ -112,7 +112,7 @@ class NgramTable:
             kept = (guessed_for > 0) & (guessed_for < end) if unsaid else guessed_for > 0
             self._corpus.learn(self._text[self._prompt_start : end], self._entries[kept])
 
-    def _state(self) -> tuple[NDArray[np.generic], ...]:
+    def _state(self) -> tuple[Entries, Heads, Links, Entries, Entries, Weights, Entries, Entries, Entries, Entries]:
         remembered = NO_TABLE if self._corpus is None else self._corpus.table
         scratch = self._cursors, self._matches, self.candidates, self.evidence
         return self._entries, self._heads, self._links, *remembered, self.weights, *scratch
