@@ -108,7 +108,7 @@ def test_retracted_tokens_and_the_guesses_for_them_are_not_learnt():
         memory, last = Memory(), 3
         drafter = NGramDrafter(memory=memory)
         drafter.start(Context(prompt=np.array([1, 2, 3]), source=np.zeros(0, int)))
-        for token in range(10, 10 + passes):
+        for token in range(10, 10 + 10 * passes, 10):
             guesses = {"top_ids": np.array([[token]]), "top_chances": np.float32([[0.9]])}
             drafter.observe(Verified(tokens=np.array([token]), tree=DraftTree.chain(last), path=[0], **guesses))
             last = token

@@ -29,7 +29,9 @@ from anpd.ngram.memory import Memory, corpus_of
 from anpd.ngram.scorer import CANDIDATES, EVIDENCE, Weights, learn, likeliest, score
 
 Ids = NDArray[np.int64]
-_DOUBT = 0.12  # A path that is in doubt goes on less surely than true text does: by its chance to this power.
+# Unless the text is in a long match, a path goes on less surely than the same evidence would say in true text:
+# by its own chance to this power.
+_DOUBT, _LONG_MATCH = 0.12, 16
 _SEGMENT = 512  # tokens taken in between two checks that the counts have room
 
 
@@ -157,6 +159,8 @@ def _add(
             seen = find(entries, key)
             used += claim(seen, key)
             used += count(entries, seen, token)
+            if seen.guessed_for:  # One token's counts can share a key with the guesses after another.
+                seen.guessed_for = max(seen.guessed_for, at)
         if generated or at == len(text) - 1:  # In a prompt, only the end needs a cursor.
             index(heads, links, text[: at + 1], indexed)
             indexed = at + 1
@@ -213,7 +217,7 @@ def _grow(
             advance(heads, links, text, matches[0], above, tokens[parent], cursor)
         gather_for_tree(entries, text, buckets, remembered, cursor, candidates[parent], evidence[0])
         score(weights, candidates[parent], evidence[0])
-        doubt = path[parent] ** _DOUBT
+        doubt = 1.0 if root.position and root.length >= _LONG_MATCH else path[parent] ** _DOUBT
         for candidate in range(candidates[parent].count):
             candidates[parent].chances[candidate] *= doubt
         best[parent] = path[parent] * candidates[parent].chances[likeliest(candidates[parent])]
