@@ -6,6 +6,7 @@ from anpd.assistants import Assistant, NGramAssistant, QuantizedAssistant
 from anpd.decode.stats import Stats
 from anpd.draft import Context, Drafter, DraftTree, Verified
 from anpd.drafters.candidates import NGramCandidateGenerator
+from anpd.enabled import disable, enable
 from anpd.model_assistants import DraftModelAssistant, LayerSkipAssistant, MedusaAssistant
 from anpd.ngram.memory import Memory
 
@@ -24,6 +25,8 @@ __all__ = [
     "QuantizedAssistant",
     "Stats",
     "Verified",
+    "disable",
+    "enable",
 ]
 
 # Python looks `model.generate` up before it builds the arguments, so a constructor would be too late.

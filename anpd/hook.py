@@ -1,4 +1,4 @@
-"""Teach `generate` the argument `assistant=`.
+"""Teach `generate` the argument `assistant=`, which for an enabled model has a default.
 
 `generate` prepares inputs, cache, processors and criteria as ever, and chooses a decoding method. Only if
 that is `_sample`, the loop for greedy decoding and sampling, do we take over. So every other method, and
@@ -8,7 +8,8 @@ every call without an assistant, runs transformers' own code.
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
@@ -29,6 +30,10 @@ _COUNTS = ("tokens", "passes", "drafted", "accepted")
 _FAILED = Stats(reason="the call failed before decoding began")
 
 _waiting: ContextVar[Request | None] = ContextVar("anpd_request", default=None)
+_running: ContextVar[tuple[Any, ...]] = ContextVar("anpd_running", default=())  # enabled models, within `generate`
+
+# Each enabled model's assistant. It is kept here, so that the model is saved and copied without it.
+ENABLED: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
 
 
 def install(request_for: Callable[[object], Request]) -> None:
@@ -64,11 +69,18 @@ def _wrap_generate(request_for: Callable[[object], Request], stock: Any) -> Any:
 
     @functools.wraps(stock)
     def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
-        assistant, segment = kwargs.pop("assistant", None), kwargs.pop(_SEGMENT, None)
-        if assistant is None and segment is None:
-            return (stock if torch.compiler.is_compiling() else unassisted)(self, *args, **kwargs)
+        if torch.compiler.is_compiling() and kwargs.get("assistant") is None and _SEGMENT not in kwargs:
+            kwargs.pop("assistant", None)
+            return stock(self, *args, **kwargs)
+        with _chosen(request_for, self, args, kwargs) as assistant:
+            segment = kwargs.pop(_SEGMENT, None)
+            if assistant is None and segment is None:
+                return unassisted(self, *args, **kwargs)
+            return assisted(self, assistant, segment, args, kwargs)
+
+    def assisted(self: Any, assistant: object, segment: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         request = dataclasses.replace(segment) if segment else request_for(assistant)
-        _check_version()
+        check_version()
         settings = _configs(self, args, kwargs)
         _check_rivals(args, kwargs, settings)
         ignored.stock_settings(kwargs)
@@ -94,22 +106,56 @@ def _wrap_segments(request_for: Callable[[object], Request], stock: Any) -> Any:
 
     @functools.wraps(stock)
     def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if (assistant := kwargs.pop("assistant", None)) is None:
-            return stock(self, *args, **kwargs)
-        request = request_for(assistant)
-        parts: list[Stats] = []
-        try:
-            return stock(self, *args, **kwargs, **{_SEGMENT: dataclasses.replace(request, report=parts.append)})
-        finally:
-            request.report(_total(parts))
+        # Only its first two positional arguments are those of the stock `generate`.
+        with _chosen(request_for, self, args[:2], kwargs) as assistant:
+            if assistant is None:
+                return stock(self, *args, **kwargs)
+            request = request_for(assistant)
+            parts: list[Stats] = []
+            try:
+                return stock(self, *args, **kwargs, **{_SEGMENT: dataclasses.replace(request, report=parts.append)})
+            finally:
+                request.report(_total(parts))
 
     return generate
+
+
+@contextlib.contextmanager
+def _chosen(
+    request_for: Callable[[object], Request], model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Iterator[object]:
+    """The call's assistant, or None; the keyword is removed. Calls within this one, as in token healing, get none."""
+    given, assistant = "assistant" in kwargs, kwargs.pop("assistant", None)
+    if (default := _default(model)) is None:
+        yield assistant
+        return
+    running, settings = (*_running.get(), model), _configs(model, args, kwargs)
+    # transformers calls its own draft models for a few tokens at a time, and marks those calls `is_assistant`.
+    if not given and not _setting("is_assistant", kwargs, settings):
+        if rival := _rival(args, kwargs, settings):
+            request_for(default).report(Stats(reason=f"this call asked for transformers' own drafting, with {rival}="))
+        elif kwargs.get("custom_generate") is not None:  # It may call `generate`, which then drafts.
+            request_for(default).report(Stats(reason=_other_method(kwargs, settings)))
+            running = running[:-1]
+        else:
+            assistant = default
+            others = [value for value in _in_configs(model, args, kwargs) if value is not default]
+            ignored.misplaced(request_for, others, ignored.IN_CONFIG)
+    token = _running.set(running)
+    try:
+        yield assistant
+    finally:
+        _running.reset(token)
+
+
+def _default(model: Any) -> object:
+    return ENABLED.get(model) if ENABLED and not any(model is outer for outer in _running.get()) else None
 
 
 def _wrap_batch(request_for: Callable[[object], Request], stock: Any) -> Any:
     @functools.wraps(stock)
     def generate_batch(self: Any, *args: Any, **kwargs: Any) -> Any:
-        given = [kwargs.pop("assistant", None), *_in_configs(self, args, kwargs)]
+        given = [kwargs.pop("assistant", _default(self)), *_in_configs(self, args, kwargs)]
         ignored.misplaced(request_for, given, ignored.IN_BATCH)
         return stock(self, *args, **kwargs)
 
@@ -121,7 +167,7 @@ def _wrap_validation(request_for: Callable[[object], Request], stock: Any) -> An
 
     @functools.wraps(stock)
     def _validate_model_kwargs(self: Any, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-        if (assistant := model_kwargs.pop("assistant", None)) is not None:
+        if (assistant := model_kwargs.pop("assistant", _default(self))) is not None:
             request_for(assistant).report(Stats(reason=f"{type(self).__name__} has a generate of its own"))
         return stock(self, model_kwargs, *args, **kwargs)
 
@@ -191,15 +237,18 @@ def _setting(name: str, kwargs: dict[str, Any], settings: list[Any]) -> Any:
     return next((value for config in settings if (value := getattr(config, name, None)) is not None), None)
 
 
-def _check_rivals(args: tuple[Any, ...], kwargs: dict[str, Any], settings: list[Any]) -> None:
+def _rival(args: tuple[Any, ...], kwargs: dict[str, Any], settings: list[Any]) -> str | None:
     if len(args) > _ASSISTANT_MODEL_INDEX:
         kwargs = {**kwargs, "assistant_model": args[_ASSISTANT_MODEL_INDEX]}
-    for name in _RIVALS:
-        if _setting(name, kwargs, settings) is not None:
-            raise ValueError(
-                f"`assistant=` and `{name}=` are two ways to draft tokens, and a call can use one. "
-                f"Leave one out; `{name}=None` overrides a generation config."
-            )
+    return next((name for name in _RIVALS if _setting(name, kwargs, settings) is not None), None)
+
+
+def _check_rivals(args: tuple[Any, ...], kwargs: dict[str, Any], settings: list[Any]) -> None:
+    if name := _rival(args, kwargs, settings):
+        raise ValueError(
+            f"`assistant=` and `{name}=` are two ways to draft tokens, and a call can use one. "
+            f"Leave one out; `{name}=None` overrides a generation config."
+        )
 
 
 def _unsupported(cause: str) -> RuntimeError:
@@ -209,7 +258,7 @@ def _unsupported(cause: str) -> RuntimeError:
     )
 
 
-def _check_version() -> None:
+def check_version() -> None:
     major, minor = (int(part) for part in transformers.__version__.split(".")[:2])
     if major != 5 or minor < 17:
         raise _unsupported("that version is outside the supported range")

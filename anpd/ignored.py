@@ -8,7 +8,10 @@ from typing import Any
 from anpd.decode.request import Request
 from anpd.decode.stats import Stats
 
-IN_CONFIG = "an assistant in a generation config is not used; pass it to each call, as generate(assistant=...)"
+IN_CONFIG = (
+    "an assistant in a generation config is not used; call anpd.enable(model, assistant) once, "
+    "or pass it to each call, as generate(assistant=...)"
+)
 IN_BATCH = "generate_batch has a decoding loop of its own; call generate(assistant=...) on a padded batch"
 
 _USE_DRAFT_TOKENS = "give the assistant draft_tokens= instead"

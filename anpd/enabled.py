@@ -1,0 +1,70 @@
+"""Switch drafts on for every later `generate` of a model."""
+
+import gc
+import types
+from typing import Any, TypeVar, overload
+
+import torch
+from transformers import GenerationMixin
+
+from anpd import hook, ignored
+from anpd.assistants import Assistant, NGramAssistant, request_for
+
+_Given = TypeVar("_Given", bound=Assistant)
+_MOST_OBJECTS = 200_000  # that are searched for a way from an assistant to its model
+
+
+@overload
+def enable(model: Any, assistant: None = None) -> NGramAssistant: ...
+@overload
+def enable(model: Any, assistant: _Given) -> _Given: ...
+def enable(model: Any, assistant: Assistant | None = None) -> Assistant:
+    """Make `assistant` the default of this model's `generate`, whoever calls it, and return it.
+
+    `model` may be wrapped by peft or `torch.compile`, or be a pipeline. Its copies are not enabled.
+    """
+    generators = _generators(model, "enable")
+    assistant = NGramAssistant() if assistant is None else assistant
+    request_for(assistant)  # A wrong assistant fails here, and not in someone else's call.
+    hook.check_version()
+    if _leads_to(assistant, generators):
+        ignored.warn_once("this assistant refers to its own model, which is not freed before anpd.disable(model)")
+    hook.ENABLED.update(dict.fromkeys(generators, assistant))
+    return assistant
+
+
+def disable(model: Any) -> None:
+    """Undo `enable`. A model that is not enabled stays as it is."""
+    for generator in _generators(model, "disable"):
+        hook.ENABLED.pop(generator, None)
+
+
+def _generators(model: Any, action: str) -> list[Any]:
+    """Wrappers and some multimodal models hand `generate` on to a module within them."""
+    root = model if isinstance(model, torch.nn.Module) else getattr(model, "model", None)
+    modules = root.modules() if isinstance(root, torch.nn.Module) else ()
+    if found := [module for module in modules if isinstance(module, GenerationMixin)]:
+        return found
+    raise TypeError(
+        f"anpd.{action} needs a transformers model that can generate, not a {type(model).__name__}. "
+        "Pass a loaded one, such as AutoModelForCausalLM.from_pretrained(name), or its pipeline."
+    )
+
+
+def _leads_to(assistant: Assistant, models: list[Any]) -> bool:
+    """The table of enabled models holds its assistants strongly, and so whatever they hold."""
+    targets, seen, waiting = set(map(id, models)), set[int](), list[Any]([assistant])
+    while waiting and len(seen) < _MOST_OBJECTS:
+        item = waiting.pop()
+        if id(item) in targets:
+            return True
+        if id(item) in seen or not gc.is_tracked(item) or issubclass(type(item), type | types.ModuleType):
+            continue
+        seen.add(id(item))
+        if type(item) is types.FunctionType:  # Its globals are the program's own references.
+            waiting += [*(item.__closure__ or ()), *(item.__defaults__ or ())]
+        else:
+            waiting += gc.get_referents(item)
+        if issubclass(type(item), GenerationMixin):  # Two models may draft for each other.
+            waiting.append(hook.ENABLED.get(item))
+    return False
