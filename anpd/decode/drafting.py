@@ -70,6 +70,8 @@ class Drafting:
 
     def _draft(self, row: int, depth: int, widest: int) -> DraftTree:
         tree = self._sequences[row].draft(widest - 1 if depth else 0)
+        if depth and widest > 1 and self._sampler.grammar.is_read:
+            tree = self._sequences[row].steer(tree, self._sampler, row, widest - 1, depth, self.branching)
         if (last := self._segment.last_token) is not None:
             tree = tree.without(np.flatnonzero(tree.tokens[tree.parents] == last).tolist())
         return admit(tree, widest, depth, self._call.may_draft, self.branching)

@@ -13,7 +13,7 @@ from anpd.decode.drafting import Drafting
 from anpd.decode.pacing import InStep, RunAhead
 from anpd.decode.request import Request
 from anpd.decode.sampler import Sampler
-from anpd.decode.scores import Guesses, score
+from anpd.decode.scores import Guesses, Scores, score
 from anpd.decode.sequence import Sequence, contexts
 from anpd.decode.stats import Stats
 from anpd.decode.step import Decoder, Tally
@@ -92,7 +92,7 @@ class _Loop:
             pacing = self._pacing(segment)
             together = type(pacing) is InStep
             drafting = Drafting(self._request, self._call, segment, sampler, self._sequences, self._score, together)
-            decoder = Decoder(segment.verifier, self._score, self._sequences, drafting, pacing, self._tally)
+            decoder = Decoder(segment.verifier, self._score_pass, self._sequences, drafting, pacing, self._tally)
             while not pacing.done:
                 decoder.step()
         finally:
@@ -116,7 +116,7 @@ class _Loop:
             reason = TOO_SHORT
         backend = max(tally.backends, key=tally.backends.__getitem__, default="eager")
         counts = sum(self._sampler.tokens), tally.passes, tally.drafted, tally.accepted
-        return Stats(*counts, mode, reason, backend, tuple(self._slowed_by))
+        return Stats(*counts, mode, reason, backend, (*self._sampler.grammar.troubles, *self._slowed_by))
 
     def _pacing(self, segment: Segment) -> InStep:
         sampler = self._sampler
@@ -125,6 +125,12 @@ class _Loop:
         lead = min(_LEAD, max(8, self._spare_positions)) if sampler.needs_logits else _LEAD
         pads_matter = self._cache_is_seen or sampler.needs_logits or segment.tokens < sampler.left
         return RunAhead(sampler, self._sequences, segment.tokens, lead, pads_matter)
+
+    def _score_pass(self, logits: Tensor) -> Scores:
+        if self._sampler.grammar.is_read:  # The best tokens that a grammar allows are seldom among the top guesses.
+            for sequence, own in zip(self._sequences, logits):
+                sequence.logits = own
+        return self._score(logits)
 
     def _stop_foreseeing(self) -> None:
         """A processor overruled a row. The drafters have seen text that is not to be, so they start afresh."""

@@ -9,6 +9,7 @@ import transformers
 from torch import Tensor
 
 from anpd.decode.accept import Proposal, after_proposal
+from anpd.decode.grammar import Grammar
 from anpd.model import compat
 
 # Processors whose result depends on nothing but one row's tokens, so that a row can ask them in advance.
@@ -56,6 +57,7 @@ class Sampler:
         self.live = [True] * len(ids)
         self.tokens = [0] * len(ids)  # for each row, without padding
         self.steps = 0  # that plain decoding would have run the model for, even if a processor then raised
+        self.grammar = Grammar(processors, self.columns, self._endings)
 
     @property
     def done(self) -> bool:
@@ -84,12 +86,17 @@ class Sampler:
     def foresee(self, row: int, ahead: list[int], logits: Tensor) -> Tensor | None:
         """The likely scores for a row that is `ahead` of the last column; None if they are just the logits.
 
-        Only transformers' pure processors are asked, so nobody can tell.
+        Only transformers' pure processors are asked, and a copy of a grammar's matcher, so nobody can tell.
         """
-        if not (self._pure[row] or self.sampling):
+        allowed = self.grammar.allowed(row, ahead) if self.live[row] else None
+        if not (self._pure[row] or self.sampling or allowed is not None):
             return None
         ids = torch.cat((self.ids[row], self.ids.new_tensor(ahead)))[None]
         scores = logits[None].to(ids.device, torch.float32, copy=True)
+        if allowed is not None:
+            known = torch.from_numpy(allowed[: len(logits)]).to(ids.device)
+            scores[0, : len(known)].masked_fill_(~known, -torch.inf)
+            scores[0, len(known) :] = -torch.inf
         for processor in self._pure[row]:
             scores = processor(ids, scores)
         return scores[0]

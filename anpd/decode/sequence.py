@@ -8,8 +8,11 @@ from torch import Tensor
 
 from anpd.decode.accept import Proposal
 from anpd.decode.costly import CostlyDrafter
+from anpd.decode.forced import is_forcing, steer
 from anpd.decode.request import Request
+from anpd.decode.sampler import Sampler
 from anpd.decode.scores import Guesses
+from anpd.decode.spelling import Spelling
 from anpd.draft import Context, DraftTree, Verified
 
 Ids = NDArray[np.int64]
@@ -52,7 +55,11 @@ class Sequence:
             raise TypeError(f"{type(drafter).__name__} is not a drafter: it needs a method `{missing[0]}`.")
         self.top_guesses = int(getattr(drafter, "top_guesses", 0))
         self.wants_hidden_state = bool(getattr(drafter, "wants_hidden_state", False))
-        self.costly = drafter if isinstance(drafter, CostlyDrafter) else None
+        self._costly = drafter if isinstance(drafter, CostlyDrafter) else None
+        self._resting = False  # whether the costly drafter sits this pass out
+        self._answer: list[int] = []  # the tokens that it has observed
+        self._spelling: Spelling | None = None  # under a grammar
+        self.logits: Tensor | None = None  # of the pass that is yet to be observed
         self.root = -1  # the last token
         self.observed = 0  # new tokens
         drafter.start(context)
@@ -68,6 +75,10 @@ class Sequence:
 
     def observe(self, tokens: list[int], tree: DraftTree, path: list[int], guesses: Guesses, branching: bool) -> None:
         self.root, self.observed = tokens[-1], self.observed + len(tokens)
+        self._answer += tokens
+        if self._spelling:
+            self._spelling.observe(self._answer, tree, self.logits)
+        self._resting, self.logits = False, None
         result = Verified(
             tokens=np.array(tokens, np.int64),
             tree=tree,
@@ -80,6 +91,10 @@ class Sequence:
         self._drafter.observe(result)
 
     @property
+    def costly(self) -> CostlyDrafter | None:
+        return None if self._resting else self._costly
+
+    @property
     def proposals(self) -> list[Proposal]:
         return self.costly.proposals if self.costly else []
 
@@ -89,8 +104,8 @@ class Sequence:
         return drawn[-1] if drawn and [token for token, _ in drawn[:-1]] == tokens else None
 
     def close(self) -> None:
-        if self.costly:
-            self.costly.close()
+        if self._costly:
+            self._costly.close()
 
     def finish(self, emitted: int) -> None:
         """In a batch, a row may have run past its end. A drafter that keeps text must not keep that."""
@@ -114,3 +129,15 @@ class Sequence:
                 "Root each draft at the last token that `observe` was given."
             )
         return tree
+
+    def steer(self, tree: DraftTree, sampler: Sampler, row: int, budget: int, depth: int, branching: bool) -> DraftTree:
+        """The draft as the call's grammar would have it."""
+        if self.costly and self.costly.samples and not self.costly.depth:
+            # A drawn chain knows no grammar and may not be cut, so it would take the lanes of the forced text.
+            # All rows rest or none, lest one's drawn chain set the width that another's tree is cut to.
+            self._resting = all(is_forcing(sampler.grammar, other) for other, live in enumerate(sampler.live) if live)
+        if self.proposals and not branching:
+            return tree
+        ahead = self._answer[len(self._answer) - (self.observed - len(sampler.columns)) :]
+        self._spelling = self._spelling or Spelling()
+        return steer(tree, sampler.grammar, self._spelling, row, ahead, len(self.proposals), budget, depth, branching)
