@@ -16,7 +16,7 @@ _UNLIKELY = 0.01  # The grammar adds no node with less chance.
 
 def is_forcing(grammar: Grammar, row: int) -> bool:
     allowed = grammar.allowed(row, ())
-    return allowed is not None and np.count_nonzero(allowed) <= FEW
+    return allowed is not None and int(np.count_nonzero(allowed)) <= FEW
 
 
 def steer(

@@ -37,7 +37,7 @@ Source = Callable[[], list[Callable[[], Matcher]]]  # for each row, a way to cop
 
 def source_of(processor: Any) -> Source | None:
     """Most processors make their matchers in their first call, so ask after it."""
-    kinds = [
+    kinds: list[tuple[str, str, Callable[[Any], Matcher]]] = [
         ("xgrammar", "GrammarMatcher", lambda matcher: _XGrammar(matcher, processor)),
         ("llguidance", "LLMatcher", _LLGuidance),
         ("outlines_core", "Guide", functools.partial(_Outlines, processor, {}, {})),
