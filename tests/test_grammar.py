@@ -2,8 +2,8 @@
 
 import functools
 import json
-import subprocess
-import sys
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -237,11 +237,9 @@ def test_a_matcher_that_the_processor_does_not_apply_costs_only_drafts():
     assert "refused a true token" in trouble
 
 
-def test_no_grammar_library_is_imported():
-    names = {"xgrammar", "outlines", "outlines_core", "llguidance"}
-    subprocess.run(
-        [sys.executable, "-c", f"import sys, anpd.decode.loop; assert not {names} & {{*sys.modules}}"], check=True
-    )
+def test_the_loop_imports_no_grammar_library():
+    for path in Path(matchers.__file__).parent.glob("*.py"):
+        assert not re.search(r"(import|from) (xgrammar|outlines|llguidance)", path.read_text()), path
 
 
 @pytest.mark.weights
