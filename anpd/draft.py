@@ -121,7 +121,7 @@ class Verified:
     """The outcome of one pass. For the prefill, `tree` is a chain of the prompt's last tokens."""
 
     tokens: NDArray[np.int64]  # newly committed; the last is the root of the next draft
-    tree: DraftTree  # as it was checked, which may be less than was drafted
+    tree: DraftTree  # as it was checked, which may be less than was drafted, or hold a grammar's forced text
     path: list[int]  # the nodes that were right, from the root down; tokens[-1] follows path[-1]
     top_ids: NDArray[np.int64]  # [nodes, top_guesses]: what the model would say after each node, best first
     top_chances: NDArray[np.float32]  # [nodes, top_guesses]

@@ -102,7 +102,7 @@ def _wrap_generate(request_for: Callable[[object], Request], stock: Any) -> Any:
 
 
 def _wrap_segments(request_for: Callable[[object], Request], stock: Any) -> Any:
-    """Whisper calls the stock `generate` for each stretch of audio, and again for each fallback temperature."""
+    """Whisper calls the stock `generate` for each piece of audio, and again for each fallback temperature."""
 
     @functools.wraps(stock)
     def generate(self: Any, *args: Any, **kwargs: Any) -> Any:

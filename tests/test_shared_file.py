@@ -77,7 +77,7 @@ def test_a_command_keeps_what_another_adds_meanwhile(run, command, tmp_path, mon
     before_each_call(monkeypatch, owner, name, lambda: other.save(tmp_path / "memory"))
     assert run(command) == 0
     assert knows(Memory.load(tmp_path / "memory"), 1000) and tokens_in(tmp_path / "memory") > 100
-    assert sorted(os.listdir(tmp_path)) == ["memory", "text"]
+    assert set(os.listdir(tmp_path)) - {".memory.lock"} == {"memory", "text"}
 
 
 @pytest.mark.usefixtures("catching_signals")

@@ -150,7 +150,7 @@ def inputs_for(model, lengths=(24,)):
 
 
 class Oracle:
-    """Knows each row's answer, and hides a stretch of it among wrong siblings and before a wrong tail."""
+    """Knows each row's answer, and hides part of it among wrong siblings and before a wrong tail."""
 
     top_guesses = 2
 

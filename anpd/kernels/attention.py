@@ -15,7 +15,7 @@ from anpd.kernels import simd as v
 from anpd.kernels.launch import KINDS, Described, Kernel, dense, readable, unpack_descriptor
 from anpd.kernels.pointwise import tanh
 from anpd.kernels.simd import LANES, VECTOR
-from anpd.kernels.tiles import PANEL, SQUARE, multiply, multiply_bfloat16, padded, widen
+from anpd.kernels.tiles import PADDING, PANEL, SQUARE, multiply, multiply_bfloat16, padded, widen
 
 _GROUP = 6  # vectors of queries that share one reading of the keys
 _CHUNK = 48  # values widened at a time
@@ -77,7 +77,7 @@ def attention(
             return None
 
     out, widest = q.new_empty((batch, tokens, heads, value_size)), max(size, value_size)
-    fixed = SQUARE + _CHUNK * (4 * widest + VECTOR) + _GROUP * (VECTOR + 2 * widest * VECTOR + 8 * SQUARE)
+    fixed = SQUARE + _CHUNK * (4 * widest + VECTOR) + _GROUP * (VECTOR + 2 * widest * VECTOR + 3 * PADDING)
     _attend(
         torch.get_num_threads() * (1 + tokens // _LONG * 2), fixed + length * SCRATCH_PER_KEY,
         out, Described(q), Described(k), Described(value), None if mask is None else Described(mask),

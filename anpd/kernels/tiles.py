@@ -20,6 +20,7 @@ PANEL = 8  # weight rows in flight
 TOKENS = LANES // 2  # in one vector of a matrix product: fewer cost the same
 STEP = 16  # bytes of each row that one step of a matrix product takes
 SQUARE = LANES * VECTOR  # bytes
+PADDING = (PANEL + LANES) * VECTOR + 64  # the most that `padded` adds
 _MOST = 3  # vectors of tokens in flight
 
 Load = Callable[[Builder, Value], Value]
