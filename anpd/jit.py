@@ -33,6 +33,12 @@ def inner(function: Function) -> Function:
     return cast(Function, numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function))
 
 
+def inlined(function: Function) -> Function:
+    """`inner`, for the body of a hot loop. LLVM leaves a longer function as a call, which passes vectors in memory."""
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "forceinline": True}
+    return cast(Function, numba.njit(**options, **_OPTIONS)(function))
+
+
 def entry(function: Function) -> Function:
     """Compile, on its first call, a function that Python calls with arguments of one set of types."""
     compiled: Callable[..., Any] | None = None

@@ -1,4 +1,8 @@
+import os
+
 from hypothesis import HealthCheck, settings
+
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # Threads that spin would starve the other test processes.
 
 settings.register_profile(
     "seeded",

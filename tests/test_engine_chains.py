@@ -44,8 +44,8 @@ def test_a_draft_depends_on_nothing_but_its_own_text(reach, random):
             for row, text in enumerate(texts):
                 other = random.choice(past[-8:])  # the same prompt again, or a request that was set aside
                 cut = random.randrange(len(other))
-                alike = [*other[:cut], (other[cut] + 1) % 4, *other[cut + 1 :]]
-                texts[row] = random.choice([text, text, other, other[:cut], alike]) + words(
+                near = [*other[:cut], (other[cut] + 1) % 4, *other[cut + 1 :]]
+                texts[row] = random.choice([text, text, other, other[:cut], near]) + words(
                     random.choice([0, 1, 5, 20])
                 )
                 past += [texts[row]] if texts[row] else []

@@ -316,7 +316,7 @@ def test_every_vector_width(lanes, bfloat16_dots, tmp_path):
     """LLVM splits or narrows generic vectors, so AVX2 can run the code meant for NEON and AVX-512."""
     if (lanes, bfloat16_dots) == (simd.LANES, simd.BFLOAT16_DOTS):
         pytest.skip("this width is the one that the other tests run")
-    script = f"import pytest; sys.exit(pytest.main(['-qx', '-p', 'no:cacheprovider', {__file__!r}]))"
+    script = f"import pytest; sys.exit(pytest.main(['-qx', '-n0', '-p', 'no:cacheprovider', {__file__!r}]))"
     overrides = {"LANES": lanes, "REGISTERS": 16 if lanes == 8 else 32, "BFLOAT16_DOTS": bfloat16_dots}
     run_elsewhere(script, tmp_path, AVX2, overrides)
 

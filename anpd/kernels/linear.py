@@ -9,7 +9,7 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from torch import Tensor
 
-from anpd.jit import as_int, inner
+from anpd.jit import as_int, inlined, inner
 from anpd.kernels import simd as v
 from anpd.kernels.launch import KINDS, Job, Kernel, dense, start
 from anpd.kernels.pointwise import gelu_tanh, times_sigmoid
@@ -266,7 +266,7 @@ def _scale_sums(sums: int, vectors: int, scales: int, kind: int, rows: int) -> N
             v.store(at, v.load(at) * scale)
 
 
-@inner
+@inlined
 def through_gate(gate: v.Vector, up: v.Vector, activation: int, kind: int) -> v.Vector:
     """activation(gate) * up, rounded where torch's separate steps round."""
     x = v.rounded(gate, kind)

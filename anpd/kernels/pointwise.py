@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from anpd.jit import inner
+from anpd.jit import inlined
 from anpd.kernels import simd as v
 from anpd.kernels.launch import KINDS, Kernel, pieces_for, readable
 from anpd.kernels.simd import LANES
@@ -88,7 +88,7 @@ def _pointwise(
         at += end - first
 
 
-@inner
+@inlined
 def _read(scratch: int, address: int, step: int, kind: int, count: int) -> v.Vector:
     if step == v.size_of(kind):
         return v.read(address, kind, count)
@@ -99,7 +99,7 @@ def _read(scratch: int, address: int, step: int, kind: int, count: int) -> v.Vec
     return v.load(scratch)
 
 
-@inner
+@inlined
 def _compute(op: int, x: v.Vector, y: v.Vector, scratch: int) -> v.Vector:
     if op <= DIV:
         return x + y if op == ADD else x - y if op == SUB else x * y if op == MUL else x / y
@@ -117,22 +117,22 @@ def _compute(op: int, x: v.Vector, y: v.Vector, scratch: int) -> v.Vector:
     return v.load(scratch)
 
 
-@inner
+@inlined
 def times_sigmoid(x: v.Vector, inside: v.Vector) -> v.Vector:
     return x / (v.splat(1) + v.exp(v.splat(0) - inside))
 
 
-@inner
+@inlined
 def tanh(x: v.Vector) -> v.Vector:
     return times_sigmoid(v.splat(2), x + x) - v.splat(1)
 
 
-@inner
+@inlined
 def gelu_tanh(x: v.Vector) -> v.Vector:
     return times_sigmoid(x, x * v.fma(x * x, v.splat(0.0713548163), v.splat(1.5957691216)))
 
 
-@inner
+@inlined
 def _gelu(x: v.Vector) -> v.Vector:
     """max(x, 0) less |x| times the normal tail, which is from Abramowitz and Stegun, 7.1.26."""
     zero = v.splat(0)
