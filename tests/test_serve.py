@@ -23,6 +23,7 @@ from transformers.cli.serving import model_manager
 
 from anpd import Memory
 from anpd.cli.main import main
+from anpd.ngram.shared_file import SharedFile
 from anpd.serving import prediction
 
 hookable = pytest.mark.skipif(not hasattr(model_manager, "ModelLoader"), reason="this transformers cannot be hooked")
@@ -161,20 +162,28 @@ def plain(pair):
     "options",
     [
         {},
-        {"stop": ["z", "Q"]},
-        {"frequency_penalty": 0.2, "logit_bias": {"5": 2.0}},
+        {"logit_bias": {"5": 2.0}, "extra_body": {"generation_config": '{"repetition_penalty": 1.2}'}},
         {"seed": 3, "temperature": 0.3, "extra_body": {"generation_config": '{"do_sample": true, "top_k": 5}'}},
     ],
-    ids=["greedy", "stop", "penalties", "sampled"],
+    ids=["greedy", "penalties", "sampled"],
 )
 def test_the_text_is_that_of_plain_serving(ours, plain, stream, options):
     assert ours.text(stream=stream, **options) == plain.text(stream=stream, **options) != ""
 
 
 @hookable
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_text_is_that_of_plain_serving_without_its_stop_string(ours, plain, stream):
+    stop = ["z", "Q", plain.text()[20]]
+    assert ours.text(stream=stream, stop=stop) == plain.text(stream=stream, stop=stop)[:-1] != ""
+
+
+@hookable
 def test_drafts_are_accepted_and_rejected(ours, plain):
     answer, expected = ours.ask(max_tokens=200), plain.ask(max_tokens=200)
-    assert (answer.choices, answer.usage) == (expected.choices, expected.usage)
+    assert answer.usage.prompt_tokens_details.cached_tokens == 0
+    fields = {"include": {"choices", "usage"}, "exclude": {"usage": {"prompt_tokens_details"}}}
+    assert answer.model_dump(**fields) == expected.model_dump(**fields)
     tokens, passes, accepted, drafted = ours.stats()[-1]
     assert passes < tokens == 200 and 0 < accepted < drafted <= 8 * passes
 
@@ -273,7 +282,7 @@ def test_the_model_stops_for_a_client_that_gives_up_waiting(ours, plain):
         ({"messages": []}, 400, "not a list of messages"),
         ({"messages": [{"content": "a"}]}, 400, "not a list of messages"),
         ({"messages": [{"role": "critic", "content": "a"}]}, 400, "no such role"),
-        ({"messages": turn("\ud800")}, 400, "malformed"),
+        ({"messages": turn("\ud800")}, 400, "messages is malformed: it holds a lone surrogate"),
         ({"messages": turn([{"type": "image_url", "image_url": {"url": "a.png"}}])}, 400, "text only"),
         ({"max_tokens": 0, "stream": True}, 400, "max_tokens is 0. Give a whole number of 1 or more"),
         ({"temperature": float("nan")}, 400, "temperature is NaN"),
@@ -304,7 +313,7 @@ def test_a_bad_request_is_refused_with_its_cause(ours, fields, status, words):
 def test_openais_usual_forms_work_and_a_stream_that_fails_says_why(ours):
     assert ours.text(max_tokens=5, logit_bias={"2": 100}, stop=[]) == "aaaaa"
     assert ours.text(max_tokens=5, logit_bias={}, stop="") == ours.text(max_tokens=5)
-    for field, value in {"temperature": -1, "frequency_penalty": -1, "logit_bias": {"a": 1}, "tools": "x"}.items():
+    for field, value in {"temperature": -1, "frequency_penalty": -3, "logit_bias": {"a": 1}, "tools": "x"}.items():
         status, message = ours.post({"messages": turn("a"), field: value})
         assert status == 400 and message.startswith(field)
     with pytest.raises(openai.APIError, match="vocabulary"):
@@ -343,7 +352,8 @@ def test_a_client_cannot_load_another_model_or_code(ours, folder, tmp_path):
 def short(start, tmp_path_factory):
     """A model of 256 positions, and its memory's folder. Asked for a test early, it starts up meanwhile."""
     kept = tmp_path_factory.mktemp("kept")
-    return start(save_model(tmp_path_factory.mktemp("gpt2"), "gpt2"), "--memory", kept / "memory"), kept
+    flags = "--memory", kept / "memory", "--prompt-cache", "--api-key=-"
+    return start(save_model(tmp_path_factory.mktemp("gpt2"), "gpt2"), *flags), kept
 
 
 @hookable
@@ -379,14 +389,14 @@ def test_the_memory_outlives_every_polite_signal_and_keeps_what_others_add(start
 
 @hookable
 def test_the_memory_is_saved_now_and_then(tmp_path, monkeypatch):
-    from anpd.serving import worker
+    import test_serve_api as api
 
-    monkeypatch.setattr(worker, "_SAVE_EVERY", 0.05)
-    settings = worker.Settings("", "cpu", "float32", 8, tmp_path / "memory")
-    generate = worker._Drafting(zoo.build(dtype=torch.float32).generate, zoo.tokenizer(), settings)
-    generate(**zoo.prompt((24,)), max_new_tokens=10)
-    assert any(time.sleep(0.05) or settings.memory.exists() for _ in range(2000))
-    assert "of 34 tokens" in repr(Memory.load(settings.memory))
+    monkeypatch.setattr(api.server, "_SAVE_EVERY", 0.05)
+    file = SharedFile(tmp_path / "memory", api.byte_tokenizer())
+    with api.serving(api.build(), file=file) as client:
+        client.completions.create(model="m", prompt="a" * 24, max_tokens=10)
+        assert any(time.sleep(0.05) or file.path.exists() for _ in range(2000))
+        assert "of 34 tokens" in repr(Memory.load(file.path))
 
 
 @hookable
@@ -394,6 +404,9 @@ def test_an_answer_ends_at_the_last_position_and_a_failed_save_is_reported(short
     server, kept = short
     answer = server.up().ask(max_tokens=1000)
     assert (answer.usage.total_tokens, answer.choices[0].finish_reason) == (256, "length")
+    again = server.ask(max_tokens=1000)
+    assert again.choices == answer.choices and again.usage.prompt_tokens_details.cached_tokens > 0
+    assert server.post({"messages": turn("a")})[0] == 401
     kept.rmdir()
     server.process.terminate()
     assert server.process.wait(120) == 2
@@ -412,6 +425,8 @@ def failure(capfd, *arguments):
 def test_what_cannot_start_says_why(folder, tmp_path, capfd):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "is in use" in failure(capfd, folder, "--port", taken.getsockname()[1])
+    assert "Add --prompt-cache" in failure(capfd, folder, "--prompt-cache-megabytes", 5)
+    assert "API key is empty" in failure(capfd, folder, "--api-key", "")
     assert "no model folder" in failure(capfd, tmp_path / "nothing")
     assert "encoder-decoder" in failure(capfd, save_model(tmp_path / "bart", "bart"))
     (tmp_path / "notes").write_text("not a memory")
@@ -424,10 +439,10 @@ def test_what_cannot_start_says_why(folder, tmp_path, capfd):
 def test_a_transformers_that_cannot_be_hooked_is_named(folder, capfd, monkeypatch):
     import anpd.serving
 
-    for name in ("stock", "worker", "handlers", "server"):
+    for name in ("reading", "worker", "app", "server"):
         monkeypatch.delitem(sys.modules, f"anpd.serving.{name}", raising=False)
         monkeypatch.delattr(anpd.serving, name, raising=False)
-    monkeypatch.setattr("transformers.cli.serving.server.build_server", lambda changed: None)
+    monkeypatch.delattr("transformers.cli.serving.utils.build_response_parser", raising=False)
     assert re.search(r"Cannot hook .* transformers 5\.\d+.* pip install", failure(capfd, folder))
 
 

@@ -86,6 +86,14 @@ def _parser() -> argparse.ArgumentParser:
     add = command(serve.serve, "serve a model through OpenAI's API", tokens=0)
     add("--host", default="127.0.0.1", help="default: %(default)s, this machine only")
     add("--port", type=_number(int, 0, 65535), default=8000, metavar="N", help="default: 8000; 0 picks a free one")
+    add("--api-key", metavar="KEY", help="the key that clients must send; default: $ANPD_API_KEY, or none")
+    add("--prompt-cache", action="store_true", help="keep conversations in RAM, so that a later turn starts sooner")
+    add(
+        "--prompt-cache-megabytes",
+        type=_number(int, 1, 2**20),
+        metavar="N",
+        help=f"that cache's limit; default: {serve.CACHE_MEGABYTES}",
+    )
 
     add = command(learn.learn, "fill a memory from files, or else from what the model says", tokens=0)
     add("files", nargs="*", type=Path, metavar="FILE", help="text, code, chat logs, or folders of them")

@@ -1,18 +1,23 @@
-"""`anpd serve`: check what can be checked quickly, then start transformers' server with drafts."""
+"""`anpd serve`: check what can be checked quickly, then load the model and serve it."""
 
 import errno
+import gc
 import importlib.util
 import ipaddress
+import os
 import socket
 from argparse import Namespace
+from typing import Any
 
 import torch
 import transformers
 
 from anpd.cli import memories, models
 from anpd.cli.terminal import UserError, say
+from anpd.ngram.shared_file import CannotSave
 
-_EXTRA = ("accelerate", "fastapi", "openai", "uvicorn")
+CACHE_MEGABYTES = 2048
+_EXTRA = ("accelerate", "fastapi", "llguidance", "openai", "uvicorn")
 
 
 def serve(args: Namespace) -> None:
@@ -21,29 +26,51 @@ def serve(args: Namespace) -> None:
     try:
         from anpd.serving import server, worker
     except ImportError as error:
+        cause = str(error).split(" (/")[0]
         raise UserError(
-            f"Cannot hook into the server of transformers {transformers.__version__} ({str(error).split(' (/')[0]}). "
+            f"Cannot hook into the tool-call parser of transformers {transformers.__version__} ({cause}). "
             "Run: pip install transformers==5.27.1. anpd's other commands are not affected."
         ) from error
 
+    if args.prompt_cache_megabytes and not args.prompt_cache:
+        raise UserError("--prompt-cache-megabytes sizes a cache that is off. Add --prompt-cache.")
+    megabytes = (args.prompt_cache_megabytes or CACHE_MEGABYTES) if args.prompt_cache else 0
+    settings = worker.Settings(args.draft_tokens, args.draft_bits, megabytes << 20)
+    key = os.environ.get("ANPD_API_KEY") if args.api_key is None else args.api_key
+    if key is not None and not (key and key.isascii() and key.isprintable() and " " not in key):
+        raise UserError(
+            "The API key is empty, or cannot be sent in a header. "
+            "Give --api-key or ANPD_API_KEY printable ASCII with no spaces."
+        )
+
     with _listen(args.host, args.port) as listener:
         tokenizer = models.load_tokenizer(args.model)
-        if models.fetch(transformers.AutoConfig, args.model).is_encoder_decoder:
+        config = models.fetch(transformers.AutoConfig, args.model)
+        if config.is_encoder_decoder:
             raise UserError(f"{args.model} is an encoder-decoder, which cannot be served. Use `anpd generate`.")
-        if args.memory:
-            memories.open_to_update(args.memory, tokenizer)  # to fail before the weights load
+        file = memories.open_to_update(args.memory, tokenizer) if args.memory else None
         device = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
-        dtype = "float32" if args.dtype == "auto" and device == "cpu" else args.dtype
-        settings = worker.Settings(args.model, device, dtype, args.draft_tokens, args.memory, args.draft_bits)
         try:
-            server.run(settings, listener, lambda: _announce(args.model, listener))
-        except server.CannotLoad as error:
+            service = server.Server(args.model, _load(args, config, device), tokenizer, settings, file, key)
+        except Exception as error:  # The hub, JSON, safetensors and torch each raise their own kinds.
             raise UserError(
                 f"Cannot run {args.model!r} on {device!r}: {models.gist(error)}. "
                 "Check that the model is whole and generates text, and check --device and --dtype."
             ) from error
-        except server.Failed as error:
+        gc.freeze()  # Collections need not walk through torch and transformers while clients wait.
+        try:
+            service.run(listener, lambda: _announce(args.model, listener, key is not None))
+        except CannotSave as error:
             raise UserError(str(error)) from error
+
+
+def _load(args: Namespace, config: Any, device: str) -> Any:
+    """A model that can also see is served for its text."""
+    sees = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    text_only = not sees or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    kind = transformers.AutoModelForCausalLM if text_only else transformers.AutoModelForImageTextToText
+    dtype = "float32" if args.dtype == "auto" and device == "cpu" else args.dtype
+    return kind.from_pretrained(args.model, dtype=dtype, device_map=device, trust_remote_code=False)
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -61,8 +88,9 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _announce(model: str, listener: socket.socket) -> None:
+def _announce(model: str, listener: socket.socket, has_key: bool) -> None:
     host, port = listener.getsockname()[:2]
     if not ipaddress.ip_address(host).is_loopback:
-        say("There is no password or encryption: whoever can reach this port can use it.", "yellow", stderr=True)
+        risk = "the key and all text can be read on the way" if has_key else "anyone can use it without --api-key"
+        say(f"This port is open to a network with no encryption, and {risk}.", "yellow", stderr=True)
     say(f"Serving {model} at http://{f'[{host}]' if ':' in host else host}:{port}/v1", stderr=True)

@@ -1,1 +1,1 @@
-"""`transformers serve`, with drafts and predicted outputs. Needs the `serve` extra."""
+"""OpenAI's API for one model, with drafts. Needs the `serve` extra."""

@@ -2,43 +2,69 @@
 
 import inspect
 import json
-import math
+import re
 from collections.abc import Callable
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
+from anpd.ignored import warn_once
+
 _Rule = tuple[str, Callable[[Any], bool]]  # what is wanted, and the test of it
+_LARGEST = 1e30  # Beyond it, a logit could overflow.
 
 
 def _all(value: Any, kind: type) -> bool:
     return isinstance(value, list) and all(type(item) is kind for item in value)
 
 
+def _whole(least: int, most: int) -> _Rule:
+    return f"a whole number from {least} to {most}", lambda v: type(v) is int and least <= v <= most
+
+
+def _number(least: int, most: int) -> _Rule:
+    return f"a number from {least} to {most}", lambda v: type(v) in (int, float) and least <= v <= most
+
+
 _OBJECT: _Rule = "an object", lambda v: isinstance(v, dict)
 _STRING: _Rule = "a string", lambda v: isinstance(v, str)
 _FLAG: _Rule = "true or false", lambda v: isinstance(v, bool)
-_NUMBER: _Rule = "a number", lambda v: type(v) in (int, float) and -math.inf < v < math.inf
+_NUMBER: _Rule = "a number", lambda v: type(v) in (int, float) and abs(v) < _LARGEST
 _COUNT: _Rule = "a whole number of 1 or more", lambda v: type(v) is int and v >= 1
 _WHOLE: _Rule = "a whole number of at most 64 bits", lambda v: type(v) is int and -(2**63) <= v < 2**63
 _IDS: _Rule = "a token id, or a list of them", lambda v: type(v) is int or _all(v, int)
-_STOP: _Rule = "a string, or a list of strings", lambda v: isinstance(v, str) or _all(v, str)
+_STOP: _Rule = "a string, or up to 64 strings", lambda v: isinstance(v, str) or (_all(v, str) and len(v) <= 64)
 
 _BIASES: _Rule = (
     'an object such as {"15": -100}, from token ids to numbers',
     lambda v: isinstance(v, dict) and all(key.isdecimal() and _NUMBER[1](bias) for key, bias in v.items()),
 )
 
-_FIELDS = {
-    **dict.fromkeys(("max_tokens", "max_completion_tokens", "max_output_tokens"), _COUNT),
+_SHARED = {
     "temperature": ("a number of 0 or more", lambda v: _NUMBER[1](v) and v >= 0),
-    "top_p": ("a number from 0 to 1", lambda v: _NUMBER[1](v) and 0 <= v <= 1),
-    "frequency_penalty": ("a number above -1", lambda v: _NUMBER[1](v) and v > -1),
-    "tools": ("a list of objects", lambda v: _all(v, dict)),
-    **dict.fromkeys(("stream_options", "chat_template_kwargs"), _OBJECT),
-    **dict.fromkeys(("model", "generation_config"), _STRING),
-    **{"seed": _WHOLE, "stop": _STOP, "stream": _FLAG, "logit_bias": _BIASES},
+    **dict.fromkeys(("top_p", "min_p"), _number(0, 1)),
+    **dict.fromkeys(("model", "generation_config", "prompt_cache_key"), _STRING),
+    **dict.fromkeys(("frequency_penalty", "presence_penalty"), _number(-2, 2)),
+    **{"top_k": _whole(-1, 2**31), "seed": _WHOLE, "stop": _STOP, "logit_bias": _BIASES},
+    **{"stream": _FLAG, "stream_options": _OBJECT},
 }
+_TURNS = {
+    "tools": ("a list of objects", lambda v: _all(v, dict)),
+    "tool_choice": ('"auto", "none", "required" or an object', lambda v: v in _CHOICES or isinstance(v, dict)),
+    **{"parallel_tool_calls": _FLAG, "chat_template_kwargs": _OBJECT, "top_logprobs": _whole(0, 20)},
+}
+_CHOICES = "auto", "none", "required"
+_SEVERAL = {"n": _whole(1, 128), "max_tokens": _COUNT}
+_LATER: _Rule = "anything", lambda _: True  # checked where it is read
+
+# The fields that each path honours. The first is required.
+CHAT = {"messages": _LATER, **_SHARED, **_TURNS, **_SEVERAL, "max_completion_tokens": _COUNT, "logprobs": _FLAG}
+CHAT |= {"response_format": _OBJECT, "prediction": _LATER}
+COMPLETIONS = {"prompt": _LATER, **_SHARED, **_SEVERAL, "logprobs": _whole(0, 20), "echo": _FLAG}
+RESPONSES = {"input": _LATER, **_SHARED, **_TURNS, "max_output_tokens": _COUNT, "text": _OBJECT, "store": _FLAG}
+RESPONSES |= {"instructions": _STRING, "previous_response_id": _STRING, "metadata": _OBJECT}
+RESPONSES |= {"include": ("a list of strings", lambda v: _all(v, str))}
+
 # `generation_config` becomes arguments of `generate`, and some others, such as `custom_generate`, load code.
 _SETTINGS = {
     **dict.fromkeys(("temperature", "top_p", "min_p", "typical_p", "repetition_penalty"), _NUMBER),
@@ -50,26 +76,30 @@ _SETTINGS = {
 _NOT_VARIABLES = {*inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters, "processor_kwargs"}
 
 
-def check(body: dict[str, Any]) -> None:
-    """Raises ValueError, with the cause and the cure."""
-    _check_types(body, _FIELDS, "")
+def checked(body: dict[str, Any], honoured: dict[str, _Rule], openais: Any) -> dict[str, Any]:
+    """The fields that are `honoured` and not null. Raises ValueError, with the cause and the cure.
+
+    `openais` is the request's type in the `openai` package. Its other fields are allowed, and logged.
+    """
+    if unknown := sorted(body.keys() - honoured.keys() - openais.__annotations__.keys()):
+        raise ValueError(f"Unexpected fields in the request: {', '.join(unknown)[:200]}. Leave them out.")
+    for name, value in body.items():
+        if lone := re.search("[\ud800-\udfff]", json.dumps(value, ensure_ascii=False)):
+            raise ValueError(f"{name} is malformed: it holds a lone surrogate, {lone[0]!a}. Send whole characters.")
+        if name not in honoured and value:
+            warn_once(f"the request field {name} is not supported, and has no effect")
+    body = {name: value for name, value in body.items() if name in honoured and value is not None}
+    if (needed := next(iter(honoured))) not in body:
+        raise ValueError(f"The request has no {needed}. Add that field.")
+    _check_types(body, honoured, "")
     if body.get("generation_config") is not None:
         _check_settings(body["generation_config"])
     if taken := sorted(_NOT_VARIABLES & set(body.get("chat_template_kwargs") or ())):
         raise ValueError(f"chat_template_kwargs may hold the template's variables only. Leave out {taken[0]}.")
-
-
-def tidy(body: dict[str, Any]) -> None:
-    """Put what OpenAI's API allows into the forms that `generate` takes. `body` has been checked."""
-    stop, biases = body.pop("stop", None) or [], body.pop("logit_bias", None)
-    if stops := [text for text in ([stop] if isinstance(stop, str) else stop) if text]:
-        body["stop"] = stops
-    if biases:
-        body["logit_bias"] = {token: float(bias) for token, bias in biases.items()}
+    return body
 
 
 def check_messages(messages: Any) -> None:
-    """Text only: for a picture or a sound, transformers would open whatever address or file the client names."""
     if not (messages and _all(messages, dict) and all(isinstance(m.get("role"), str) for m in messages)):
         raise ValueError('messages is not a list of messages. Give [{"role": "user", "content": "..."}].')
     for content in (message.get("content") for message in messages):

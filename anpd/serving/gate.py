@@ -1,28 +1,35 @@
-"""What a request passes before transformers' app sees it: a list of paths, and a limit on its size."""
+"""What every request passes: the API key, a limit on its size, and a watch for a client that hangs up."""
 
 import asyncio
+import hmac
 import json
+import threading
+import uuid
 
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-MOST_BYTES = 4 << 20  # about a million tokens; tokenising takes over 100 times the text's size
-_PATHS = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/models", "/health")
+MOST_BYTES = 4 << 20  # about a million tokens
+GONE = "anpd.gone"  # in a request's scope: a `threading.Event`, set once nobody waits for its answer
 
 
 def refusal(status: int, message: str) -> Response:
     """In OpenAI's form, and in ASCII, since the message may quote what cannot be encoded."""
     kind = "invalid_request_error" if status < 500 else "server_error"
-    return Response(json.dumps({"error": {"message": message, "type": kind}}), status, media_type="application/json")
+    error = {"message": message, "type": kind, "param": None, "code": "invalid_api_key" if status == 401 else None}
+    return Response(json.dumps({"error": error}), status, media_type="application/json")
 
 
 class Gate:
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
+    def __init__(self, app: ASGIApp, api_key: str | None) -> None:
+        self._app, self._key = app, api_key
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["path"] not in _PATHS:
-            return await refusal(404, f"There is no such path. Use {', '.join(_PATHS)}.")(scope, receive, send)
+        headers = Headers(scope=scope)
+        if scope["path"] != "/health" and not self._admits(headers.get("authorization", "")):
+            wrong = "The API key is missing or wrong. Send this server's key as Authorization: Bearer KEY."
+            return await refusal(401, wrong)(scope, receive, send)
         body, more = bytearray(), True
         while more:
             message = await receive()
@@ -33,22 +40,37 @@ class Gate:
             if len(body) > MOST_BYTES:
                 too_large = f"The request is larger than {MOST_BYTES >> 20} MiB. Shorten the prompt or the prediction."
                 return await refusal(413, too_large)(scope, receive, send)
-        unread = [{"type": "http.request", "body": bytes(body)}]
+        unread = asyncio.Queue[Message]()
+        unread.put_nowait({"type": "http.request", "body": bytes(body)})
         begun = streaming = False
-
-        async def replay() -> Message:
-            return unread.pop() if unread else await receive()
 
         async def answer(message: Message) -> None:
             nonlocal begun, streaming
-            begun, streaming = True, message.get("more_body", False)
+            if not begun:
+                MutableHeaders(scope=message)["x-request-id"] = headers.get("x-request-id") or uuid.uuid4().hex
+            begun, streaming = True, message.get("more_body", not begun)
             await send(message)
 
+        gone = scope[GONE] = threading.Event()
+        work, hang_up = asyncio.ensure_future(self._app(scope, unread.get, answer)), asyncio.ensure_future(receive())
         try:
-            await self._app(scope, replay, answer)
+            await asyncio.wait((work, hang_up), return_when=asyncio.FIRST_COMPLETED)
+            if work.done():
+                work.result()
         except asyncio.CancelledError:  # uvicorn would print a traceback for each request that it cuts short.
+            work.cancel()
             stopping = refusal(503, "The server is stopping. Ask again once it is back.")
             if not begun:
                 await stopping(scope, receive, send)
             elif streaming:
                 await send({"type": "http.response.body", "body": b"data: %s\n\n" % stopping.body})
+        finally:
+            gone.set()
+            work.cancel()
+            hang_up.cancel()
+
+    def _admits(self, authorization: str) -> bool:
+        scheme, _, key = authorization.partition(" ")
+        if self._key is None:
+            return True
+        return scheme.lower() == "bearer" and hmac.compare_digest(key.strip().encode(), self._key.encode())

@@ -1,119 +1,153 @@
-"""What runs in the model's process, which transformers spawns: loading, drafting, and keeping the memory."""
+"""Run jobs on the model. All of this happens on one thread, as a second OpenMP team would slow the kernels."""
 
 import contextlib
 import functools
-import logging
-import signal
 import sys
 import threading
-import time
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
+from torch import Tensor
+from transformers import LogitsProcessorList, StoppingCriteriaList
 
-from anpd import signals
 from anpd.assistants import DraftTokens, assistant_for
-from anpd.ngram.shared_file import CannotSave, SharedFile
-from anpd.ngram.text import of_text
-from anpd.serving.stock import ModelLoader
+from anpd.ignored import warn_once
+from anpd.model.compat import CACHE_NAME
+from anpd.model.limits import FAR, Limits
+from anpd.ngram.memory import Memory
+from anpd.serving import logits
+from anpd.serving.grammar import GrammarProcessor
+from anpd.serving.job import Delta, Job
+from anpd.serving.planner import listed
+from anpd.serving.prompt_cache import PromptCache, can_keep
+from anpd.serving.reading import Reader
 
-_SAVE_EVERY = 300  # seconds
-_NO_RIVALS = {"prompt_lookup_num_tokens": None, "assistant_early_exit": None}  # A model's config may set them.
+_NO_POSITIONS = 1 << 17  # the limit for a model that has none
+# A model's own generation config may ask for other things.
+_FIXED = {
+    "num_beams": 1, "num_return_sequences": 1, "output_attentions": False, "output_hidden_states": False,
+    "output_scores": False, "output_logits": False, "prompt_lookup_num_tokens": None, "assistant_early_exit": None,
+    "stop_strings": None, "use_cache": True,
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
 class Settings:
-    model: str
-    device: str
-    dtype: str
-    draft_tokens: DraftTokens
-    memory: Path | None
+    draft_tokens: DraftTokens = "auto"
     draft_bits: int | str | None = None
+    prompt_cache_bytes: int = 0
 
 
-class Loader(ModelLoader):
-    """Is pickled across to the model's process, and so takes anpd there."""
-
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(device=settings.device, dtype=settings.dtype, trust_remote_code=False)
-        self._settings = settings
-
-    def load_model_and_processor(self, model_id: str, on_progress: Any = None) -> tuple[Any, Any]:
-        transformers.logging.set_verbosity_error()
-        transformers.logging.tqdm.set_lock(threading.RLock())  # Its own is a semaphore, which a killed process leaks.
-        try:
-            # A thread that has used torch keeps its OpenMP team until it ends. With a second team, however idle,
-            # there are more threads than cores, and the generating thread's team sleeps between kernels.
-            with ThreadPoolExecutor(1) as brief:
-                model, processor = brief.submit(super().load_model_and_processor, model_id, on_progress).result()
-            model.generate = _Drafting(model.generate, processor, self._settings)
-        except Exception:
-            logging.disable()  # The command reports the cause, without transformers' traceback.
-            raise
-        # A terminal or a service manager signals every process at once, and this one must live until it has saved.
-        for number in signals.POLITE:
-            signal.signal(number, signal.SIG_IGN)
-        return model, processor
+class Abandoned(Exception):
+    """Nobody waits for the answer any more."""
 
 
-class _Drafting:
-    """Stands in for `model.generate`. Each request gets a new assistant, so only the memory outlives it."""
+class Worker:
+    """Each choice gets a new assistant, so only the memory and the prompt cache outlive a request."""
 
-    def __init__(self, generate: Any, tokenizer: Any, settings: Settings) -> None:
-        self._generate = generate
+    def __init__(self, model: Any, tokenizer: Any, settings: Settings, memory: Memory | None = None) -> None:
+        self._model, self._tokenizer, self._memory = model, tokenizer, memory
         self._assistant = functools.partial(assistant_for, settings.draft_bits, draft_tokens=settings.draft_tokens)
-        self._file = None if settings.memory is None else SharedFile(settings.memory, tokenizer)
-        if self._file is not None:
-            threading.Thread(target=self._keep_saving, daemon=True).start()
+        text = model.config.get_text_config(decoder=True)
+        self.positions = getattr(text, "max_position_embeddings", 0) or getattr(text, "max_seq_len", 0) or _NO_POSITIONS
+        self._steady_until = min(Limits.of(model.config).switches, default=FAR)
+        if settings.prompt_cache_bytes:
+            model.generation_config.cache_implementation = None
+        self._reusable, self._cache = self._warm_up(), None
+        if settings.prompt_cache_bytes and self._reusable:
+            self._cache = PromptCache(settings.prompt_cache_bytes, self._steady_until)
+        elif settings.prompt_cache_bytes:
+            warn_once("the prompt cache cannot keep this model's kind of state, so every prompt is read in full")
 
-    def __call__(self, prediction: list[int] | None = None, **options: Any) -> Any:
+    def run(self, job: Job, send: Callable[[Delta], None], gone: threading.Event) -> None:
+        """Raises Abandoned soon after `gone` is set."""
+        if job.seed is None:
+            torch.seed()  # An earlier request's seed must not decide this answer.
+        else:
+            torch.manual_seed(job.seed)
+        for prompt in job.prompts:
+            cache = self._cache
+            if cache is None and self._reusable and job.n > 1:  # The choices share their prompt in any case.
+                cache = PromptCache(FAR, self._steady_until)
+            for number in range(job.n):
+                if gone.is_set():
+                    raise Abandoned
+                past, length = cache.find(job.cache_key, prompt) if cache else (None, 0)
+                job.cached_tokens += 0 if number else length
+                reader = Reader(job, prompt, self._tokenizer, self._model.config)
+                endings = listed(job.options.get("eos_token_id", self._model.generation_config.eos_token_id))
+                output = self._answer(job, prompt, past, _Choice(job, reader, endings, send, gone))
+                if cache and (cache is self._cache or not number):
+                    cache.keep(job.cache_key, output.sequences[0].tolist(), output.get(CACHE_NAME))
+
+    def _answer(self, job: Job, prompt: list[int], past: Any, choice: "_Choice") -> Any:
         # The guesses that a memory keeps are keyed by drafted tokens, and so would give a prediction away.
-        memory = self._file.memory if self._file is not None and prediction is None else None
-        assistant = self._assistant(prediction=prediction, memory=memory)
+        assistant = self._assistant(prediction=job.prediction, memory=self._memory if job.prediction is None else None)
+        options = job.options | ({} if past is None else {CACHE_NAME: past})
         try:
-            return self._generate(**options | _NO_RIVALS, assistant=assistant)
+            output = self._generate(
+                prompt,
+                assistant=assistant,
+                max_new_tokens=min(job.most_tokens or FAR, self.positions - len(prompt)),
+                logits_processor=choice.processors,
+                stopping_criteria=StoppingCriteriaList([choice]),
+                **options,
+            )
         finally:
             if assistant.stats.passes:
-                _log(assistant.stats)
+                log(assistant.stats)
+        choice.end()
+        return output
 
-    def warm_up(self, ids: torch.Tensor) -> None:
-        assistant = self._assistant()
-        options = {"max_new_tokens": 16, "do_sample": False, "eos_token_id": None, "stop_strings": None}
-        self._generate(ids, attention_mask=torch.ones_like(ids), **options | _NO_RIVALS, assistant=assistant)
+    def _generate(self, prompt: list[int], **options: Any) -> Any:
+        ids = torch.tensor([prompt], device=self._model.device)
+        options |= _FIXED | {"attention_mask": torch.ones_like(ids), "return_dict_in_generate": True}
+        return self._model.generate(ids, tokenizer=self._tokenizer, **options)
 
-    def save(self) -> str | None:
-        """What went wrong, if anything."""
-        try:
-            if self._file is not None:
-                self._file.save()
-        except CannotSave as error:
-            return str(error)
-        return None
-
-    def _keep_saving(self) -> None:
-        while True:
-            time.sleep(_SAVE_EVERY)
-            if failure := self.save():
-                _log(failure)
+    def _warm_up(self) -> bool:
+        """Compile, pack any low-bit copy and prove drafts safe before a client waits. Can the cache be reused?"""
+        ids = self._tokenizer("one two three one two three one")["input_ids"]
+        for prompt, sampling in ((ids, False), ((ids * 64)[: min(64, self.positions // 2)], True)):
+            options = {"max_new_tokens": 16, "do_sample": sampling, "eos_token_id": None}
+            output = self._generate(prompt, assistant=self._assistant(), **options)
+        return can_keep(output.get(CACHE_NAME))
 
 
-def _log(message: object) -> None:
+class _Choice:
+    """One answer under way. It is a stopping criterion, since that sees each token in time to end the answer."""
+
+    def __init__(
+        self, job: Job, reader: Reader, endings: list[int], send: Callable[[Delta], None], gone: threading.Event
+    ) -> None:
+        self._reader, self._endings, self._send, self._gone = reader, endings, send, gone
+        self._number, self._tokens, self._ended = len(job.answers), list[int](), False
+        job.answers.append(self._tokens)
+        self._logprobs = None if job.top_logprobs is None else logits.Logprobs(job.top_logprobs)
+        penalties = logits.Penalties(job) if job.biases or job.frequency_penalty or job.presence_penalty else None
+        grammar = None if job.matcher is None else GrammarProcessor(job.matcher.deep_copy())
+        self.processors = LogitsProcessorList(filter(None, (self._logprobs, penalties, grammar)))
+
+    def __call__(self, input_ids: Tensor, scores: Any, **_: Any) -> Tensor:
+        if self._gone.is_set():
+            raise Abandoned
+        if not (self._ended or self._reader.stopped):
+            self._tokens.append(token := int(input_ids[0, -1]))
+            self._ended = token in self._endings
+            score = self._logprobs.of(token) if self._logprobs and not self._ended else None
+            self._pass_on(self._reader.read(token, score))
+        return input_ids.new_full((1,), self._reader.stopped, dtype=torch.bool)
+
+    def end(self) -> None:
+        self._pass_on(self._reader.end(cut_short=not self._ended))
+
+    def _pass_on(self, delta: Delta) -> None:
+        if delta:
+            delta.choice = self._number
+            self._send(delta)
+
+
+def log(message: object) -> None:
     with contextlib.suppress(OSError):  # The terminal may have closed.
         print(f"anpd: {message}", file=sys.stderr, flush=True)
-
-
-# The server sends these two to the thread that generates.
-
-
-def warm_up(model: Any, processor: Any) -> None:
-    """Compile, pack any low-bit copy and prove drafts safe now, and not while the first client waits."""
-    ids = of_text(processor)("one two three one two three one", return_tensors="pt")["input_ids"]
-    model.generate.warm_up(ids.to(model.device))
-
-
-def save_memory(model: Any, processor: Any) -> str | None:
-    return model.generate.save()

@@ -1,0 +1,134 @@
+"""The routes. A request is checked here, waits its turn in the queue of tasks, and is answered as deltas come."""
+
+import asyncio
+import contextlib
+import functools
+import json
+import queue
+import threading
+import time
+from collections.abc import AsyncIterator, Callable, Iterable
+from typing import Any
+
+from fastapi import FastAPI, Request
+from fastapi.responses import Response, StreamingResponse
+
+from anpd.serving import completions, responses
+from anpd.serving.gate import GONE, refusal
+from anpd.serving.job import Delta, Job
+from anpd.serving.planner import Planner
+from anpd.serving.worker import Abandoned, Worker, log
+
+Tasks = queue.SimpleQueue[Callable[[], None]]  # for the generating thread
+_Form = completions.Chat | completions.Completion | responses.Response
+_NOT_JSON = "The body is not a JSON object. Send one, in UTF-8, with the header Content-Type: application/json."
+_NO_PATH = "There is no such path. Use /v1/chat/completions, /v1/completions, /v1/responses, /v1/models or /health."
+
+
+class _Failed(Exception):
+    def __init__(self, response: Response) -> None:
+        self.response = response
+
+
+def build(name: str, planner: Planner, worker: Worker, tasks: Tasks, history: responses.History) -> FastAPI:
+    app, started = FastAPI(openapi_url=None, redirect_slashes=False), int(time.time())
+    forms: dict[str, Callable[..., _Form]] = {
+        "/v1/chat/completions": completions.Chat,
+        "/v1/completions": completions.Completion,
+        "/v1/responses": functools.partial(responses.Response, history=history),
+    }
+
+    async def generate(request: Request) -> Response:
+        if (body := await _json_object(request)) is None:
+            return refusal(400, _NOT_JSON)
+        if isinstance(body.get("model"), str) and body["model"] != name:
+            return refusal(404, f"This server has one model, {name!r}. Name that one, or none.")
+        try:
+            form = await asyncio.to_thread(forms[request.scope["path"]], body, planner, name)
+        except ValueError as error:
+            return refusal(400, str(error))
+        except Exception as error:  # A chat template raises what it likes.
+            cause = f"{type(error).__name__}: {error}"[:300]
+            return refusal(400, f"The request is malformed ({cause}). Compare it with OpenAI's API.")
+        deltas = _deltas(form.job, worker, tasks, request.scope[GONE], live=bool(body.get("stream")))
+        if body.get("stream"):
+            return StreamingResponse(_stream(form, deltas), media_type="text/event-stream")
+        try:
+            async for delta in deltas:
+                list(form.add(delta))
+        except _Failed as failure:
+            return failure.response
+        return Response(json.dumps(form.whole()), media_type="application/json")
+
+    for path in forms:
+        app.post(path)(generate)
+
+    @app.get("/v1/models")
+    async def models() -> dict[str, Any]:
+        return {"object": "list", "data": [{"id": name, "object": "model", "created": started, "owned_by": "anpd"}]}
+
+    @app.get("/health")
+    async def health() -> dict[str, str]:
+        return {"status": "ok"}
+
+    app.add_exception_handler(404, lambda *_: refusal(404, _NO_PATH))
+    app.add_exception_handler(
+        405, lambda *_: refusal(405, "That method does not fit this path. Ask for text with POST.")
+    )
+    return app
+
+
+async def _json_object(request: Request) -> dict[str, Any] | None:
+    # Without this header, any web page could have a browser send requests here.
+    if request.headers.get("content-type", "").partition(";")[0].strip().lower().endswith(("/json", "+json")):
+        with contextlib.suppress(ValueError, RecursionError):
+            return body if isinstance(body := await request.json(), dict) else None
+    return None
+
+
+async def _deltas(job: Job, worker: Worker, tasks: Tasks, gone: threading.Event, live: bool) -> AsyncIterator[Delta]:
+    """Unless `live`, they come all at once, so that this thread takes no time from the model."""
+    loop, arrived, held = asyncio.get_running_loop(), asyncio.Queue[Delta | _Failed | None](), list[Delta]()
+
+    def send(item: Delta | _Failed | None) -> None:
+        with contextlib.suppress(RuntimeError):  # The server may have stopped.
+            loop.call_soon_threadsafe(arrived.put_nowait, item)
+
+    def task() -> None:
+        try:
+            worker.run(job, send if live else held.append, gone)
+            send(None)
+        except Abandoned:
+            pass
+        except ValueError as error:
+            send(_Failed(refusal(400, str(error))))
+        except Exception as error:  # The next request may still succeed.
+            log(f"a request failed with {type(error).__name__}")
+            send(_Failed(refusal(500, f"Generating failed: {type(error).__name__}: {error}")))
+
+    tasks.put(task)
+    while (item := await arrived.get()) is not None:
+        if isinstance(item, _Failed):
+            raise item
+        yield item
+    for delta in held:
+        yield delta
+
+
+async def _stream(form: _Form, deltas: AsyncIterator[Delta]) -> AsyncIterator[bytes]:
+    yield _events(form.begin())
+    try:
+        async for delta in deltas:
+            yield _events(form.add(delta))
+        yield _events(form.end())
+    except _Failed as failure:
+        yield b"data: %s\n\n" % failure.response.body
+
+
+def _events(events: Iterable[dict[str, Any] | str]) -> bytes:
+    lines = []
+    for event in events:
+        if isinstance(event, dict) and "type" in event:
+            lines.append(f"event: {event['type']}\n")
+        lines.append(f"data: {event if isinstance(event, str) else json.dumps(event)}\n\n")
+    return "".join(lines).encode()

@@ -1,0 +1,144 @@
+"""/v1/chat/completions and /v1/completions: from the request to a job, and from its deltas to OpenAI's forms."""
+
+import time
+import uuid
+from collections.abc import Iterator
+from typing import Any
+
+from openai.types import completion_create_params
+from openai.types.chat import completion_create_params as chat_create_params
+
+from anpd.ignored import warn_once
+from anpd.serving import checks, prediction
+from anpd.serving.job import Delta, Job, Scored
+from anpd.serving.planner import Planner
+
+Json = dict[str, Any]
+_MOST_CHOICES = 2048
+
+
+class _Choices:
+    """What the two paths share."""
+
+    prefix: str
+    kinds: tuple[str, str]  # of the whole answer, and of a chunk
+    job: Job
+
+    def __init__(self, body: Json, planner: Planner, model: str) -> None:
+        self._planner, self._wants_usage = planner, bool(body.get("stream_options", {}).get("include_usage"))
+        self._head: Json = {"id": f"{self.prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
+        self._sent: dict[int, Delta] = {}  # all so far, by choice
+
+    def begin(self) -> Iterator[Json]:
+        yield from ()
+
+    def add(self, delta: Delta) -> Iterator[Json]:
+        choice = self._choice(delta, self._sent.get(delta.choice), "delta")
+        self._sent.setdefault(delta.choice, Delta(choice=delta.choice)).add(delta)
+        yield self._head | {"object": self.kinds[1], "choices": [choice]}
+
+    def end(self) -> Iterator[Json | str]:
+        if self._wants_usage:
+            yield self._head | {"object": self.kinds[1], "choices": [], "usage": self._usage()}
+        yield "[DONE]"
+
+    def whole(self) -> Json:
+        choices = [self._choice(delta, None, "message") for delta in self._sent.values()]
+        return self._head | {"object": self.kinds[0], "choices": choices, "usage": self._usage()}
+
+    def _choice(self, delta: Delta, before: Delta | None, field: str) -> Json:
+        raise NotImplementedError
+
+    def _usage(self) -> Json:
+        job = self.job
+        usage: Json = {"prompt_tokens": job.prompt_tokens, "completion_tokens": job.completion_tokens}
+        usage |= {"total_tokens": sum(usage.values()), "prompt_tokens_details": {"cached_tokens": job.cached_tokens}}
+        if job.prediction is not None:
+            counts = [prediction.counts(job.prediction, answer) for answer in job.answers]
+            usage["completion_tokens_details"] = {name: sum(count[name] for count in counts) for name in counts[0]}
+        return usage
+
+
+class Chat(_Choices):
+    prefix, kinds = "chatcmpl", ("chat.completion", "chat.completion.chunk")
+
+    def __init__(self, body: Json, planner: Planner, model: str) -> None:
+        body = checks.checked(body, checks.CHAT, chat_create_params.CompletionCreateParamsStreaming)
+        super().__init__(body, planner, model)
+        self.job = planner.chat(body, body["messages"], body.get("response_format"))
+        if body.get("logprobs") or body.get("top_logprobs"):
+            self.job.top_logprobs = body.get("top_logprobs", 0)
+        if "prediction" in body:
+            self.job.prediction = planner.encode("prediction", prediction.predicted_text(body["prediction"]))
+
+    def add(self, delta: Delta) -> Iterator[Json]:
+        # OpenAI's client expects a choice's first chunk to hold the role alone, and its last the reason alone.
+        if delta.choice not in self._sent:
+            yield from super().add(Delta(choice=delta.choice))
+        finish, delta.finish = delta.finish, None
+        if delta:
+            yield from super().add(delta)
+        if finish:
+            yield from super().add(Delta(finish=finish, choice=delta.choice))
+
+    def _choice(self, delta: Delta, before: Delta | None, field: str) -> Json:
+        message: Json = {"role": "assistant"} if before is None else {}
+        if delta.text or before is None:
+            message["content"] = delta.text or (None if delta.calls else "")
+        if delta.reasoning:
+            message["reasoning_content"] = delta.reasoning
+        for index, call in enumerate(delta.calls, 0 if before is None else len(before.calls)):
+            name = f"call_{self._head['id'][-20:]}_{delta.choice}_{index}"
+            entry = {"id": name, "type": "function", "function": call._asdict()}
+            message.setdefault("tool_calls", []).append(entry | ({"index": index} if field == "delta" else {}))
+        logprobs = None
+        if self.job.top_logprobs is not None and (delta.scores or field == "message"):
+            logprobs = {"content": [scored(score, self._planner) for score in delta.scores], "refusal": None}
+        return {"index": delta.choice, field: message, "logprobs": logprobs, "finish_reason": delta.finish}
+
+
+class Completion(_Choices):
+    prefix, kinds = "cmpl", ("text_completion", "text_completion")
+
+    def __init__(self, body: Json, planner: Planner, model: str) -> None:
+        body = checks.checked(body, checks.COMPLETIONS, completion_create_params.CompletionCreateParamsStreaming)
+        super().__init__(body, planner, model)
+        given = _prompts(body["prompt"])
+        if len(given) * body.get("n", 1) > _MOST_CHOICES:
+            raise ValueError(f"The prompts times n come to more than {_MOST_CHOICES} answers. Split the request.")
+        self.job = planner.job(body, [planner.encode("prompt", p, True) if isinstance(p, str) else p for p in given])
+        self.job.top_logprobs, self._echo = body.get("logprobs"), body.get("echo", False)
+        self._texts = [p if isinstance(p, str) else planner.tokenizer.decode(p) for p in given]
+        if self._echo and "logprobs" in body:
+            warn_once("with echo, logprobs cover the answer and not the prompt")
+
+    def _choice(self, delta: Delta, before: Delta | None, field: str) -> Json:
+        prompt, logprobs = self._texts[delta.choice // self.job.n], None
+        if self.job.top_logprobs is not None:
+            offset = len(prompt) + (0 if before is None else len(before.text))
+            logprobs = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": list[Any]()}
+            for entry in (scored(score, self._planner) for score in delta.scores):
+                top = {other["token"]: other["logprob"] for other in (*entry["top_logprobs"], entry)}
+                for column, value in zip(logprobs.values(), (entry["token"], entry["logprob"], top, offset)):
+                    column.append(value)
+                offset += len(entry["token"])
+        text = (prompt if self._echo and before is None else "") + delta.text
+        return {"index": delta.choice, "text": text, "logprobs": logprobs, "finish_reason": delta.finish}
+
+
+def scored(score: Scored, planner: Planner) -> Json:
+    def entry(token: int, logprob: float) -> Json:
+        spelling = planner.grammars.spell(token)
+        return {"token": spelling.decode(errors="backslashreplace"), "logprob": logprob, "bytes": list(spelling)}
+
+    return entry(score.token, score.logprob) | {"top_logprobs": [entry(*other) for other in score.top]}
+
+
+def _prompts(field: Any) -> list[Any]:
+    def is_prompt(value: Any) -> bool:
+        return isinstance(value, str) or (isinstance(value, list) and all(type(token) is int for token in value))
+
+    prompts = [field] if is_prompt(field) else field
+    if not (isinstance(prompts, list) and all(map(is_prompt, prompts))):
+        raise ValueError("prompt is not text. Give a string, a list of token ids, or a list of either.")
+    return prompts

@@ -1,0 +1,92 @@
+"""Hold an answer to a JSON schema, with llguidance."""
+
+import json
+from typing import Any
+
+import llguidance.hf
+import numpy as np
+import torch
+from llguidance import LLMatcher
+from torch import Tensor
+
+from anpd.ignored import warn_once
+
+_MOST_BYTES = 256 << 10  # of the schemas of one request, so that a refusal is quick
+# With one fixed layout, more text is forced and so drafted, and a model cannot lose itself in white space.
+_LAYOUT: Any = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
+_LOOSE: Any = {"lenient": True, "coerce_one_of": True}
+
+
+class Grammars:
+    def __init__(self, tokenizer: Any, vocabulary: int, endings: list[int]) -> None:
+        self._tokenizer, self._tokens, self._why_none = tokenizer, None, ""
+        try:
+            size = max(vocabulary, len(tokenizer))
+            self._tokens = llguidance.hf.from_tokenizer(tokenizer, size, endings or None)
+        except ValueError as error:
+            self._why_none = str(error).partition("\n")[0][:200]
+
+    def matcher(self, schemas: dict[str, Any]) -> LLMatcher:
+        """For JSON that fits any of `schemas`, whose keys say where in the request they are."""
+        if self._tokens is None:
+            raise ValueError(
+                f"llguidance cannot read this model's tokenizer ({self._why_none}). "
+                "Leave out the response format and the forced tool call, or serve another model."
+            )
+        if len(json.dumps(schemas)) > _MOST_BYTES:
+            raise ValueError(f"The schemas are larger than {_MOST_BYTES >> 10} KiB. Shorten them.")
+        matchers = [self._compile(schema, place) for place, schema in schemas.items()]
+        if len(matchers) == 1:
+            return matchers[0]
+        parts = {str(i): moved(schema, f"/$defs/{i}") for i, schema in enumerate(schemas.values())}
+        return self._compile({"anyOf": [{"$ref": f"#/$defs/{i}"} for i in parts], "$defs": parts}, "the tools")
+
+    def spell(self, token: int) -> bytes:
+        """A token's bytes, which may be part of a character."""
+        if self._tokens is None or self._tokens.is_special_token(token):
+            return self._tokenizer.decode([token]).encode()
+        return self._tokens.decode_bytes([token])
+
+    def _compile(self, schema: Any, place: str) -> LLMatcher:
+        assert self._tokens is not None
+        for options in (_LAYOUT, _LAYOUT | _LOOSE):
+            grammar = LLMatcher.grammar_from_json_schema(json.dumps(schema), overrides=options)
+            matcher = LLMatcher(self._tokens, grammar, log_level=0)
+            if not matcher.is_error():
+                if options is not _LAYOUT:
+                    warn_once("a JSON schema has keywords that llguidance cannot enforce, which have no effect")
+                return matcher
+        raise ValueError(f"The schema of {place} is not valid: {_cause(matcher)}. Correct it.")
+
+
+def moved(schema: Any, path: str) -> Any:
+    """`schema`, with references that still hold when it lies at `path` within another."""
+    if isinstance(schema, list):
+        return [moved(item, path) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    result = {key: moved(value, path) for key, value in schema.items()}
+    if isinstance(target := schema.get("$ref"), str) and target.startswith("#"):
+        result["$ref"] = f"#{path}{target[1:]}"
+    return result
+
+
+class GrammarProcessor:
+    """A logits processor for one row. The decoding loop finds `matchers`, and drafts the text that they force."""
+
+    def __init__(self, matcher: LLMatcher) -> None:
+        self.matchers, self._begun = [matcher], False
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        matcher = self.matchers[0]
+        if self._begun:
+            matcher.consume_token(int(input_ids[0, -1]))
+        self._begun = True
+        bits = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
+        if matcher.is_error():
+            raise ValueError(f"The answer cannot follow the schema: {_cause(matcher)}. Simplify the request.")
+        return scores.masked_fill(torch.from_numpy(bits[: scores.shape[-1]] == 0).to(scores.device), -torch.inf)
+
+
+def _cause(matcher: LLMatcher) -> str:
+    return matcher.get_error().strip().partition("\n")[0][:300].rstrip(".")

@@ -1,0 +1,75 @@
+"""What the web thread hands to the generating thread, and what comes back."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+
+class Call(NamedTuple):
+    name: str
+    arguments: str  # JSON, unless the answer was cut short
+
+
+class Scored(NamedTuple):
+    """A token and its log-probability, with those of the likeliest tokens in its place."""
+
+    token: int
+    logprob: float
+    top: list[tuple[int, float]]
+
+
+@dataclass(slots=True)
+class Delta:
+    """The next part of one choice. A choice's last part has its `finish` reason."""
+
+    text: str = ""
+    reasoning: str = ""
+    calls: list[Call] = field(default_factory=list)
+    scores: list[Scored] = field(default_factory=list)
+    finish: str | None = None
+    choice: int = 0
+
+    def __bool__(self) -> bool:
+        return bool(self.text or self.reasoning or self.calls or self.scores or self.finish)
+
+    def add(self, later: "Delta") -> None:
+        self.text += later.text
+        self.reasoning += later.reasoning
+        self.calls += later.calls
+        self.scores += later.scores
+        self.finish = later.finish
+
+
+@dataclass(slots=True)
+class Job:
+    """A checked request: `n` choices for each of its prompts."""
+
+    prompts: list[list[int]]
+    n: int
+    most_tokens: int | None
+    options: dict[str, Any]  # for `generate`
+    seed: int | None
+    stops: list[str]
+    biases: dict[int, float]
+    frequency_penalty: float
+    presence_penalty: float
+    cache_key: str | None
+    top_logprobs: int | None = None  # None if no log-probabilities are wanted
+    prediction: list[int] | None = None
+    matcher: Any = None  # an `llguidance.LLMatcher` at its start, which each choice copies
+    is_chat: bool = False
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    must_call: bool = False
+    one_call: bool = False
+
+    # The generating thread fills these in.
+    answers: list[list[int]] = field(default_factory=list)
+    cached_tokens: int = 0
+    reasoning_tokens: int = 0
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(map(len, self.prompts))
+
+    @property
+    def completion_tokens(self) -> int:
+        return sum(map(len, self.answers))

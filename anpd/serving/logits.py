@@ -1,0 +1,42 @@
+"""OpenAI's penalties, biases and log-probabilities, as logits processors for one row."""
+
+import torch
+from torch import Tensor
+
+from anpd.serving.job import Job, Scored
+
+_IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+
+
+class Penalties:
+    """Adds the biases, and subtracts for each use of a token in the answer. The prompt does not count."""
+
+    def __init__(self, job: Job) -> None:
+        self._job, self._used = job, set[int]()
+        self._offsets: Tensor | None = None  # [vocabulary]
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        job = self._job
+        if self._offsets is None:
+            self._offsets = scores.new_zeros(scores.shape[-1])
+            self._offsets[list(job.biases)] = scores.new_tensor(list(job.biases.values()))
+        else:
+            token = int(input_ids[0, -1])
+            self._offsets[token] -= job.frequency_penalty + job.presence_penalty * (token not in self._used)
+            self._used.add(token)
+        return scores + self._offsets
+
+
+class Logprobs:
+    """Changes nothing, and keeps the latest scores until the token is chosen."""
+
+    def __init__(self, top: int) -> None:
+        self._top, self._latest = top, torch.empty(0)
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        self._latest = scores[0].log_softmax(-1).clamp(min=_IMPOSSIBLE)
+        return scores
+
+    def of(self, token: int) -> Scored:
+        values, ids = self._latest.topk(min(self._top, len(self._latest)))
+        return Scored(token, float(self._latest[token]), list(zip(ids.tolist(), values.tolist())))

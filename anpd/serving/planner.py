@@ -1,0 +1,122 @@
+"""Turn a checked request into a job. None of this uses torch, so a refusal never waits for the model."""
+
+import json
+from typing import Any
+
+from anpd.ignored import warn_once
+from anpd.serving import tools
+from anpd.serving.grammar import Grammars
+from anpd.serving.job import Job
+from anpd.serving.template import Template
+
+_PIECE = 1 << 15  # characters
+_COLDEST = 1e-5  # Below this a temperature overflows the logits, and means greedy anyway.
+_LIMITS = "max_completion_tokens", "max_output_tokens", "max_tokens"
+_FORMATS = 'Give {"type": "text"}, {"type": "json_object"}, or {"type": "json_schema"} with a schema.'
+
+
+class Planner:
+    def __init__(self, model: Any, tokenizer: Any, positions: int) -> None:
+        self.tokenizer, self._positions, self._defaults = tokenizer, positions, model.generation_config
+        self._vocabulary = model.config.get_text_config(decoder=True).vocab_size
+        self._endings = listed(self._defaults.eos_token_id) or listed(tokenizer.eos_token_id)
+        self._template = Template(tokenizer)
+        self.grammars = Grammars(tokenizer, self._vocabulary, self._endings)
+
+    def chat(self, body: dict[str, Any], messages: Any, answer_format: Any) -> Job:
+        offered, must_call = tools.offered(body)
+        text = self._template.render(messages, offered, body.get("chat_template_kwargs", {}))
+        job = self.job(body, [self.encode("prompt", text)])
+        job.is_chat, job.tools, job.must_call = True, offered, must_call
+        job.one_call = not body.get("parallel_tool_calls", True)
+        schema = _schema(answer_format)
+        if must_call or schema is not None:
+            schemas = {f"the tool {tools.name_of(tool)[:64]!r}": tools.call_schema(tool) for tool in offered}
+            job.matcher = self.grammars.matcher(schemas | ({} if must_call else {"the response format": schema}))
+            job.options["eos_token_id"] = self._endings  # the tokens that the grammar allows at its end
+        return job
+
+    def job(self, body: dict[str, Any], prompts: list[list[int]]) -> Job:
+        for prompt in prompts:
+            if not prompt:
+                raise ValueError("The prompt has no tokens that this model knows. Give another.")
+            if len(prompt) >= self._positions:
+                raise self._too_long("prompt", str(len(prompt)))
+            self._check_ids("prompt", prompt)
+        settings = json.loads(body.get("generation_config", "{}"))
+        settings = {name: value for name, value in settings.items() if value is not None}
+        settings.pop("transformers_version", None)
+        limits = [*map(body.get, _LIMITS), settings.pop("max_new_tokens", None)]
+        stops = listed(body.get("stop")) + listed(settings.pop("stop_strings", self._defaults.stop_strings))
+        biases = {int(token): float(bias) for token, bias in body.get("logit_bias", {}).items()}
+        self._check_ids("logit_bias", list(biases))
+        return Job(
+            prompts=prompts,
+            n=body.get("n", 1),
+            most_tokens=next(filter(None, limits), None),
+            options=self._sampling(body, settings),
+            seed=body.get("seed"),
+            stops=[stop for stop in stops if stop],
+            biases=biases,
+            frequency_penalty=body.get("frequency_penalty", 0),
+            presence_penalty=body.get("presence_penalty", 0),
+            cache_key=body.get("prompt_cache_key"),
+        )
+
+    def encode(self, name: str, text: str, special: bool = False) -> list[int]:
+        """A long text is first counted in pieces, since tokenising all of it could take many seconds."""
+        count = 0
+        for start in range(_PIECE, len(text), _PIECE):
+            count += len(self._ids(text[start - _PIECE : start], False)) - 8  # A cut may add a few tokens.
+            if count > self._positions:
+                raise self._too_long(name, f"over {count}")
+        if len(ids := self._ids(text, special)) > self._positions:
+            raise self._too_long(name, str(len(ids)))
+        return ids
+
+    def _sampling(self, body: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+        options = settings | {name: body[name] for name in ("temperature", "top_p", "min_p", "top_k") if name in body}
+        options |= {name: float(options[name]) for name in ("temperature", "repetition_penalty") if name in options}
+        if "temperature" in body:
+            options.setdefault("do_sample", True)
+            options.setdefault("top_k", self._defaults.top_k or 0)  # transformers would keep only 50 tokens.
+        if options.get("temperature", 1) < _COLDEST:
+            options |= {"do_sample": False, "temperature": 1.0}
+        elif not options.get("do_sample", self._defaults.do_sample) and options.keys() & {"top_p", "top_k", "min_p"}:
+            warn_once("top_p, top_k and min_p have no effect on a greedy answer; give a temperature too")
+        return options | ({"top_k": 0} if options.get("top_k") == -1 else {})
+
+    def _ids(self, text: str, special: bool) -> list[int]:
+        return self.tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"]
+
+    def _check_ids(self, name: str, ids: list[int]) -> None:
+        if outside := [token for token in ids if not 0 <= token < self._vocabulary]:
+            raise ValueError(
+                f"{name} holds the token {outside[0]}, which is not in the vocabulary. "
+                f"Give ids from 0 to {self._vocabulary - 1}."
+            )
+
+    def _too_long(self, name: str, count: str) -> ValueError:
+        return ValueError(
+            f"The {name} has {count} tokens, but the model takes at most {self._positions}, prompt and answer. "
+            f"Shorten the {name}."
+        )
+
+
+def listed(value: Any) -> list[Any]:
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _schema(form: Any) -> dict[str, Any] | None:
+    kind = form.get("type") if isinstance(form, dict) else form
+    if form is None or kind == "text":
+        return None
+    if kind not in ("json_object", "json_schema"):
+        raise ValueError(f"The response format has the type {json.dumps(kind)[:60]}. {_FORMATS}")
+    holder = form.get("json_schema", form)  # The Responses API does not nest it.
+    schema = holder.get("schema") if isinstance(holder, dict) else holder
+    if schema is None and (kind == "json_object" or "name" in (holder or ())):
+        return {"type": "object"}
+    if not isinstance(schema, dict):
+        raise ValueError(f"The schema of the response format is missing, or not an object. {_FORMATS}")
+    return schema

@@ -1,0 +1,84 @@
+"""Keep the keys and values of earlier requests, so that a prompt that begins like one is not read again."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+
+from anpd.ignored import warn_once
+
+
+def can_keep(cache: Any) -> bool:
+    """Other layers cannot be cut back, and some models read several new tokens as if such a state were empty."""
+    kinds = {type(layer) for layer in cache.layers} if type(cache) is DynamicCache else {None}
+    return kinds <= {DynamicLayer, DynamicSlidingWindowLayer} and cache.get_seq_length() > 0
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class _Entry:
+    key: str | None
+    ids: NDArray[np.int64]  # the tokens that `cache` has seen
+    cache: Any
+    size: int  # bytes
+    whole: bool  # whether every layer still has all of them; a sliding one drops the oldest
+
+    def usable(self, key: str | None, ids: NDArray[np.int64]) -> int:
+        """How many of the first of `ids` this can stand for."""
+        length = min(len(ids), len(self.ids)) if key == self.key else 0
+        same = int(np.append(ids[:length] == self.ids[:length], False).argmin())
+        return same if self.whole or same == len(self.ids) else 0
+
+
+class PromptCache:
+    """A request works on a copy, so one that fails or is abandoned leaves no trace.
+
+    Beyond `most_tokens` a model may rotate its keys in another way, so nothing longer is kept or served.
+    """
+
+    def __init__(self, most_bytes: int, most_tokens: int) -> None:
+        self._most_bytes, self._most_tokens = most_bytes, most_tokens
+        self._entries: list[_Entry] = []  # the least recently used first
+
+    @property
+    def size(self) -> int:
+        return sum(entry.size for entry in self._entries)
+
+    def find(self, key: str | None, prompt: list[int]) -> tuple[Any, int]:
+        """A cache of the longest known prefix, or None, and its length. The last token is left for the model."""
+        ids = np.array(prompt[:-1], np.int64)
+        best = max(self._entries, key=lambda entry: entry.usable(key, ids), default=None)
+        if best is None or len(prompt) >= self._most_tokens or not (length := best.usable(key, ids)):
+            return None, 0
+        self._entries.remove(best)
+        self._entries.append(best)
+        return _copy(best.cache, len(best.ids) - length), length
+
+    def keep(self, key: str | None, tokens: list[int], cache: Any) -> None:
+        """`cache` has seen the first of `tokens`, and is ours from now on."""
+        if not can_keep(cache) or len(tokens) > self._most_tokens:
+            return
+        ids = np.array(tokens[: cache.get_seq_length()], np.int64)
+        layers = [layer for layer in cache.layers if layer.is_initialized]
+        size = sum(part.untyped_storage().nbytes() for layer in layers for part in (layer.keys, layer.values))
+        size += ids.nbytes + len(key or "")
+        if size > self._most_bytes:
+            return warn_once("a request is too long for the prompt cache; raise --prompt-cache-megabytes")
+        new = _Entry(key, ids, cache, size, all(layer.keys.shape[-2] == len(ids) for layer in layers))
+        self._entries = [old for old in self._entries if new.usable(old.key, old.ids) < len(old.ids)] + [new]
+        while self.size > self._most_bytes:
+            del self._entries[0]
+
+
+def _copy(cache: Any, dropped: int) -> Any:
+    """Without the last `dropped` tokens, which are not copied first."""
+    result = copy.copy(cache)
+    result.layers = [copy.copy(layer) for layer in cache.layers]
+    for layer in result.layers:
+        if layer.is_initialized:
+            if dropped:
+                layer.crop(-dropped)
+            layer.keys, layer.values = layer.keys.clone(), layer.values.clone()
+    return result

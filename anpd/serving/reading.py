@@ -1,0 +1,150 @@
+"""Read an answer token by token: its text, its reasoning and its tool calls, up to a stop string."""
+
+import json
+from typing import Any
+
+# Not public, but it knows how models whose tokenizers do not say so write their reasoning and their calls.
+from transformers.cli.serving.utils import build_response_parser
+
+from anpd.serving import tools
+from anpd.serving.job import Call, Delta, Job, Scored
+
+_CONTEXT = 4  # tokens before a completion, on which its first space may depend
+_REASONING = "reasoning_content", "reasoning", "thinking"
+
+
+class Reader:
+    """Holds back whatever may yet become a stop string, so that a stream never has to retract."""
+
+    def __init__(self, job: Job, prompt: list[int], tokenizer: Any, config: Any) -> None:
+        text = _Text(tokenizer, [] if job.is_chat else prompt[-_CONTEXT:])
+        free = job.is_chat and job.matcher is None
+        parser = build_response_parser(tokenizer, config, prompt, tools=job.tools or None) if free else None
+        self._source = _Json(text, job) if parser is None else _Native(text, parser)
+        self._job, self._held, self._sent, self._called = job, "", 0, False
+        self._scores: list[tuple[int, Scored]] = []  # each with the place where its text begins
+        self.stopped = False
+
+    def read(self, token: int, score: Scored | None) -> Delta:
+        if score is not None:
+            self._scores.append((self._sent + len(self._held), score))
+        return self._release(self._source.read(token), last=False)
+
+    def end(self, cut_short: bool) -> Delta:
+        cut_short &= not self.stopped
+        delta = self._release(Delta() if self.stopped else self._source.end(), last=True)
+        delta.finish = "length" if cut_short else "tool_calls" if self._called else "stop"
+        return delta
+
+    def _release(self, delta: Delta, last: bool) -> Delta:
+        text, stops = self._held + delta.text, self._job.stops
+        self._called |= bool(delta.calls)
+        self._job.reasoning_tokens += bool(delta.reasoning)
+        self.stopped |= self._called and self._job.one_call
+        if found := [place for stop in stops if (place := text.find(stop)) >= 0]:
+            text, last, self.stopped = text[: min(found)], True, True
+        starts = range(0 if last or not stops else len(text))
+        end = next((i for i in starts if any(stop.startswith(text[i:]) for stop in stops)), len(text))
+        delta.text, self._held = text[:end], text[end:]
+        self._sent += end
+        delta.scores = [score for start, score in self._scores if start < self._sent]
+        self._scores = [] if delta.reasoning or delta.calls else self._scores[len(delta.scores) :]
+        return delta
+
+
+class _Text:
+    """Decodes each token after the ones before it, and waits for the rest of a character."""
+
+    def __init__(self, tokenizer: Any, before: list[int]) -> None:
+        self._tokenizer, self._before, self._waiting = tokenizer, before, list[int]()
+
+    def read(self, token: int) -> str:
+        self._waiting.append(token)
+        text = self.rest()
+        if not text or text.endswith("\ufffd"):
+            return ""
+        self._before, self._waiting = self._waiting, []
+        return text
+
+    def rest(self) -> str:
+        return self._decode(self._before + self._waiting)[len(self._decode(self._before)) :]
+
+    def _decode(self, ids: list[int]) -> str:
+        return self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+
+class _Json:
+    """Plain text, unless all of it is a call in the JSON form."""
+
+    def __init__(self, text: _Text, job: Job) -> None:
+        self._text, self._job, self._held = text, job, ""
+        self._names = {tools.opening(name): name for name in map(tools.name_of, job.tools)}
+
+    def read(self, token: int) -> Delta:
+        self._held += self._text.read(token)
+        if any(opening.startswith(self._held[: len(opening)]) for opening in self._names):
+            return Delta()
+        text, self._held, self._names = self._held, "", {}
+        return Delta(text)
+
+    def end(self) -> Delta:
+        text = self._held + self._text.rest()
+        for opening, name in self._names.items():
+            if text.startswith(opening):
+                arguments = text.removeprefix(opening)
+                if _is_json(text):
+                    _, length = json.JSONDecoder().raw_decode(arguments := arguments.lstrip())
+                    return Delta(calls=[Call(name, arguments[:length])])
+                if self._job.must_call:
+                    return Delta(calls=[Call(name, arguments)])
+        return Delta("" if self._job.must_call else text)
+
+
+class _Native:
+    """The model's own form of reasoning and calls. From a call that is malformed, the rest is given as text."""
+
+    def __init__(self, text: _Text, parser: Any) -> None:
+        self._text, self._parser, self._unparsed = text, parser, ""
+        self._events, self._begun = list(parser.initial_events), set[str]()
+
+    def read(self, token: int) -> Delta:
+        self._unparsed += self._text.read(token)
+        return self._step([token])
+
+    def end(self) -> Delta:
+        return self._step(None)
+
+    def _step(self, tokens: list[int] | None) -> Delta:
+        if self._parser is not None:
+            try:
+                events, self._events = self._events, []
+                return self._delta(events + (self._parser.feed(tokens) if tokens else self._parser.finalize()[1]))
+            except (ValueError, RuntimeError, KeyError, TypeError):
+                self._parser = None
+        text, self._unparsed = self._unparsed, ""
+        return Delta(text)
+
+    def _delta(self, events: list[dict[str, Any]]) -> Delta:
+        delta = Delta()
+        for event in events:
+            field = event.get("field", "")
+            if event["type"] == "region_close" and field == "tool_calls":
+                for call in event["value"] if isinstance(event["value"], list) else [event["value"]]:
+                    name, arguments = call["function"]["name"], call["function"]["arguments"]
+                    delta.calls.append(Call(name, arguments if isinstance(arguments, str) else json.dumps(arguments)))
+            elif event["type"] == "region_chunk" and not event.get("dirty"):
+                text = event["text"] if field in self._begun else event["text"].lstrip()
+                if text:
+                    self._begun.add(field)
+                    delta.add(Delta(text if field == "content" else "", text if field in _REASONING else ""))
+        if delta:
+            self._unparsed = ""
+        return delta
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True

@@ -1,0 +1,71 @@
+"""Turn OpenAI's messages and tools into the prompt that the model's chat template can write."""
+
+import contextlib
+import json
+from typing import Any
+
+from anpd.serving import checks, tools
+
+Message = dict[str, Any]
+_MARK = "anpd_mark"
+_ASKING = {"role": "user", "content": "a"}
+_KEPT = "name", "tool_call_id", "reasoning_content"
+
+
+class Template:
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        function = {"name": _MARK, "description": "a", "parameters": {"type": "object", "properties": {}}}
+        self._has_tools = self._shows([_ASKING], tools=[{"type": "function", "function": function}])
+        self._has_system = self._shows([{"role": "system", "content": _MARK}, _ASKING])
+        # Many templates print any role, but the model has only learnt those that the template names.
+        self._has_developer = "developer" in str(tokenizer.chat_template) and self._shows(
+            [{"role": "developer", "content": _MARK}, _ASKING]
+        )
+
+    def render(self, given: Any, offered: list[tools.Tool], variables: dict[str, Any]) -> str:
+        checks.check_messages(given)
+        if not self._tokenizer.chat_template:
+            raise ValueError("This model has no chat template. Use /v1/completions, or serve a chat model.")
+        messages = [self._message(message) for message in given]
+        if offered and not self._has_tools:
+            messages.insert(messages[0]["role"] == "system", {"role": "system", "content": tools.described(offered)})
+        # Templates take one system message, or none. Those at the start are joined, or go into the first turn.
+        while len(messages) > 1 and messages[0]["role"] == "system":
+            if self._has_system and messages[1]["role"] != "system":
+                break
+            first = messages.pop(0)
+            messages[0]["content"] = f"{first['content']}\n\n{messages[0]['content']}"
+        return self._apply(messages, tools=offered if offered and self._has_tools else None, **variables)
+
+    def _message(self, given: Message) -> Message:
+        role, content = given["role"], given.get("content") or ""
+        text = content if isinstance(content, str) else " ".join(part["text"] for part in content)
+        calls = [_call(call) for call in given.get("tool_calls") or ()]
+        if role == "developer" and not self._has_developer:
+            role = "system"
+        if not self._has_tools:
+            if role == "tool":
+                role, text = "user", f"The function returned: {text}"
+            lines = [tools.written(call["function"]["name"], call["function"]["arguments"]) for call in calls]
+            text, calls = "\n".join(filter(None, [text, *lines])), []
+        kept = {name: given[name] for name in _KEPT if isinstance(given.get(name), str)}
+        return {"role": role, "content": text, **kept, **({"tool_calls": calls} if calls else {})}
+
+    def _apply(self, messages: list[Message], **options: Any) -> str:
+        return self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **options)
+
+    def _shows(self, messages: list[Message], **options: Any) -> bool:
+        try:
+            return _MARK in self._apply(messages, **options)
+        except Exception:  # A template raises what it likes.
+            return False
+
+
+def _call(given: dict[str, Any]) -> dict[str, Any]:
+    """Templates take the arguments as an object, where OpenAI has a string."""
+    function = given.get("function", given)
+    arguments = function["arguments"]
+    with contextlib.suppress(ValueError, TypeError):  # An answer that was cut short may be sent back.
+        arguments = json.loads(arguments)
+    return given | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}

@@ -1,0 +1,70 @@
+"""A request's tools, and the JSON form of a call, for forced calls and for models with no form of their own."""
+
+import json
+from typing import Any
+
+from anpd.ignored import warn_once
+from anpd.serving.grammar import moved
+
+Tool = dict[str, Any]  # {"type": "function", "function": {"name": ..., "parameters": ...}}
+_NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
+
+
+def offered(body: dict[str, Any]) -> tuple[list[Tool], bool]:
+    """The functions that the model may call, and whether it must call one."""
+    given, choice = body.get("tools", []), body.get("tool_choice", "auto")
+    tools = [_nested(tool) for tool in given if _is_function(tool)]
+    if isinstance(choice, dict):
+        allowed = choice.get("allowed_tools", choice)
+        named, choice = (
+            (allowed["tools"], allowed["mode"]) if choice.get("type") == "allowed_tools" else ([choice], "required")
+        )
+        names = {name_of(_nested(tool)) for tool in named if _is_function(tool)}
+        if missing := sorted(names - set(map(name_of, tools))):
+            raise ValueError(f"tool_choice names {missing[0][:64]!r}, which is not in tools. Add it there.")
+        tools = [tool for tool in tools if name_of(tool) in names]
+    if choice == "required" and not given:
+        raise ValueError("tool_choice asks for a call, but there are no tools. Add some.")
+    return [] if choice == "none" else tools, choice == "required" and bool(tools)
+
+
+def name_of(tool: Tool) -> str:
+    return tool["function"]["name"]
+
+
+def call_schema(tool: Tool) -> dict[str, Any]:
+    parameters = tool["function"].get("parameters") or _NO_ARGUMENTS
+    if not isinstance(parameters, dict):
+        raise ValueError(f"The parameters of the tool {name_of(tool)[:64]!r} are not an object. Give a JSON schema.")
+    arguments = moved({"type": "object"} | parameters, "/properties/arguments")
+    properties = {"name": {"const": name_of(tool)}, "arguments": arguments}
+    return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
+
+
+def written(name: str, arguments: Any) -> str:
+    return json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False)
+
+
+def opening(name: str) -> str:
+    """How a call begins. The arguments and a closing brace follow."""
+    return written(name, None).removesuffix("null}")
+
+
+def described(tools: list[Tool]) -> str:
+    listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    form = opening("NAME") + "{...}}"
+    return f"You can call these functions:\n{listed}\nTo call one, answer with nothing but {form}"
+
+
+def _is_function(tool: dict[str, Any]) -> bool:
+    if not (is_function := tool.get("type", "function") == "function"):
+        warn_once("tools other than functions are not supported, and are left out")
+    return is_function
+
+
+def _nested(tool: dict[str, Any]) -> Tool:
+    """The Responses API gives a function's fields beside its type."""
+    function = tool.get("function", {key: value for key, value in tool.items() if key != "type"})
+    if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
+        raise ValueError('A tool has no name. Give {"type": "function", "function": {"name": "..."}}.')
+    return {"type": "function", "function": function}
