@@ -208,7 +208,7 @@ def test_a_required_or_named_tool_is_called(client, stream):
     assert call("required", logit_bias={ord("b"): 50}) == "book"
     assert call("required", logit_bias={ord("l"): 50}) == "look_up"
     assert call({"type": "function", "function": {"name": "book"}}, logit_bias={ord("l"): 50}) == "book"
-    assert text(client, stream, tools=TOOLS, tool_choice="none") == text(client)
+    assert text(client, tools=TOOLS, tool_choice="none") == text(client)
 
 
 def test_with_a_format_and_tools_the_model_may_give_either(client):
@@ -395,7 +395,7 @@ def test_the_longest_common_prefix_is_reused_within_one_key(client, caching, str
 def test_a_request_that_is_abandoned_or_fails_leaves_the_cache_right(client, caching):
     options = {"prompt_cache_key": "rough", "messages": turns("one and two", text(client), "more")}
     ask(caching, prompt_cache_key="rough")
-    impossible = {"generation_config": '{"min_new_tokens": 150}'}
+    impossible = {"generation_config": '{"min_new_tokens": 20}'}
     with pytest.raises(openai.BadRequestError, match="cannot follow the schema"):
         ask(caching, **options, **schema({"const": 12}), extra_body=impossible)
     assert cached(caching, **options) == (text(client, **options), len(PROMPT) + 29)

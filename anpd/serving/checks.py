@@ -48,12 +48,12 @@ _SHARED = {
     **{"top_k": _whole(-1, 2**31), "seed": _WHOLE, "stop": _STOP, "logit_bias": _BIASES},
     **{"stream": _FLAG, "stream_options": _OBJECT},
 }
+_CHOICES = "auto", "none", "required"
 _TURNS = {
     "tools": ("a list of objects", lambda v: _all(v, dict)),
     "tool_choice": ('"auto", "none", "required" or an object', lambda v: v in _CHOICES or isinstance(v, dict)),
     **{"parallel_tool_calls": _FLAG, "chat_template_kwargs": _OBJECT, "top_logprobs": _whole(0, 20)},
 }
-_CHOICES = "auto", "none", "required"
 _SEVERAL = {"n": _whole(1, 128), "max_tokens": _COUNT}
 _LATER: _Rule = "anything", lambda _: True  # checked where it is read
 

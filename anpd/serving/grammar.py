@@ -63,10 +63,10 @@ def moved(schema: Any, path: str) -> Any:
     """`schema`, with references that still hold when it lies at `path` within another."""
     if isinstance(schema, list):
         return [moved(item, path) for item in schema]
-    if not isinstance(schema, dict):
+    if not isinstance(schema, dict) or isinstance(schema.get("$id"), str):  # An $id is the root of what it holds.
         return schema
     result = {key: moved(value, path) for key, value in schema.items()}
-    if isinstance(target := schema.get("$ref"), str) and target.startswith("#"):
+    if isinstance(target := schema.get("$ref"), str) and target[:2] in ("#", "#/"):
         result["$ref"] = f"#{path}{target[1:]}"
     return result
 

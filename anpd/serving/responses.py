@@ -18,7 +18,7 @@ from anpd.serving.planner import Planner
 
 _LOGPROBS = "message.output_text.logprobs"
 _PARTS = {"message": "output_text", "reasoning": "reasoning_text"}
-_ECHOED = {
+_ECHOED: Json = {
     "instructions": None, "max_output_tokens": None, "metadata": {}, "parallel_tool_calls": True, "tools": [],
     "previous_response_id": None, "temperature": None, "tool_choice": "auto", "top_p": None,
     "text": {"format": {"type": "text"}},
@@ -66,7 +66,7 @@ class Response:
         if text.get("verbosity") or set(include) - {_LOGPROBS}:
             warn_once("text.verbosity, and anything but logprobs in include, are not supported, and have no effect")
         self._output: list[Json] = []
-        self._response = {name: body.get(name, default) for name, default in _ECHOED.items()} | {
+        self._response: Json = {name: body.get(name, default) for name, default in _ECHOED.items()} | {
             "id": _name("resp"), "object": "response", "created_at": int(time.time()), "model": model,
             "status": "in_progress", "output": self._output, "error": None, "incomplete_details": None, "usage": None,
         }  # fmt: skip
@@ -107,10 +107,10 @@ class Response:
     def _write(self, kind: str, text: str, logprobs: list[Json]) -> Iterator[Json]:
         is_message = kind == "message"
         if not self._output or self._output[-1]["type"] != kind:
-            yield from self._open(
-                {"type": kind, "content": []} | ({"role": "assistant"} if is_message else {"summary": []})
-            )
-            part = {"type": _PARTS[kind], "text": ""} | ({"annotations": [], "logprobs": []} if is_message else {})
+            extra: Json = {"role": "assistant"} if is_message else {"summary": []}
+            yield from self._open({"type": kind, "content": [], **extra})
+            part: Json = {"type": _PARTS[kind], "text": ""}
+            part |= {"annotations": [], "logprobs": []} if is_message else {}
             self._output[-1]["content"].append(part)
             yield self._item_event("content_part.added", content_index=0, part=part)
         written = self._output[-1]["content"][0]
