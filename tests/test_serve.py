@@ -162,10 +162,11 @@ def plain(pair):
     "options",
     [
         {},
-        {"logit_bias": {"5": 2.0}, "extra_body": {"generation_config": '{"repetition_penalty": 1.2}'}},
+        {"logit_bias": {"5": 2.0}},
+        {"extra_body": {"generation_config": '{"repetition_penalty": 1.2}'}},
         {"seed": 3, "temperature": 0.3, "extra_body": {"generation_config": '{"do_sample": true, "top_k": 5}'}},
     ],
-    ids=["greedy", "penalties", "sampled"],
+    ids=["greedy", "bias", "penalty", "sampled"],
 )
 def test_the_text_is_that_of_plain_serving(ours, plain, stream, options):
     assert ours.text(stream=stream, **options) == plain.text(stream=stream, **options) != ""
@@ -383,11 +384,13 @@ def test_the_memory_outlives_every_polite_signal_and_keeps_what_others_add(start
         os.killpg(server.process.pid, number)
         assert server.process.wait(120) == 0
         assert f"of {times * learnt + 7} tokens" in repr(Memory.load(tmp_path / "memory"))
-    assert [path.name for path in tmp_path.iterdir()] == ["memory"]
+    left = [path.name for path in tmp_path.iterdir() if path.name != ".memory.lock"]  # Some filelocks keep theirs.
+    assert left == ["memory"]
     assert not re.search("Traceback|Warning", first.log.read_text() + second.log.read_text() + third.log.read_text())
 
 
 @hookable
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # of the older completions
 def test_the_memory_is_saved_now_and_then(tmp_path, monkeypatch):
     import test_serve_api as api
 

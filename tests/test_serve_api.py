@@ -336,6 +336,7 @@ def schema(content):
     ("fields", "words"),
     [
         ({"n": 129}, "n is 129. Give a whole number from 1 to 128"),
+        ({"messages": turns("a") * 2001}, "The prompt has at least 2001 tokens"),
         ({"top_logprobs": 21}, "from 0 to 20"),
         (schema({"type": "nonsense"}), "schema of the response format is not valid: .*nonsense"),
         (schema({"$ref": "#/$defs/missing"}), "not valid: .*missing"),

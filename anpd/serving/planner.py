@@ -24,6 +24,8 @@ class Planner:
         self.grammars = Grammars(tokenizer, self._vocabulary, self._endings)
 
     def chat(self, body: dict[str, Any], messages: Any, answer_format: Any) -> Job:
+        if isinstance(messages, list) and len(messages) > self._positions:  # Rendering so many would take seconds.
+            raise self._too_long("prompt", f"at least {len(messages)}")
         offered, must_call = tools.offered(body)
         text = self._template.render(messages, offered, body.get("chat_template_kwargs", {}))
         job = self.job(body, [self.encode("prompt", text)])

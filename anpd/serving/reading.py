@@ -3,11 +3,16 @@
 import json
 from typing import Any
 
+import transformers
+
 # Not public, but it knows how models whose tokenizers do not say so write their reasoning and their calls.
 from transformers.cli.serving.utils import build_response_parser
 
 from anpd.serving import tools
 from anpd.serving.job import Call, Delta, Job, Scored
+
+if tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 25):
+    raise ImportError("serving needs 5.25 or later")
 
 _CONTEXT = 4  # tokens before a completion, on which its first space may depend
 _REASONING = "reasoning_content", "reasoning", "thinking"
