@@ -150,6 +150,7 @@ def test_a_wrapped_model_says_why_no_layer_is_left_out_and_still_shows_its_hidde
     assert not model.lm_head._forward_pre_hooks
 
 
+@pytest.mark.skipif(not zoo.ROLLS_BACK_RECURRENCE, reason="an older Phi-3 decodes plainly past the switch")
 def test_layer_skipping_goes_on_past_a_rope_switch():
     rope = {"rope_type": "longrope", "rope_theta": 100.0, "short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
     model = zoo.build("phi3", torch.float32, rope_parameters=rope, original_max_position_embeddings=70)

@@ -72,6 +72,7 @@ def _power(out: Tensor, x: Any, exponent: Any) -> bool:
 
 
 _POINTWISE: dict[str, Callable[..., bool]] = {
+    "bmm": lambda out, x, y: x.shape[2] == 1 and p.apply(p.MUL, out, x, y),  # an outer product, as of rotary angles
     "cat": _cat,
     "clamp": _clamp,
     "copy": lambda out, _, x, *rest: p.apply(p.COPY, out, x),

@@ -30,7 +30,7 @@ class Grammars:
         """For JSON that fits any of `schemas`, whose keys say where in the request they are."""
         if self._tokens is None:
             warn_once(
-                f"formats and forced calls are not enforced: llguidance cannot read the tokenizer ({self._why_none})"
+                f"schemas are not enforced, as llguidance cannot read the tokenizer ({self._why_none})"
             )
             return None
         if len(json.dumps(schemas)) > _MOST_BYTES:
