@@ -130,7 +130,7 @@ class _Notice(event.Listener):
         if not self.told:
             self.told = True
             logging.getLogger("anpd").warning(
-                "anpd is compiling for this machine, which takes about 25 s. Later runs reuse the result."
+                "anpd is compiling for this machine, which takes up to 30 s. Later runs reuse the result."
             )
 
     def on_end(self, _: Any) -> None:

@@ -168,7 +168,9 @@ def enliven(model: Any, gain: float) -> None:
     with torch.no_grad():
         for module in model.modules():
             for name, weight in module.named_parameters(recurse=False):
-                if weight.dim() >= 2 and weight.is_floating_point() and "A_log" not in name:
+                if "A_log" in name:
+                    weight.fill_(-3)  # By default a state forgets so fast that a wrong one would not show.
+                elif weight.dim() >= 2 and weight.is_floating_point():
                     inputs = 4 if isinstance(module, torch.nn.Embedding) else weight[0].numel()
                     weight.normal_(std=gain / max(1, inputs if weight.dim() != 3 else weight.shape[-1]) ** 0.5)
         head = model.get_output_embeddings()

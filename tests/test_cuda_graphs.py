@@ -104,7 +104,7 @@ def test_a_draft_model_and_skipped_layers_are_replayed_too(device, monkeypatch):
 
     def noting(self, *args):
         result = run(self, *args)
-        variants.update([self] if self.replayed else [])
+        variants.update([self] if self.steady and not self.slowed_by else [])
         return result
 
     monkeypatch.setattr(cuda_graph.GraphReplayer, "run", noting)
@@ -193,11 +193,14 @@ def no_arena(arena, like, capacity, stacked, make=Arena.__init__):
     ("bloom", None, "no position ids"),
 ])  # fmt: skip
 def test_without_a_graph_the_call_goes_on_eagerly_and_says_why(name, sabotage, words, device, monkeypatch):
-    model = build(device, name)
+    model, capture = build(device, name), CpuGraphs.capture
     if sabotage:
         monkeypatch.setattr(*sabotage)
     stats = compare(model, **LOGITS)[2]
     assert stats.backend == "eager" and words in stats.slowed_by[0]
+    if "OutOfMemory" in words:
+        monkeypatch.setattr(CpuGraphs, "capture", capture)
+        assert_replayed(compare(model)[2])
 
 
 def test_auto_uses_few_widths_and_a_hook_fires_in_every_pass(device):

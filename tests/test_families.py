@@ -1,15 +1,19 @@
 """Today's families run whole on our kernels: their own mix of layers, with norms and clamps that matter."""
 
 import functools
+import signal
 
 import pytest
 import torch
+import transformers
 import zoo
 from zoo import check, compare, prompt
 
 from anpd import NGramAssistant, QuantizedAssistant
-from anpd.kernels import experts
+from anpd.kernels import experts, recurrence
+from anpd.kernels.linear import Dense
 from anpd.model.capture import Capture
+from anpd.model.state_layers import StateLayer
 
 LOGITS = {"return_dict_in_generate": True, "output_logits": True}
 WIDE = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 16, "num_hidden_layers": 4}
@@ -39,7 +43,9 @@ def build(name, dtype=torch.float32):
         pytest.skip("this transformers has no shared function for the convolution")
     model, generator = zoo.build(name, torch.float32, **WIDE | FAMILIES[name]), torch.Generator().manual_seed(3)
     with torch.no_grad():
-        for weight in model.parameters():
+        for label, weight in model.named_parameters():
+            if "A_log" in label:
+                weight.fill_(-3)  # By default a state forgets so fast that a wrong one would not show.
             if weight.dim() == 1:  # norms, biases, sinks and decays
                 weight += 0.3 * torch.randn(weight.shape, generator=generator)
     return model.to(dtype)
@@ -125,9 +131,40 @@ def test_a_hook_on_an_experts_activation_still_fires():
     assert fired
 
 
-def test_a_choice_of_no_expert_adds_nothing():
-    from anpd.kernels.linear import Dense
+@pytest.mark.parametrize(("name", "targets"), [
+    ("qwen3_moe", {"target_modules": ["gate_proj", "up_proj", "down_proj"]}),
+    ("qwen3_moe", {"target_modules": "all-linear"}),
+    ("llama", {"target_modules": [], "target_parameters": ["q_proj.weight"]}),
+])  # fmt: skip
+def test_lora_on_bare_parameters(name, targets):
+    import peft
 
+    config = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, **targets)
+    stats = compare(peft.get_peft_model(zoo.build(name, torch.float32), config).eval(), **LOGITS)[2]
+    assert stats.mode == "tree" and "wrapped forward" in stats.slowed_by[0]
+
+
+@pytest.mark.parametrize("method", ["advance", "hand_back"])
+def test_ctrl_c_while_a_state_is_saved_leaves_the_cache_right(method, monkeypatch):
+    model, owner = build("qwen3_5_text"), recurrence if method == "advance" else StateLayer
+    plain, cache = compare(model)[1], transformers.DynamicCache(config=model.config)
+    original = getattr(owner, method)
+
+    def interrupted(*args):
+        result = original(*args)
+        if method == "advance" or not isinstance(cache.layers[0], StateLayer):  # and not the probe's
+            signal.raise_signal(signal.SIGINT)
+        return result
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(owner, method, interrupted)
+        model.generate(**prompt(), max_new_tokens=40, **{zoo.CACHE: cache}, assistant=zoo.oracle(plain[:, 24:]))
+    known = plain[:, : int(cache.get_seq_length()) + 1]
+    more = {"input_ids": known, "attention_mask": torch.ones_like(known), "max_new_tokens": 4} | LOGITS
+    zoo.assert_same(model.generate(**more, **{zoo.CACHE: cache}), model.generate(**more), 2e-3)
+
+
+def test_a_choice_of_no_expert_adds_nothing():
     matrices, x = torch.ones(2, 3, 4), torch.ones(2, 4)
     out = experts.Experts(Dense(matrices[0]), 2, 48).linear(x, torch.tensor([[2, 1, 1], [1, -1, 1]]))
     assert out[:, 0].tolist() == [0, 4, 4, 4, 0, 4]

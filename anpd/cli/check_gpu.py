@@ -89,4 +89,5 @@ def _assisted(model: Any, ids: Tensor, graphs: str) -> tuple[float, str, bool]:
         f"{stats.backend}, set up in {max(0, sum(seconds[_WIDTH][:2]) - 2 * steady):.1f} s",
         *filter(None, (stats.reason, *stats.slowed_by)),
     ]
-    return steady, "; ".join(notes), error <= _TOLERANCE
+    captured = graphs == "0" or not ids.is_cuda or stats.backend == "cuda-graph"
+    return steady, "; ".join(notes), error <= _TOLERANCE and captured

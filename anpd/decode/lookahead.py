@@ -11,7 +11,7 @@ from anpd.decode.sampler import Sampler
 from anpd.decode.scores import Score, Scores
 from anpd.draft import DraftTree
 from anpd.model.call import ModelCall
-from anpd.model.verifiers import PlainVerifier, StandIn
+from anpd.model.verifiers import StandIn, Verifier
 
 
 class Choice(NamedTuple):
@@ -24,7 +24,7 @@ class Lookahead:
     """Row r is ahead[r] past the last column and may draft depths[r] deep, and a pass may take `slots`."""
 
     def __init__(
-        self, call: ModelCall, verifier: PlainVerifier, sampler: Sampler, score: Score,
+        self, call: ModelCall, verifier: Verifier, sampler: Sampler, score: Score,
         depths: dict[int, int], ahead: list[list[int]], slots: int,
     ) -> None:  # fmt: skip
         self.call, self.sampler, self.depths, self.slots = call, sampler, depths, slots
@@ -33,7 +33,7 @@ class Lookahead:
         self._verifier, self._score, self._ahead = verifier, score, ahead
         self._noises: list[Tensor] = []
         self._open = contextlib.ExitStack()
-        self._branch: PlainVerifier | None = None
+        self._branch: Verifier | None = None
 
     def peek(self, row: int, stand_in: StandIn, tokens: list[int]) -> Tensor | None:
         """`stand_in`'s logits after each of `tokens`, which begin with the row's last; None if there is no room."""

@@ -13,7 +13,7 @@ from anpd.decode.scores import Scores
 from anpd.decode.sequence import Sequence
 from anpd.decode.sizer import WIDTHS
 from anpd.draft import DraftTree
-from anpd.model.verifiers import PlainVerifier, TreeVerifier
+from anpd.model.verifiers import TreeVerifier, Verifier
 
 
 class InStep:
@@ -64,7 +64,7 @@ class InStep:
         walk(trees, pick, paths)
         return tokens
 
-    def settle(self, verifier: PlainVerifier) -> int:
+    def settle(self, verifier: Verifier) -> int:
         """Tell the verifier what is final. Returns how many drafted tokens were emitted since the last time."""
         verifier.settle(self.emitted)
         accepted, self._accepted = self._accepted, 0
@@ -109,7 +109,7 @@ class RunAhead(InStep):
             self._emit_column()
         return tokens
 
-    def settle(self, verifier: PlainVerifier) -> int:
+    def settle(self, verifier: Verifier) -> int:
         assert isinstance(verifier, TreeVerifier)
         while self._ended:
             verifier.rewind(*self._ended.popitem())

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from anpd.kernels.selection import Kernels
-from anpd.model import compat, cuda_graph, kv_cache, patch, probe, rules
+from anpd.model import compat, cuda_graph, formats, kv_cache, patch, probe, rules
 from anpd.model.compat import Kwargs
 from anpd.model.cuda_graph import Arena, GraphReplayer
 from anpd.model.fingerprint import Fingerprinter
@@ -96,7 +96,7 @@ class ModelCall:
         if self._graphs or self._original.device.type != "cpu":
             return [*filter(None, [verifier.slowed_by or self._why_eager(verifier)])]
         causes = [self.kernels.why_none, *self.kernels.left_out.values()]
-        causes += [f"no kernel of ours reads weights of type {name}" for name in sorted(self._ops.unread)]
+        causes += [formats.why_unread(name) for name in sorted(self._ops.unread)]
         if self.kernels.native and verifier.mode != "tree":
             causes.append(f"passes are not replayed in {verifier.mode} mode")
         return [*filter(None, (*causes, verifier.slowed_by))]

@@ -4,6 +4,7 @@ A graph reads fixed addresses. So it owns its inputs, and an `Arena` owns the KV
 keys and values in, and out again, and leaves the arena cleared for the next.
 """
 
+import dataclasses
 import os
 import threading
 from collections import Counter
@@ -32,11 +33,13 @@ class CudaGraphs:
         """A function that does `run`'s work again, and the tensor that it writes."""
         graph, own = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self._device)
         self._stream.wait_stream(own)
-        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
-            run()  # Libraries set up their workspaces once for each stream, which they must not do in a capture.
-            with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
-                result = run()
-        own.wait_stream(self._stream)
+        try:
+            with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+                run()  # Libraries set up their workspaces once for each stream, which they must not do in a capture.
+                with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+                    result = run()
+        finally:
+            own.wait_stream(self._stream)
         return graph.replay, result
 
 
@@ -121,8 +124,6 @@ def _address(tensor: Tensor) -> int:
 class GraphReplayer:
     """`Replayer` for a GPU. It borrows an arena until it is closed."""
 
-    name = "cuda-graph"
-
     def __init__(
         self, pool: PlanPool, kind: Hashable, weights: dict[int, Any], users_code: Callable[[], str | None],
         arena: Arena, layout: Hashable, stand_in: Hashable = None,
@@ -130,8 +131,12 @@ class GraphReplayer:
         self._pool, self._key, self._weights, self._users_code = pool, kind, weights, users_code
         self._arena, self._variant = arena, (layout, stand_in)
         self._kind = pool.kinds[kind, self._variant]
-        self.replayed, self.steady = False, True
+        self.steady = True
         self.slowed_by: str | None = None
+
+    @property
+    def backend(self) -> str:
+        return "eager" if self.slowed_by else "cuda-graph"
 
     def variant(self, name: Hashable, weights: dict[int, Any]) -> "GraphReplayer":
         weights, layout = self._weights | weights, self._variant[0]
@@ -139,7 +144,7 @@ class GraphReplayer:
 
     def run(self, call: Callable[..., Tensor], inputs: list[Tensor], *_: object) -> Tensor:
         """`call(*inputs)`, which may be made more than once."""
-        key, self.replayed = (self._variant, inputs[0].shape), False
+        key = self._variant, inputs[0].shape
         self.slowed_by = self._kind.obstacle(self._users_code())
         self.steady = self.slowed_by is not None
         if self.slowed_by:
@@ -149,11 +154,11 @@ class GraphReplayer:
         torch._foreach_copy_(graph.inputs, inputs)
         graph.replay()
         if graph.validated:
-            self.replayed = self.steady = True
+            self.steady = True
             return graph.result
         # On new inputs, so that a value that the capture fixed shows. The eager pass writes the cache's slots again.
         eager = call(*inputs)
-        ours, theirs = (x.float().nan_to_num().clamp(-1e6, 1e6) for x in (graph.result, eager))
+        ours, theirs = (x.float().where(eager.float().abs() < 1e6, 0) for x in (graph.result, eager))
         graph.validated = bool((ours - theirs).norm() <= max(1e-5, torch.finfo(eager.dtype).eps) * theirs.norm())
         if not graph.validated:
             self._give_up("a replay gave other logits than an eager pass")
@@ -174,7 +179,9 @@ class GraphReplayer:
             with _capturing:
                 arena.back_end = arena.back_end or BACK_ENDS[eager.device.type](eager.device)
                 arena.graphs[key] = _Graph(own, *arena.back_end.capture(lambda: call(*own)))
-        except Exception as error:  # out of memory included
+        except Exception as error:
+            if isinstance(error, torch.OutOfMemoryError):  # A later call may have more room.
+                self._kind = dataclasses.replace(self._kind)
             self._give_up(f"capturing failed ({type(error).__name__}: {str(error).partition(chr(10))[0][:100]})")
             return call(*inputs)
         arena.outlives_call &= not audit.foreign

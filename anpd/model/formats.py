@@ -7,7 +7,7 @@ from torch import nn
 
 from anpd.kernels.experts import Experts
 from anpd.kernels.launch import PLAIN
-from anpd.kernels.linear import Dense, Int8
+from anpd.kernels.linear import INT8_GROUP, Dense, Int8
 from anpd.kernels.selection import Kernels
 from anpd.kernels.transposed import Transposed
 from anpd.model import capture
@@ -27,6 +27,14 @@ def weights_of(weight: Any, kernels: Kernels) -> Any:
     elif type(weight) is getattr(torchao, "IntxUnpackedToInt8Tensor", False):
         found = Int8(weight.qdata, weight.scale, weight.zero_point)
     return found if found and found.is_readable() else None
+
+
+def why_unread(name: str) -> str:
+    if name == "Int8Tensor":
+        return f"our kernels read {name} only with one scale a row, and rows that are a multiple of {INT8_GROUP}"
+    if name == "IntxUnpackedToInt8Tensor":
+        return f"our kernels read {name} only in groups that are a multiple of {INT8_GROUP}"
+    return f"no kernel of ours reads weights of type {name}"
 
 
 def _experts_of(weight: Any, kernels: Kernels) -> Experts | None:

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from transformers import Cache, EncoderDecoderCache
 
+from anpd import signals
 from anpd.kernels import slots
 from anpd.kernels.launch import dense
 from anpd.kernels.selection import Kernels
@@ -89,8 +90,10 @@ class KVCache:
         self._move(moves)
         extent = self.extent
         extent.shortest, extent.end = min(self.lengths), max(self.lengths)
-        for state in self.states.values():
-            state.catch_up()
+        if any(state.lags for state in self.states.values()):
+            with signals.uninterrupted():
+                for state in self.states.values():
+                    state.take(extent.settled)
         if extent.end + width > self._free_until:
             self._buffers, self._table = [], None  # so that each old buffer goes as its new one comes
             for layer in self._slotted.values():
@@ -141,6 +144,7 @@ class KVCache:
             for i, layer in recurrent.items():
                 self._real[i] = layer.real
 
+    @signals.uninterrupted()
     def close(self, length: int | None) -> None:
         """Put the real layers back, holding the first `length` tokens; None if nobody will look at them."""
         for other in self.recurrent.values():

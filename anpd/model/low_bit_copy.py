@@ -3,6 +3,7 @@
 import contextlib
 import random
 from collections.abc import Hashable
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -23,6 +24,7 @@ from anpd.model.runner import ModelRunner
 _SMALLEST = 32  # rows or columns. Thinner matrices, such as routers and LoRA's, cost little and stay exact.
 _LARGE = 1 << 30  # weights. Smaller models suffer more from rounding, and "auto" gives them 6 bits and not 4.
 _SPARE_MEMORY = 512 << 20  # bytes that must stay free
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _SAMPLE = 32  # tokens on which the typical size of each input is measured
 
 
@@ -95,8 +97,11 @@ def _weights(model: Any) -> list[Tensor]:
 
 
 def _check_memory(needed: int) -> None:
-    if (free := psutil.virtual_memory().available) < needed + _SPARE_MEMORY:
-        raise NoCopy(f"a low-bit copy needs {(needed + _SPARE_MEMORY) / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free")
+    free = psutil.virtual_memory().available
+    with contextlib.suppress(OSError, ValueError):  # That is the host's. A container may have a limit of its own.
+        free = min(free, int(_CONTAINER_LIMIT.read_text()) - psutil.Process().memory_info().rss)
+    if max(free, 0) < (needed := needed + _SPARE_MEMORY):
+        raise NoCopy(f"a low-bit copy needs {needed / 1e9:.1f} GB, and {max(free, 0) / 1e9:.1f} GB are free")
 
 
 class _Measured(Dense):

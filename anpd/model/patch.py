@@ -135,6 +135,7 @@ class PatchedModel:
             return module  # An encoder runs only once.
         # A forward of its own, as offloading installs, is bound to the original.
         wrapped = "forward" in vars(module) and not _has_compiled_forward(module)
+        wrapped |= type(module).__name__ == "ParamWrapper"  # peft's rebuilds the layer inside it in every pass.
         if not self.foreign and (wrapped or not self._patcher.runs_library_code(module)):
             self.foreign = f"the {'wrapped' if wrapped else 'custom'} forward of {self._name(module)}"
         if wrapped or isinstance(module, torch.jit.ScriptModule):

@@ -68,8 +68,6 @@ class Replayer:
     `weights` holds the storages that the pool's plans read, by address. `users_code` names any that a pass would run.
     """
 
-    name = "replay"
-
     def __init__(
         self,
         pool: PlanPool,
@@ -82,7 +80,7 @@ class Replayer:
         self._kernels = kernels
         self._kind = pool.kinds[kind]
         self._plans: dict[Hashable, Plan] = {}  # by shape
-        self.replayed = False  # whether the last pass was
+        self.backend = "eager"  # of the last pass. One that is captured counts as replayed.
         self.steady = True  # False after a pass that took longer than later ones of its width will
         self.slowed_by: str | None = None
 
@@ -96,7 +94,7 @@ class Replayer:
     ) -> Tensor:  # fmt: skip
         """`call(*inputs)`, which may be made twice. It reads `moving`, and the slots that `slots` describes."""
         kind, shape = self._kind, inputs[0].shape
-        self.replayed = self.steady = False
+        self.backend, self.steady = "eager", False
         if obstacle := kind.obstacle(self._users_code()):
             self.steady, self.slowed_by = True, obstacle
             return call(*inputs)
@@ -106,13 +104,15 @@ class Replayer:
             described = np.array([launch.describe(tensor) for tensor in moving], np.int64)
             replayed = plan.replay(inputs, np.concatenate((described, slots())))
             if kind.validated:
-                self.replayed = self.steady = True
+                self.backend, self.steady = "replay", True
                 return replayed
         # A capture puts more operations on our kernels than an eager pass does, so it alone rounds as a replay will.
         capture = Capture(self._weights, len(moving) + len(slots()), self._kernels)
         plan, kind.uncapturable = capture.run(call, inputs, moving, strict=not kind.validated), capture.uncapturable
         if plan is None:
+            self.slowed_by = kind.obstacle(None)
             return call(*inputs)
+        self.backend = "replay"
         if replayed is not None:
             kind.validated = torch.equal(replayed.nan_to_num(), plan.result.nan_to_num())
             kind.uncapturable = None if kind.validated else "a replay gave other logits than the model's own code"

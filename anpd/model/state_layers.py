@@ -56,19 +56,20 @@ class StateLayer(Slots, compat.STATE_LAYER):
     def grow(self, width: int, spare: int) -> None:
         self._reallocate(self._taken - self._reach, width + min(spare, _SPARE))
 
-    def catch_up(self) -> None:
-        if self._extent.settled - self._taken > _LAG:
-            self._take(self._extent.settled)
+    @property
+    def lags(self) -> bool:
+        return self._extent.settled - self._taken > _LAG
 
     def hand_back(self, length: int) -> None:
-        self._take(length)
+        self.take(length)
         self.real.conv_states[0].copy_(self._between(length - self._reach, length)[0][:, 0].transpose(1, 2))
         compat.count_tokens(self.real, length - self._handed_back)
 
     def close(self) -> None:
         self.buffers, self.recurrent_states = [], {}
 
-    def _take(self, length: int) -> None:
+    def take(self, length: int) -> None:
+        """Bring the state up to `length`, which must be final."""
         if self.state is not None and length > self._taken:
             slots = self._between(self._taken, length)[1]
             if not (self._native and recurrence.advance(self.state, slots)):

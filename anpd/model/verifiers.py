@@ -94,6 +94,9 @@ class PlainVerifier:
         """Leave the cache and `kwargs` `tokens` further on than at the start; None if nobody will look."""
 
 
+Verifier = PlainVerifier  # Any of the three: each kind can do all that the one before it can.
+
+
 class ChainVerifier(PlainVerifier):
     """Several tokens a pass, with the model's own masks and positions. All rows keep the same number."""
 
@@ -218,8 +221,7 @@ class TreeVerifier(ChainVerifier):
         if replayer is None:
             return call(*inputs)
         logits = replayer.run(call, inputs, [*by_type.values(), *cache.constants], lambda: cache.describe(width))
-        self.backend = replayer.name if replayer.replayed else "eager"
-        self.steady, self.slowed_by = replayer.steady, replayer.slowed_by
+        self.backend, self.steady, self.slowed_by = replayer.backend, replayer.steady, replayer.slowed_by
         return logits
 
     def keep(self, paths: Paths) -> None:

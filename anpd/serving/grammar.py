@@ -29,9 +29,7 @@ class Grammars:
     def matcher(self, schemas: dict[str, Any]) -> LLMatcher | None:
         """For JSON that fits any of `schemas`, whose keys say where in the request they are."""
         if self._tokens is None:
-            warn_once(
-                f"schemas are not enforced, as llguidance cannot read the tokenizer ({self._why_none})"
-            )
+            warn_once(f"schemas are not enforced, as llguidance cannot read the tokenizer ({self._why_none})")
             return None
         if len(json.dumps(schemas)) > _MOST_BYTES:
             raise ValueError(f"The schemas are larger than {_MOST_BYTES >> 10} KiB. Shorten them.")
