@@ -121,4 +121,12 @@ class Drafting:
             self._segment.verifier.backend,
         )
         table, drafter = self._call.runner.costs.setdefault(kind, {}), self._sequences[0].costly
-        return Sizer(widths, table, self._fixed_shapes, knee, together, not (drafter and drafter.calibrated))
+        return Sizer(
+            widths,
+            table,
+            self._fixed_shapes,
+            knee,
+            together,
+            not (drafter and drafter.calibrated),
+            self._sequences[0].context.temperature,
+        )

@@ -28,6 +28,7 @@ class Sizer:
         knee: float | None = None,
         together: bool = True,  # whether a draft counts only if every row's is right
         calibrates: bool = True,
+        temperature: float = 0.0,
     ) -> None:
         self._calibrates, self._margin = calibrates, _MARGIN if calibrates else 1.0
         self._widths, self._table, self._knee, self._together = widths, table, knee, together
@@ -36,6 +37,7 @@ class Sizer:
         self._last = self._passes = 0
         self._afresh = True
         self._expected = self._promised = self._delivered = 0.0
+        self._trust = 1 / max(1.0, temperature)  # Drafters learn from greedy text, and promise too much of hot text.
         # Time is counted in narrowest passes.
         self._tokens = self._time = 2.0  # of late
         self._spent = 0.0  # on this pass
@@ -96,7 +98,7 @@ class Sizer:
 
     def _calibration(self) -> float:
         """A drafter's chances count for as much as they have lately come true."""
-        return min(1.0, (self._delivered + 2) / (self._promised + 2)) if self._calibrates else 1.0
+        return min(1.0, (self._delivered + 2 * self._trust) / (self._promised + 2)) if self._calibrates else 1.0
 
     def _offers(self, rows: list[list[float]], least: int, widest: int) -> list[tuple[int, float, float]]:
         """Widths, each with the drafted tokens that it is expected to accept, and its cost in narrowest passes."""

@@ -47,7 +47,7 @@ def folded(q: Tensor, k: Tensor, value: Tensor, mask: Tensor, scale: float) -> T
     batch, heads, tokens, size = q.shape
     groups = heads // k.shape[1]
     q = q.reshape(batch, -1, groups * tokens, size)
-    out = F.scaled_dot_product_attention(q, k, value, mask.repeat(1, 1, groups, 1), scale=scale)
+    out = F.scaled_dot_product_attention(q, k, value, mask.repeat(1, 1, groups, 1) if tokens > 1 else mask, scale=scale)
     return out.reshape(batch, heads, tokens, -1).transpose(1, 2).contiguous()
 
 
