@@ -40,7 +40,7 @@ _JOB = struct.Struct(f"3q{FIELDS}s")
 # What threads share. Each counter has a cache line of its own.
 _TEAM = struct.Struct("5q88xq120xq")
 _JOBS, _COUNT, _SCRATCH, _SHARE, _YIELD, _CLAIMED, _DONE = 0, 8, 16, 24, 32, 128, 256
-_WORK_PER_THREAD = 1 << 12
+_WORK_PER_THREAD = 1 << 16  # numbers. For fewer, handing them between cores costs more than it saves.
 _JOB_SIZE, _SPINS = _JOB.size, 200  # A waiting thread gives its core away after so many spins.
 
 
