@@ -5,6 +5,7 @@ import json
 import re
 import socket
 import threading
+import types
 from collections import Counter
 from typing import Literal
 
@@ -17,13 +18,13 @@ import zoo
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from anpd import ignored
+from anpd.serving.job import Delta, Job
+from anpd.serving.reading import Reader
 
 pytest.importorskip("anpd.serving.reading", exc_type=ImportError, reason="this transformers cannot serve")
 
 from anpd.serving import responses, server, worker
-from anpd.serving.job import Delta, Job
 from anpd.serving.prompt_cache import PromptCache
-from anpd.serving.reading import Reader
 from anpd.serving.template import Template
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # of the older completions
@@ -396,9 +397,9 @@ def test_the_longest_common_prefix_is_reused_within_one_key(client, caching, str
 def test_a_request_that_is_abandoned_or_fails_leaves_the_cache_right(client, caching):
     options = {"prompt_cache_key": "rough", "messages": turns("one and two", text(client), "more")}
     ask(caching, prompt_cache_key="rough")
-    impossible = {"generation_config": '{"min_new_tokens": 20}'}
+    impossible = {"generation_config": '{"no_repeat_ngram_size": 1}'}
     with pytest.raises(openai.BadRequestError, match="cannot follow the schema"):
-        ask(caching, **options, **schema({"const": 12}), extra_body=impossible)
+        ask(caching, **options, **schema({"const": 1111}), extra_body=impossible)
     assert cached(caching, **options) == (text(client, **options), len(PROMPT) + 29)
     with caching.chat.completions.create(model="m", stream=True, n=100, temperature=1, **options) as chunks:
         assert any(chunk.choices[0].delta.content for chunk in chunks)
@@ -429,3 +430,28 @@ def test_the_cache_stays_within_its_bytes_by_dropping_the_least_recently_used(mo
     keep([3] * 10)
     keep([4] * 30)
     assert [cache.find(None, [token] * 11)[1] for token in (1, 2, 3, 4)] == [10, 0, 10, 0]
+
+
+CALL = '{"name": "w", "arguments": {"a": 1}}'
+
+
+@pytest.mark.parametrize(("text", "calls"), [
+    ("\n" + CALL, 1), (CALL.replace(" ", ""), 1), (CALL.replace(", ", ",\n  "), 1), (f"{CALL}\n{CALL}", 2),
+    (CALL + "\nObservation: x", 1), (CALL + " and more", 0), ("  text", 0),
+])  # fmt: skip
+def test_calls_are_read_whatever_their_white_space(text, calls):
+    letters = types.SimpleNamespace(decode=lambda ids, **_: "".join(map(chr, ids)))
+    job = Job([[1]], 1, None, {}, None, ["\nObservation"], {}, 0, 0, None, tools=[{"function": {"name": "w"}}])
+    reader, answer = Reader(job, [], letters, None), Delta()
+    for letter in text:
+        answer.add(Delta() if reader.stopped else reader.read(ord(letter), None))
+    answer.add(reader.end(cut_short=False))
+    assert (answer.calls, answer.text) == ([("w", '{"a": 1}')] * calls, "" if calls else text)
+
+
+def test_a_response_that_is_not_stored_is_not_cached(caching):
+    answers = [
+        respond(caching, False, input="a secret", max_output_tokens=3, store=False, prompt_cache_key="own")
+        for _ in "ab"
+    ]
+    assert [answer.usage.input_tokens_details.cached_tokens for answer in answers] == [0, 0]

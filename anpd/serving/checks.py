@@ -46,6 +46,7 @@ _SHARED = {
     **dict.fromkeys(("model", "generation_config", "prompt_cache_key"), _STRING),
     **dict.fromkeys(("frequency_penalty", "presence_penalty"), _number(-2, 2)),
     **{"top_k": _whole(-1, 2**31), "seed": _WHOLE, "stop": _STOP, "logit_bias": _BIASES},
+    "repetition_penalty": ("a number above 0", lambda v: _NUMBER[1](v) and v > 0),
     **{"stream": _FLAG, "stream_options": _OBJECT},
 }
 _CHOICES = "auto", "none", "required"
@@ -81,7 +82,7 @@ def checked(body: dict[str, Any], honoured: dict[str, _Rule], openais: Any) -> d
 
     `openais` is the request's type in the `openai` package. Its other fields are allowed, and logged.
     """
-    if unknown := sorted(body.keys() - honoured.keys() - openais.__annotations__.keys()):
+    if unknown := sorted(body.keys() - honoured.keys() - openais.__annotations__.keys() - {"cache_prompt"}):
         raise ValueError(f"Unexpected fields in the request: {', '.join(unknown)[:200]}. Leave them out.")
     for name, value in body.items():
         if lone := re.search("[\ud800-\udfff]", json.dumps(value, ensure_ascii=False)):

@@ -87,4 +87,4 @@ class GrammarProcessor:
 
 
 def _cause(matcher: LLMatcher) -> str:
-    return matcher.get_error().strip().partition("\n")[0][:300].rstrip(".")
+    return " ".join(matcher.get_error().split())[:300].rstrip(".")

@@ -60,6 +60,7 @@ class Job:
     tools: list[dict[str, Any]] = field(default_factory=list)
     must_call: bool = False
     one_call: bool = False
+    may_cache: bool = True
 
     # The generating thread fills these in.
     answers: list[list[int]] = field(default_factory=list)

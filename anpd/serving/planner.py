@@ -36,6 +36,8 @@ class Planner:
             schemas = {f"the tool {tools.name_of(tool)[:64]!r}": tools.call_schema(tool) for tool in offered}
             job.matcher = self.grammars.matcher(schemas | ({} if must_call else {"the response format": schema}))
             job.options["eos_token_id"] = self._endings  # the tokens that the grammar allows at its end
+            if job.options.pop("min_new_tokens", None):
+                warn_once("min_new_tokens has no effect under a schema, which decides where an answer may end")
         return job
 
     def job(self, body: dict[str, Any], prompts: list[list[int]]) -> Job:
@@ -77,7 +79,8 @@ class Planner:
         return ids
 
     def _sampling(self, body: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
-        options = settings | {name: body[name] for name in ("temperature", "top_p", "min_p", "top_k") if name in body}
+        names = "temperature", "top_p", "min_p", "top_k", "repetition_penalty"
+        options = settings | {name: body[name] for name in names if name in body}
         options |= {name: float(options[name]) for name in ("temperature", "repetition_penalty") if name in options}
         if "temperature" in body:
             options.setdefault("do_sample", True)

@@ -15,6 +15,7 @@ if tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 25):
     raise ImportError("serving needs 5.25 or later")
 
 _CONTEXT = 4  # tokens before a completion, on which its first space may depend
+_LONGEST_OPENING = 1024  # characters of a call, up to its arguments
 _REASONING = "reasoning_content", "reasoning", "thinking"
 
 
@@ -79,30 +80,47 @@ class _Text:
 
 
 class _Json:
-    """Plain text, unless all of it is a call in the JSON form."""
+    """Plain text, unless all of it, up to any stop string, is calls in the JSON form."""
 
     def __init__(self, text: _Text, job: Job) -> None:
         self._text, self._job, self._held = text, job, ""
         self._names = {tools.opening(name): name for name in map(tools.name_of, job.tools)}
+        self._openings = [_squeezed(opening) for opening in self._names]
 
     def read(self, token: int) -> Delta:
         self._held += self._text.read(token)
-        if any(opening.startswith(self._held[: len(opening)]) for opening in self._names):
-            return Delta()
-        text, self._held, self._names = self._held, "", {}
-        return Delta(text)
+        start = _squeezed(self._held[:_LONGEST_OPENING])
+        if not any(opening.startswith(start[: len(opening)]) for opening in self._openings):
+            text, self._held, self._names, self._openings = self._held, "", {}, []
+            return Delta(text)
+        for stop in self._job.stops:
+            if stop in self._held and (calls := self._calls(self._held.partition(stop)[0])):
+                return Delta(stop, calls=calls)  # The reader ends the answer there.
+        return Delta()
 
     def end(self) -> Delta:
         text = self._held + self._text.rest()
-        for opening, name in self._names.items():
-            if text.startswith(opening):
-                arguments = text.removeprefix(opening)
-                if _is_json(text):
-                    _, length = json.JSONDecoder().raw_decode(arguments := arguments.lstrip())
-                    return Delta(calls=[Call(name, arguments[:length])])
-                if self._job.must_call:
-                    return Delta(calls=[Call(name, arguments)])
-        return Delta("" if self._job.must_call else text)
+        if calls := self._calls(text):
+            return Delta(calls=calls)
+        if not self._job.must_call:
+            return Delta(text)
+        begun = [Call(name, text.removeprefix(x)) for x, name in self._names.items() if text.startswith(x)]
+        return Delta(calls=begun)  # It was cut short.
+
+    def _calls(self, text: str) -> list[Call]:
+        calls, decoder = [], json.JSONDecoder()
+        while self._names and (text := text.lstrip()):
+            try:
+                call, length = decoder.raw_decode(text)
+            except (ValueError, RecursionError):
+                return []
+            if not (
+                isinstance(call, dict) and call.keys() == {"name", "arguments"} and call["name"] in self._names.values()
+            ):
+                return []
+            calls.append(Call(call["name"], json.dumps(call["arguments"], ensure_ascii=False)))
+            text = text[length:]
+        return calls[:1] if self._job.one_call else calls
 
 
 class _Native:
@@ -147,9 +165,5 @@ class _Native:
         return delta
 
 
-def _is_json(text: str) -> bool:
-    try:
-        json.loads(text)
-    except (ValueError, RecursionError):
-        return False
-    return True
+def _squeezed(text: str) -> str:
+    return "".join(text.split())

@@ -59,6 +59,7 @@ class Response:
         self._input = (history.find(body.get("prompt_cache_key"), previous) if previous else []) + _items(body["input"])
         system = [{"role": "system", "content": body["instructions"]}] if body.get("instructions") else []
         self.job = planner.chat(body, system + _messages(self._input), text.get("format"))
+        self.job.may_cache = body.get("store", True)
         if _LOGPROBS in include or body.get("top_logprobs"):
             self.job.top_logprobs = body.get("top_logprobs", 0)
         if text.get("verbosity") or set(include) - {_LOGPROBS}:

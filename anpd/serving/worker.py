@@ -79,7 +79,8 @@ class Worker:
                 reader = Reader(job, prompt, self._tokenizer, self._model.config)
                 endings = listed(job.options.get("eos_token_id", self._model.generation_config.eos_token_id))
                 output = self._answer(job, prompt, past, _Choice(job, reader, endings, send, gone))
-                if cache and (cache is self._cache or not number):
+                # Each entry holds the whole prompt, so a large `n` would push everything else out.
+                if cache and not number and (job.may_cache or cache is not self._cache):
                     cache.keep(job.cache_key, output.sequences[0].tolist(), output.get(CACHE_NAME))
 
     def _answer(self, job: Job, prompt: list[int], past: Any, choice: "_Choice") -> Any:
