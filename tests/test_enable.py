@@ -13,7 +13,7 @@ import zoo
 from zoo import assert_same, assert_speculated, prompt
 
 import anpd
-from anpd import DraftModelAssistant, NGramAssistant, Stats, ignored
+from anpd import DraftModelAssistant, NGramAssistant, Stats
 
 LONG = {"max_new_tokens": 48}
 
@@ -21,12 +21,6 @@ LONG = {"max_new_tokens": 48}
 @pytest.fixture
 def model():
     return zoo.build()
-
-
-@pytest.fixture
-def warned(caplog):
-    ignored.warn_once.cache_clear()
-    return lambda: [record.getMessage() for record in caplog.records if record.name == "anpd"]
 
 
 def check(model, inputs=None, enabled=None, **options):

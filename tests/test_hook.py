@@ -6,18 +6,12 @@ import transformers
 import zoo
 from zoo import assert_same, assert_speculated, compare, prompt
 
-from anpd import NGramAssistant, ignored
+from anpd import NGramAssistant
 
 
 @pytest.fixture
 def model():
     return zoo.build()
-
-
-@pytest.fixture
-def warned(caplog):
-    ignored.warn_once.cache_clear()
-    return lambda: [record.getMessage() for record in caplog.records if record.name == "anpd"]
 
 
 def test_token_healing_leaves_the_assistant_to_the_real_call(model):

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from anpd.jit import inlined
 from anpd.kernels import simd as v
 from anpd.kernels.launch import KINDS, Kernel, dense, pieces_for
 from anpd.kernels.simd import LANES
@@ -75,6 +76,20 @@ def largest(values: Tensor, indices: Tensor, x: Tensor) -> bool:
     return True
 
 
+@inlined
+def insert_ranked(values: int, ids: int, filled: int, count: int, value: float, index: int) -> None:
+    """Put `value` among `filled` falling ones, after its equals, and keep `count` at most."""
+    place = filled
+    while place and value > v.peek(values + 4 * (place - 1)):
+        if place < count:
+            v.poke(values + 4 * place, v.peek(values + 4 * (place - 1)))
+            v.poke_integer(ids + 8 * place, v.peek_integer(ids + 8 * (place - 1)))
+        place -= 1
+    if place < count:
+        v.poke(values + 4 * place, value)
+        v.poke_integer(ids + 8 * place, index)
+
+
 @Kernel
 def _largest(
     _: int, __: int, scratch: int, out: int, x: int, kind: int, rows: int, width: int, count: int, indices: int
@@ -82,15 +97,7 @@ def _largest(
     size, kept = v.size_of(kind), scratch + 8 * count
     for row in range(rows):
         for k in range(width):
-            value, place = v.peek_as(x + (row * width + k) * size, kind), min(k, count)
-            while place and value > v.peek(kept + 4 * (place - 1)):
-                if place < count:
-                    v.poke(kept + 4 * place, v.peek(kept + 4 * (place - 1)))
-                    v.poke_integer(scratch + 8 * place, v.peek_integer(scratch + 8 * (place - 1)))
-                place -= 1
-            if place < count:
-                v.poke(kept + 4 * place, value)
-                v.poke_integer(scratch + 8 * place, k)
+            insert_ranked(kept, scratch, min(k, count), count, v.peek_as(x + (row * width + k) * size, kind), k)
         for i in range(count):
             if indices:
                 v.poke_integer(out + 8 * (row * count + i), v.peek_integer(scratch + 8 * i))

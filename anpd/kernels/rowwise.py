@@ -12,6 +12,7 @@ from torch import Tensor
 
 from anpd.kernels import simd as v
 from anpd.kernels.launch import KINDS, Kernel, dense, pieces_for, readable
+from anpd.kernels.reductions import insert_ranked
 from anpd.kernels.simd import LANES
 
 # Families scale a normalised row in three ways, which round differently.
@@ -141,15 +142,7 @@ def _top(
             x = v.read(source + k * unit, kind, width - k)
             if v.any_above(x, v.splat(v.peek(kept + 4 * (count - 1)))):
                 for lane in range(min(LANES, width - k)):
-                    value, place = v.lane(x, lane), count
-                    while place and value > v.peek(kept + 4 * (place - 1)):
-                        if place < count:
-                            v.poke(kept + 4 * place, v.peek(kept + 4 * (place - 1)))
-                            v.poke_integer(ids + 8 * place, v.peek_integer(ids + 8 * (place - 1)))
-                        place -= 1
-                    if place < count:
-                        v.poke(kept + 4 * place, value)
-                        v.poke_integer(ids + 8 * place, k + lane)
+                    insert_ranked(kept, ids, count, count, v.lane(x, lane), k + lane)
 
         best, sums, total = v.peek(kept), v.splat(0), 0.0
         for k in range(0, width, LANES):

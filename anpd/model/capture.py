@@ -91,7 +91,7 @@ def _view(block: np.ndarray, like: Tensor) -> Tensor:
     return like.new_empty(0).set_(storage, like.storage_offset(), like.shape, like.stride())
 
 
-def _address(tensor: Tensor) -> int:
+def address_of(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
@@ -176,14 +176,14 @@ class Capture(TorchDispatchMode):
         tensor = operand.tensor if isinstance(operand, launch.Described) else operand
         if tensor is operand or id(tensor) not in self._moving:
             self._check_not_moving(tensor, "a kernel")
-            if _address(tensor) not in self._buffers.blocks and _address(tensor) not in self._weights:
+            if address_of(tensor) not in self._buffers.blocks and address_of(tensor) not in self._weights:
                 self._kept.append(tensor.untyped_storage())
                 self._outlives_call = False
-        return _address(tensor)
+        return address_of(tensor)
 
     def _hold(self, tensor: Tensor) -> Tensor:
         """The same memory, in a form that neither counts as the model's use of a buffer nor keeps a weight alive."""
-        address, size = _address(tensor), tensor.untyped_storage().nbytes()
+        address, size = address_of(tensor), tensor.untyped_storage().nbytes()
         if (block := self._buffers.blocks.get(address)) is not None:
             return _view(block, tensor)
         if size and address in self._weights:
@@ -240,8 +240,8 @@ class Capture(TorchDispatchMode):
 
     def _record(self, func: Any, args: Any, kwargs: Any, given: list[Tensor], result: Any) -> Any:
         outputs, name = list(result) if isinstance(result, tuple | list) else [result], func.overloadpacket.__name__
-        sources = set(map(_address, given))
-        fresh = any(_address(output) not in sources for output in outputs)
+        sources = set(map(address_of, given))
+        fresh = any(address_of(output) not in sources for output in outputs)
         if func is _aten.lift_fresh.default:  # a constant that the forward wrote out
             func, args, fresh = result.clone().clone, (), True
         elif not fresh and not func._schema.is_mutable:

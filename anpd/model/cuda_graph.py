@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from anpd.model.capture import depends_on_values
+from anpd.model.capture import address_of, depends_on_values
 from anpd.model.replay import PlanPool
 
 _capturing = threading.Lock()  # CUDA takes one capture at a time.
@@ -112,13 +112,9 @@ class Audit(TorchDispatchMode):
         if len({x.device for x in given + made if x.dim()}) > 1:
             self.obstacle = self.obstacle or f"the pass moves a tensor between devices ({name})"
         if name != "lift_fresh":
-            self.foreign += [x for x in given if _address(x) not in self._made and _address(x) not in self._known]
-        self._made.update(map(_address, made))
+            self.foreign += [x for x in given if address_of(x) not in self._made and address_of(x) not in self._known]
+        self._made.update(map(address_of, made))
         return result
-
-
-def _address(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
 
 
 class GraphReplayer:
@@ -170,7 +166,7 @@ class GraphReplayer:
 
     def _capture(self, key: tuple[Hashable, torch.Size], call: Callable[..., Tensor], inputs: list[Tensor]) -> Tensor:
         arena, own = self._arena, [given.clone() for given in inputs]
-        with Audit({*self._weights, *map(_address, (*arena.buffers, *own))}) as audit:
+        with Audit({*self._weights, *map(address_of, (*arena.buffers, *own))}) as audit:
             eager = call(*own)
         if audit.obstacle:
             self._give_up(audit.obstacle)
