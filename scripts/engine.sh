@@ -48,5 +48,5 @@ fi
 
 # The kernels need their compiler's C++ library, which may be newer than the system's.
 if [ -e "$venv/libstdc++.so.6" ]; then export LD_PRELOAD="$venv/libstdc++.so.6"; fi
-if [ $# -eq 0 ]; then set -- python -m pytest -m engine "tests/test_engine_${engine//-/_}.py"; fi
+if [ $# -eq 0 ]; then set -- python -m pytest -m engine "tests/engines/test_${engine//-/_}.py"; fi
 exec "$@"

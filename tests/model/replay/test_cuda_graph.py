@@ -3,12 +3,14 @@
 import functools
 import gc
 import weakref
+from collections import Counter
 
 import pytest
 import torch
 import zoo
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from traffic import Traffic
 from zoo import check, compare, prompt
 
 from anpd import DraftModelAssistant, LayerSkipAssistant, NGramAssistant
@@ -165,8 +167,6 @@ def test_every_pass_makes_the_same_operations_on_the_same_memory(device, monkeyp
 
 @on_a_cpu
 def test_a_greedy_pass_is_one_transfer_each_way(device, monkeypatch):
-    from test_gpu_path import Counter, Traffic
-
     model, traffic, upload = build(device), Traffic(), verifiers.upload
     assistant = zoo.oracle(compare(model)[1][:, 24:])
     monkeypatch.setattr(verifiers, "upload", lambda *args: traffic.passes.append(Counter(up=1)) or upload(*args))

@@ -13,7 +13,7 @@ pytestmark = [pytest.mark.engine, pytest.mark.weights]
 if importlib.util.find_spec("vllm") is None:
     pytest.skip("needs vLLM: run scripts/engine.sh vllm", allow_module_level=True)
 
-runs = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "scripts" / "engine_runs.py")))
+runs = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "engine_runs.py")))
 SPECULATIVE = runs.PROPOSER | {"num_speculative_tokens": 4}
 ROWS = 3
 

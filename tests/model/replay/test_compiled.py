@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 import zoo
-from torch.overrides import TorchFunctionMode
+from traffic import Traffic
 from zoo import assert_same, build, compare, prompt
 
 from anpd import NGramAssistant
@@ -19,23 +19,6 @@ DEVICES = [
     pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")),
 ]
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
-WAITS = {"cpu", "item", "tolist", "nonzero", "equal", "__bool__", "__int__", "__index__", "__float__"}
-
-
-class Traffic(TorchFunctionMode):
-    """Counts what would wait for a GPU or copy to it, from one pass's start to the next."""
-
-    def __init__(self):
-        super().__init__()
-        self.passes = [Counter()]
-
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        name = getattr(func, "__name__", "")
-        if name in WAITS:
-            self.passes[-1]["down"] += 1
-        elif name in ("tensor", "new_tensor", "as_tensor"):
-            self.passes[-1]["up"] += 1
-        return func(*args, **(kwargs or {}))
 
 
 def on(device, inputs):

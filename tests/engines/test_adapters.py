@@ -14,7 +14,7 @@ from anpd import Memory
 from anpd.engines.llama_cpp import DraftModel
 from anpd.engines.vllm import Proposer
 
-CALLS = Path(__file__).parent / "data" / "vllm-0.31.0-calls.json.gz"  # from `scripts/bench_engines.py record`
+CALLS = Path(__file__).parents[1] / "data" / "vllm-0.31.0-calls.json.gz"  # from `scripts/bench_engines.py record`
 
 
 def config(draft_tokens=4, anpd=None, **model):

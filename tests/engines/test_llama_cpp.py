@@ -12,7 +12,7 @@ pytestmark = [pytest.mark.engine, pytest.mark.weights]
 pytest.importorskip("llama_cpp", reason="needs llama-cpp-python: run scripts/engine.sh llama-cpp")
 pytest.importorskip("gguf", reason="needs gguf: run scripts/engine.sh llama-cpp")
 
-runs = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "scripts" / "engine_runs.py")))
+runs = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "engine_runs.py")))
 
 
 @pytest.fixture(scope="module")

@@ -23,7 +23,7 @@ from anpd.ngram.corpus import Corpus
 from anpd.ngram.memory import corpus_of
 from anpd.ngram.tree import NgramTable
 
-VERSION_1 = Path(__file__).parent / "data" / "memory-v1.safetensors"  # It must open in every later release.
+VERSION_1 = Path(__file__).parents[1] / "data" / "memory-v1.safetensors"  # It must open in every later release.
 
 
 def drafted(memory, text, budget=8):

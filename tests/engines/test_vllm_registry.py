@@ -18,7 +18,7 @@ pytestmark = [pytest.mark.engine, pytest.mark.weights]
 if importlib.util.find_spec("vllm") is None or importlib.metadata.version("vllm") < "0.35":
     pytest.skip("needs vLLM 0.35: run scripts/engine.sh vllm-registry", allow_module_level=True)
 
-runs = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "scripts" / "engine_runs.py")))
+runs = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "engine_runs.py")))
 ROWS, LENGTH, WIDTH, CPU = 3, 256, 4, torch.device("cpu")
 
 
