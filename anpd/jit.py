@@ -14,14 +14,42 @@ from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
-from numba.core import caching, event, serialize
+from numba.core import caching, codegen, compiler, event, serialize
 
 from anpd.atomic import write_atomically
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+
+class _Library(codegen.JITCodeLibrary):
+    """One function's LLVM module, which runs the same whether it was just compiled or loaded from the cache.
+
+    numba generates a function's machine code first, and links its LLVM module into its callers afterwards. Code
+    generation rewrites the module into a form that must not be optimised again. For example, it turns an integer
+    address into an offset from the null pointer, and the caller's optimiser then deletes a store to that address.
+    """
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+        self._get_module_for_linking()  # This keeps a copy for the callers, from before code generation.
+        # A linked-in function is a weak symbol. The process that compiled it would call the stand-alone version, and
+        # only later processes the linked-in one. With internal linkage, every process runs the same machine code.
+        for function in self._final_module.functions:
+            if function.linkage.name == "linkonce_odr":
+                function.linkage = "internal"
+        super()._finalize_final_module()
+
+
+class _Compiler(compiler.Compiler):
+    def compile_extra(self, function: Callable[..., Any]) -> Any:
+        self.state.library = _Library(self.state.targetctx.codegen(), function.__qualname__)
+        self.state.library.enable_object_caching()
+        return super().compile_extra(function)
+
+
 _lock = threading.RLock()
-_OPTIONS = {"error_model": "numpy", "_nrt": False}  # Callers own all memory, so nothing is reference-counted.
+# Callers own all memory, so numba's reference counting (its "NRT") is switched off.
+_OPTIONS = {"error_model": "numpy", "_nrt": False, "pipeline_class": _Compiler}
 
 # numba compiles a function anew for each constant or narrower type that it is passed. These casts prevent that.
 as_int = cast(Callable[[Any], int], np.int64)
@@ -34,7 +62,7 @@ def inner(function: Function) -> Function:
 
 
 def inlined(function: Function) -> Function:
-    """`inner`, for the body of a hot loop. LLVM leaves a longer function as a call, which passes vectors in memory."""
+    """Like `inner`, but always inlined. Use it in hot loops, where a call would pass its vectors through memory."""
     options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "forceinline": True}
     return cast(Function, numba.njit(**options, **_OPTIONS)(function))
 
@@ -55,13 +83,13 @@ def entry(function: Function) -> Function:
 
 
 def callback(function: Callable[..., None], signature: Any) -> Any:
-    """Compile a C callback now. Its `address` is valid while the result is kept."""
+    """Compile a C callback now. The result's `address` is valid for as long as the result is alive."""
     return _compile(function, functools.partial(numba.cfunc, signature))
 
 
 def _compile(function: Callable[..., Any], decorator: Callable[..., Any]) -> Any:
     with _lock, event.install_listener("numba:run_pass", _notice):
-        # Without a folder to write in, numba raises one of these. A failure to compile is raised again below.
+        # numba raises one of these errors if no folder is writable. A real failure to compile recurs in the last line.
         with (
             contextlib.suppress(RuntimeError, OSError),
             _caching_in(_cache_for(Path(inspect.getfile(function)).parent)),
@@ -71,7 +99,7 @@ def _compile(function: Callable[..., Any], decorator: Callable[..., Any]) -> Any
 
 
 def _cache_for(folder: Path) -> Path:
-    """numba notices a change to a function's own file only, so name the cache after all its neighbours."""
+    """The cache for a source folder, named by a hash of all its files: numba watches only a function's own file."""
     root = Path(numba.config.CACHE_DIR or os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return root / "anpd" / _digest(folder)
 
@@ -89,15 +117,15 @@ def _caching_in(cache: Path) -> Iterator[None]:
 class _CheckedFiles:
     """Stores one function's machine code in place of numba's own class, which runs whatever it finds on disk.
 
-    Each signature has one file, replaced whole and led by a checksum. With no index to fall out of step,
-    processes share the folder without a lock.
+    Each signature has one file, which begins with a checksum and is replaced atomically. There is no index file that
+    could disagree with the others, so processes share the folder without a lock.
     """
 
     def __init__(self, cache_path: str, filename_base: str, source_stamp: Any) -> None:
         self._folder, self._name, self._source_stamp = Path(cache_path), filename_base, source_stamp
 
     def load(self, key: Any) -> Any:
-        """None, which makes numba compile and save, unless the file is exactly what `save` wrote."""
+        """The stored code, if the file is exactly what `save` wrote. Otherwise None, which makes numba compile."""
         try:
             checksum, _, code = self._path(key).read_bytes().partition(b"\n")
         except OSError:

@@ -1,9 +1,5 @@
 import math
-import os
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
@@ -278,58 +274,3 @@ def test_every_kernel_passes_its_own_check():
     for dtype in KINDS:
         kernels = selection.Kernels(torch.device("cpu"), dtype)
         assert all(map(kernels.check, selection.CHECKS)), kernels.left_out
-
-
-def run_elsewhere(script, tmp_path, features, overrides):
-    """With other constants in `simd`, and LLVM told that the processor has only `features`."""
-    prelude = f"""
-import importlib.machinery as m, re, sys, types
-sys.modules["anpd"] = package = types.ModuleType("anpd")  # without the import of transformers
-package.__path__ = [{str(Path(simd.__file__).parents[1])!r}]
-load = m.SourceFileLoader.get_code
-def get_code(self, name):
-    if name != "anpd.kernels.simd":
-        return load(self, name)
-    text = self.get_source(name)
-    for constant, value in {overrides!r}.items():
-        text = re.sub(f"(?m)^{{constant}} = .*", f"{{constant}} = {{value}}", text)
-    return compile(text, self.path, "exec")
-m.SourceFileLoader.get_code = get_code
-from anpd.kernels import simd
-assert all(getattr(simd, constant) == value for constant, value in {overrides!r}.items())
-"""
-    settings = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": features, "NUMBA_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, "-P", "-c", prelude + script]
-    result = subprocess.run(
-        command, env=os.environ | settings | {"ANPD_TEST_LANES": "1"}, capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stdout + result.stderr
-
-
-AVX2 = "+avx,+avx2,+fma,+f16c"
-needs_avx2 = pytest.mark.skipif("+avx2" not in simd.FEATURES or "ANPD_TEST_LANES" in os.environ, reason="needs AVX2")
-
-
-@needs_avx2
-@pytest.mark.parametrize(("lanes", "bfloat16_dots"), [(4, False), (8, False), (16, not simd.BFLOAT16_DOTS)])
-def test_every_vector_width(lanes, bfloat16_dots, tmp_path):
-    """LLVM splits or narrows generic vectors, so AVX2 can run the code meant for NEON and AVX-512."""
-    if (lanes, bfloat16_dots) == (simd.LANES, simd.BFLOAT16_DOTS):
-        pytest.skip("this width is the one that the other tests run")
-    script = f"import pytest; sys.exit(pytest.main(['-qx', '-n0', '-p', 'no:cacheprovider', {__file__!r}]))"
-    overrides = {"LANES": lanes, "REGISTERS": 16 if lanes == 8 else 32, "BFLOAT16_DOTS": bfloat16_dots}
-    run_elsewhere(script, tmp_path, AVX2, overrides)
-
-
-@needs_avx2
-@pytest.mark.parametrize("features", ["+avx512f,+avx512bw,+avx512vl,+avx512bf16,+avx512vnni", "+avxvnni"])
-def test_the_special_instructions_compile_whatever_this_processor_has(features, tmp_path):
-    if {*features.split(",")} <= simd.FEATURES and ("512" in features) == (simd.LANES == 16):
-        pytest.skip("the other tests run these")
-    script = """
-from anpd.kernels import linear, lowbit
-assert lowbit.INSTRUCTIONS == "vnni" and simd.HAS_BFLOAT16 == (simd.LANES == 16)
-assert "vpdpbusd" in lowbit._low_bit_product._compiled._library.get_asm_str()
-assert simd.LANES == 8 or "vdpbf16ps" in linear._product._compiled._library.get_asm_str()
-"""
-    run_elsewhere(script, tmp_path, f"{AVX2},{features}", {})

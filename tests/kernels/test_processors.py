@@ -1,0 +1,90 @@
+"""The kernels, compiled for other processors in child processes."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from anpd.kernels import simd
+
+
+def run_elsewhere(script, tmp_path, features, overrides):
+    """With other constants in `simd`, and LLVM told that the processor has only `features`."""
+    prelude = f"""
+import importlib.machinery as m, re, sys, types
+sys.modules["anpd"] = package = types.ModuleType("anpd")  # without the import of transformers
+package.__path__ = [{str(Path(simd.__file__).parents[1])!r}]
+load = m.SourceFileLoader.get_code
+def get_code(self, name):
+    if name != "anpd.kernels.simd":
+        return load(self, name)
+    text = self.get_source(name)
+    for constant, value in {overrides!r}.items():
+        text = re.sub(f"(?m)^{{constant}} = .*", f"{{constant}} = {{value}}", text)
+    return compile(text, self.path, "exec")
+m.SourceFileLoader.get_code = get_code
+from anpd.kernels import simd
+assert all(getattr(simd, constant) == value for constant, value in {overrides!r}.items())
+"""
+    settings = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": features, "NUMBA_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-P", "-c", prelude + script]
+    result = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result
+
+
+AVX2 = "+avx,+avx2,+fma,+f16c"
+needs_avx2 = pytest.mark.skipif("+avx2" not in simd.FEATURES, reason="needs AVX2")
+
+
+# Runs every kernel's check, and every shape of tile for each dtype, and prints a hash of all the results.
+EVERY_TILE = """
+import hashlib, torch
+from anpd.kernels import attention, checks, launch, linear, lowbit, tiles
+torch.manual_seed(0)
+torch.set_num_threads(1)
+digest = hashlib.sha256()
+for dtype in launch.KINDS:
+    draw = lambda *shape: torch.randn(shape).to(dtype)
+    pairs = [pair for check in checks.CHECKS.values() for pair in check(draw)]
+    dense, keys = linear.Dense(draw(24, 64) / 8), draw(1, 1, 61, 32)
+    for vectors in range(1, 8):
+        x, queries = draw(vectors * tiles.TOKENS, 64), draw(1, 1, vectors * simd.LANES, 32)
+        for weights in (dense, *(lowbit.LowBit(dense.matrix, bits) for bits in lowbit.BITS)):
+            pairs.append((weights.linear(x[1:]), x[1:].double() @ weights.dequantized().double().T))
+        exact = attention.reference(queries.double(), keys.double(), keys.double(), None, 0.2, False)
+        pairs.append((attention.attention(queries, keys, keys, None, 0.2, False), exact))
+    for ours, theirs in pairs:
+        assert (ours - theirs).abs().max() <= 0.05 * theirs.abs().max()
+        digest.update(ours.double().contiguous().numpy())
+print(digest.hexdigest())
+"""
+
+
+@needs_avx2
+@pytest.mark.parametrize(("lanes", "bfloat16_dots"), [(4, False), (8, False), (16, not simd.BFLOAT16_DOTS)])
+def test_every_vector_width_gives_the_same_bits_from_the_cache(lanes, bfloat16_dots, tmp_path):
+    """LLVM splits or narrows generic vectors, so AVX2 can run the code meant for NEON and AVX-512."""
+    overrides = {"LANES": lanes, "REGISTERS": 16 if lanes == 8 else 32, "BFLOAT16_DOTS": bfloat16_dots}
+    compiled, loaded = (run_elsewhere(EVERY_TILE, tmp_path, AVX2, overrides) for _ in range(2))
+    assert "is compiling" in compiled.stderr and "is compiling" not in loaded.stderr
+    assert loaded.stdout == compiled.stdout
+    if (lanes, bfloat16_dots) != (simd.LANES, simd.BFLOAT16_DOTS):  # The other tests run this processor's width.
+        arguments = ["-qx", "-n0", "-p", "no:cacheprovider", str(Path(__file__).with_name("test_kernels.py"))]
+        run_elsewhere(f"import pytest; sys.exit(pytest.main({arguments!r}))", tmp_path, AVX2, overrides)
+
+
+@needs_avx2
+@pytest.mark.parametrize("features", ["+avx512f,+avx512bw,+avx512vl,+avx512bf16,+avx512vnni", "+avxvnni"])
+def test_the_special_instructions_compile_whatever_this_processor_has(features, tmp_path):
+    if {*features.split(",")} <= simd.FEATURES and ("512" in features) == (simd.LANES == 16):
+        pytest.skip("the other tests run these")
+    script = """
+from anpd.kernels import linear, lowbit
+assert lowbit.INSTRUCTIONS == "vnni" and simd.HAS_BFLOAT16 == (simd.LANES == 16)
+assert "vpdpbusd" in lowbit._low_bit_product._compiled._library.get_asm_str()
+assert simd.LANES == 8 or "vdpbf16ps" in linear._product._compiled._library.get_asm_str()
+"""
+    run_elsewhere(script, tmp_path, f"{AVX2},{features}", {})
