@@ -56,7 +56,7 @@ class InStep:
                 picks = sampler.pick(torch.stack([scores.logits[row, nodes[row]] for row in self._rows]), drawn)
             else:
                 picks = [scores.best(row, nodes[row]) for row in self._rows]
-            column = sampler.emit(picks)
+            column = sampler.emit(picks, drafted=None not in map(DraftTree.child, trees, nodes, picks))
             for own, token in zip(tokens, column):
                 own.append(token)
             return None if sampler.done else column

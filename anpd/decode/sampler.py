@@ -118,8 +118,12 @@ class Sampler:
             return torch.multinomial(chances, num_samples=1)[:, 0].tolist()
         return scores.argmax(-1).tolist()
 
-    def emit(self, picks: Sequence[int]) -> list[int]:
-        """Append a column, and return it as appended."""
+    def emit(self, picks: Sequence[int], drafted: bool = False) -> list[int]:
+        """Append a column, and return it as appended.
+
+        `drafted` says that the draft held these picks. A streamer that has `put_drafted` gets such a column there
+        and not in `put`. The answer's last column always goes to `put`, since the stats do not count it as accepted.
+        """
         column = [pick if live or self.pad is None else self.pad for pick, live in zip(picks, self.live)]
         self.columns.append(column)
         self.steps = len(self.columns)
@@ -130,7 +134,8 @@ class Sampler:
             ended = self._criteria(self.ids, self._scores).expand(len(column)).tolist()
         self.live = [live and not end for live, end in zip(self.live, ended)]
         if self._streamer is not None:
-            self._streamer.put(torch.tensor(column, device="cpu"))
+            put_drafted = getattr(self._streamer, "put_drafted", None) if drafted and not self.done else None
+            (put_drafted or self._streamer.put)(torch.tensor(column, device="cpu"))
         return column
 
     def finish(self, config: Any, encoder_decoder: bool, cache: Any) -> Any:
