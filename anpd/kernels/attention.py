@@ -17,9 +17,9 @@ from anpd.kernels.pointwise import tanh
 from anpd.kernels.simd import LANES, VECTOR
 from anpd.kernels.tiles import PADDING, PANEL, SQUARE, multiply, multiply_bfloat16, padded, widen
 
-_GROUP = 6  # vectors of queries that share one reading of the keys
-_CHUNK = 48  # values widened at a time
-_LONG = 128  # tokens. Under a causal mask, even shares of more are uneven work, and there are more pieces.
+_GROUP = 6  # This many vectors of queries share one reading of the keys.
+_CHUNK = 48  # The values of this many slots are widened to float32 at a time.
+_LONG = 128  # Under a causal mask later queries cost more, so a job gets more pieces for every _LONG tokens.
 SCRATCH_PER_KEY = _GROUP * VECTOR
 
 
@@ -29,7 +29,8 @@ def reference(
 ) -> Tensor:  # fmt: skip
     """From [batch, heads, tokens, size] to [batch, tokens, heads, size]. Heads may share keys and values.
 
-    Scores are squeezed to below `cap`. A head's sink is the score of one more key, whose value is zero.
+    If `cap` is not 0, tanh squeezes the scores to within it.
+    A head's sink is the score of one more key, whose value is zero.
     """
     if not cap and sinks is None:
         out = F.scaled_dot_product_attention(q, k, value, mask, is_causal=causal, scale=scale, enable_gqa=True)
@@ -43,7 +44,10 @@ def reference(
 
 
 def folded(q: Tensor, k: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:
-    """`reference` for a mask that all heads share, on any device, without repeating keys for each head."""
+    """What `reference` gives for a mask that all heads share, in torch on any device.
+
+    The query heads that share a key head are folded into the token axis, so that the keys need not be repeated.
+    """
     batch, heads, tokens, size = q.shape
     groups = heads // k.shape[1]
     q = q.reshape(batch, -1, groups * tokens, size)
@@ -55,7 +59,7 @@ def attention(
     q: Tensor, k: Tensor, value: Tensor, mask: Tensor | None, scale: float, causal: bool,
     cap: float = 0, sinks: Tensor | None = None,
 ) -> Tensor | None:  # fmt: skip
-    """`reference`, or None for operands that the kernel cannot read."""
+    """What `reference` gives, or None for operands that the kernel cannot read."""
     dtype = q.dtype
     if dtype not in KINDS or not (readable(q, dtype) and readable(k, dtype) and readable(value, dtype)):
         return None
@@ -93,7 +97,7 @@ def _attend(
     kind: int, batch: int, kv_heads: int, groups: int, size: int, value_size: int, causal: int, scale: float,
     cap: float, sinks: int, sinks_kind: int,
 ) -> None:  # fmt: skip
-    """Lane i of a key head is token i // groups, in the (i % groups)th query head that shares it."""
+    """`groups` query heads share each key head. Lane i holds token i // groups of query head i % groups."""
     q, q_batch, q_head, q_token, tokens = unpack_descriptor(q_at)
     k, k_batch, k_head, k_token, length = unpack_descriptor(k_at)
     value, v_batch, v_head, v_token, _ = unpack_descriptor(value_at)
@@ -185,7 +189,7 @@ def _gather(
 
 @inner
 def _clear_keys(mask: int, unit: int, seen: int, lane: int, end: int, groups: int, token: int, head: int) -> int:
-    """A number of leading keys that the mask hides from none of these lanes. That is most of a long context."""
+    """How many leading keys the mask shows to all of these lanes. They need no masking, and are most of a long text."""
     clear = 0 if head else seen * unit // VECTOR * VECTOR
     for query in range(lane // groups, (min(end, lane + LANES) - 1) // groups + 1):
         for at in range(0, clear, VECTOR):
@@ -216,8 +220,8 @@ def _score(
 
 @inner
 def _exponentiate(scores: int, seen: int, scale: float) -> v.Vector:
-    """Softmax in each lane, all but the division. Returns the divisor."""
-    top = other = v.splat(-3.0e38)  # finite, so that a query that sees nothing gets zeros, as in torch
+    """Compute each lane's softmax in place, except for the last division, and return the divisor."""
+    top = other = v.splat(-3.0e38)  # With a finite start, a query that sees no key gets zeros, as in torch.
     for t in range(0, seen, 2):
         top = v.larger(v.load(scores + t * VECTOR), top)
         other = v.larger(v.load(scores + min(t + 1, seen - 1) * VECTOR), other)

@@ -11,14 +11,14 @@ from anpd.kernels import attention, experts, linear, lowbit, pointwise, recurren
 from anpd.kernels.transposed import Transposed
 
 Draw = Callable[..., Tensor]
-Pairs = list[tuple[Tensor | None, Tensor]]  # ours, and torch's
+Pairs = list[tuple[Tensor | None, Tensor]]  # Each pair is our result and torch's.
 
 
 def _products(draw: Draw, gate: linear.Weights, up: linear.Weights) -> Pairs:
     pairs: Pairs = []
     exact, bias = [weights.dequantized().double() for weights in (gate, up)], draw(gate.shape[0])
-    for tokens in (1, 2, 3):  # vectors of them, for which there is different code
-        x = draw(tokens * simd.LANES // 2 - 1, gate.shape[1])
+    for vectors in (1, 2, 3):  # Each number of vectors of tokens has code of its own.
+        x = draw(vectors * simd.LANES // 2 - 1, gate.shape[1])
         pairs.append((gate.linear(x, bias), F.linear(x.double(), exact[0], bias.double())))
         pairs += [
             (gate.gated(x, up, a), linear.gated_reference(x.double(), exact[0], exact[1], a))
@@ -110,14 +110,14 @@ def _recurrence(draw: Draw) -> Pairs:
     lineage = torch.tensor([[-1, 0, 0, 2, 0], [-1, 0, 1, -1, 2]])
     window = draw(2, 1, 9, 21), lineage, draw(3, 21), draw(21)
     state, records, queries = draw(2, 3, 8, 21).float(), draw(2, 3, 9, 31).float() / 2, draw(2, 4, 3, 8).float()
+    tree = state, records, lineage, queries
     pairs: Pairs = [
         (recurrence.convolve(*window), recurrence.convolve_reference(*window)),
-        (
-            recurrence.scan(state, records, lineage, queries),
-            recurrence.scan_reference(state, records, lineage, queries),
-        ),
+        (recurrence.scan(*tree), recurrence.scan_reference(*tree)),
     ]
-    recurrence.advance(ours := state.clone(), records)
+    chain = torch.tensor([[-1, 0, 1, 2, 0]] * 2)
+    read = recurrence.scan(ours := state.clone(), records, None, queries)
+    pairs.append((read, recurrence.scan_reference(state, records, chain, queries)))
     recurrence.advance_reference(state, records)
     return [*pairs, (ours, state)]
 
@@ -142,5 +142,5 @@ CHECKS: dict[str, Callable[[Draw], Pairs]] = {
     "int8": _int8, "pointwise": _pointwise, "reduction": _reductions,
 }  # fmt: skip
 USUAL = list(CHECKS)
-# These are compiled when a model or a drafter first needs them, before its first pass.
+# These kernels are compiled only when a model or a drafter first needs them.
 CHECKS |= {"low-bit": _low_bit, "transposed": _transposed, "experts": _experts, "recurrence": _recurrence}

@@ -23,7 +23,7 @@ class Experts:
     step: int
 
     def linear(self, x: Tensor, ids: Tensor, bias: Tensor | None = None) -> Tensor | None:
-        """`reference`, or None for operands that the kernel cannot read."""
+        """What `reference` gives, or None for operands that the kernel cannot read."""
         dtype, x, ids, (outputs, width) = x.dtype, x.contiguous(), ids.contiguous(), self.first.shape
         if not (dtype in KINDS and dense(x, dtype) and dense(ids, torch.int64) and ids.dim() == 2 and ids.numel()):
             return None
@@ -36,7 +36,7 @@ class Experts:
             return None
         fields = np.frombuffer(product.fields.ljust(FIELDS, b"\0"), np.uint8)
         own = -(-(FIELDS + tokens * (8 + (width + outputs) * size) + 128) // 128) * 128
-        parts = -(-2 * torch.get_num_threads() // chosen)  # so that one token's experts keep all threads busy
+        parts = -(-2 * torch.get_num_threads() // chosen)  # Even one token's experts then keep all threads busy.
         job = _route.job(
             ids.numel() * parts, own + product.scratch, out, x, ids, product.address, fields.ctypes.data, own,
             ids.numel(), ids.numel() // len(x), tokens, self.count, self.step, width, outputs, size,
@@ -47,7 +47,10 @@ class Experts:
 
 
 def reference(x: Tensor, ids: Tensor, matrices: Tensor, bias: Tensor | None = None) -> Tensor:
-    """[tokens * chosen, outputs], from `ids` [tokens, chosen]. `x` has a row for each token, or for each id."""
+    """Multiply each token by each of its experts, `ids` [tokens, chosen], giving [tokens * chosen, outputs].
+
+    `x` has one row for each token, or one for each (token, choice) pair.
+    """
     ids = ids.flatten()
     out = (matrices[ids] @ x.repeat_interleave(len(ids) // len(x), dim=0)[..., None])[..., 0]
     return out if bias is None else out + bias[ids]
@@ -58,12 +61,17 @@ def _route(
     piece: int, pieces: int, scratch: int, out: int, x: int, ids: int, product: int, fields: int, own: int,
     entries: int, repeats: int, most: int, experts: int, step: int, width: int, outputs: int, size: int,
 ) -> None:  # fmt: skip
-    """Each of `ids` has some pieces. Those of an expert's first do its work, and each a share of its outputs."""
+    """Multiply tokens by their experts.
+
+    `ids` has one entry for each (token, choice) pair, and every entry gets the same number of pieces. An expert can
+    be named by many entries. Only the pieces of its first entry run: they divide the expert's outputs between them,
+    and serve all the tokens that chose it.
+    """
     parts = pieces // entries
     entry, part = piece // parts, piece % parts
     expert = v.peek_integer(ids + 8 * entry)
     first, last = share_of(outputs, part, parts)
-    if not 0 <= expert < experts:  # It stands for no expert.
+    if not 0 <= expert < experts:  # An id out of range means that no expert was chosen, and gives zeros.
         for at in range(out + (entry * outputs + first) * size, out + (entry * outputs + last) * size, size):
             v.write(at, v.FLOAT32 if size == 4 else v.BFLOAT16, 1, v.splat(0))
         return
@@ -74,7 +82,7 @@ def _route(
     places = scratch + FIELDS
     inputs = places + 8 * most
     results, bias = inputs + most * width * size, v.peek_integer(fields + 16)
-    v.copy_bytes(scratch, fields, FIELDS)  # Every product's fields begin: out, x, bias, tokens, weights.
+    v.copy_bytes(scratch, fields, FIELDS)  # See `Weights.job` for the order of a product's fields.
     v.poke_integer(scratch, results)
     v.poke_integer(scratch + 8, inputs)
     v.poke_integer(scratch + 16, bias + expert * outputs * size if bias else 0)

@@ -1,10 +1,10 @@
 """Run compiled kernels on torch's own threads, one at a time or a whole list without returning to Python.
 
-A second pool, such as numba's, would spin against torch's for the same cores. Borrowing torch's also
-makes kernels follow `torch.set_num_threads`, and as safe under threads and `fork` as torch is.
+A second thread pool, such as numba's, would compete with torch's for the same cores. On torch's pool, kernels also
+follow `torch.set_num_threads`, and are as safe under threads and `fork` as torch is.
 
-A job is one call of a kernel, cut into pieces. Threads claim pieces in order, and wait until enough earlier
-pieces are done. They never wait for each other as such, so one thread can finish alone if torch gives no more.
+A job is one call of a kernel, cut into pieces. Threads claim pieces in order, and a piece waits until enough earlier
+pieces are done. No piece waits for a particular thread, so one thread can finish the list if torch gives no more.
 """
 
 import contextlib
@@ -31,21 +31,23 @@ from torch import Tensor
 from anpd import jit
 from anpd.kernels import simd as v
 
+# The dtypes that kernels take, each with its kind: the number by which compiled code knows the dtype.
 KINDS = {torch.float32: v.FLOAT32, torch.bfloat16: v.BFLOAT16} | ({torch.float16: v.FLOAT16} if v.HAS_FLOAT16 else {})
-PLAIN = (Tensor, torch.nn.Parameter)
+PLAIN = (Tensor, torch.nn.Parameter)  # Any other subclass of Tensor may store its numbers in a way of its own.
 
-# A job is its kernel's address, its number of pieces, the pieces that must be done first, and its fields.
+# An encoded job holds the kernel's address, the number of pieces, the number of earlier pieces that must be done
+# first, and the kernel's arguments, which are called its fields.
 FIELDS = 232  # bytes
 _JOB = struct.Struct(f"3q{FIELDS}s")
-# What threads share. Each counter has a cache line of its own.
+# The memory that a team of threads shares, and the offsets of its parts. Each counter has a cache line of its own.
 _TEAM = struct.Struct("5q88xq120xq")
 _JOBS, _COUNT, _SCRATCH, _SHARE, _YIELD, _CLAIMED, _DONE = 0, 8, 16, 24, 32, 128, 256
-_WORK_PER_THREAD = 1 << 16  # numbers. For fewer, handing them between cores costs more than it saves.
-_JOB_SIZE, _SPINS = _JOB.size, 200  # A waiting thread gives its core away after so many spins.
+_WORK_PER_THREAD = 1 << 16  # For fewer numbers than this, moving them between cores costs more than it saves.
+_JOB_SIZE, _SPINS = _JOB.size, 200  # A waiting thread yields its core after _SPINS checks.
 
 
 class Recorder(Protocol):
-    """Is told what kernels do, so that it can have them do it again."""
+    """Is told of every job that this thread launches, so that the jobs can be replayed later."""
 
     def descriptor(self, tensor: Tensor) -> NDArray[np.int64]: ...
 
@@ -72,7 +74,7 @@ def _find(library: str | None, name: str) -> Any:
 
 
 _TORCH = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}.get(sys.platform, "libtorch_cpu.so")
-parallel_for = _find(str(Path(torch.__file__).parent / "lib" / _TORCH), "torch_parallel_for")  # its stable C interface
+parallel_for = _find(str(Path(torch.__file__).parent / "lib" / _TORCH), "torch_parallel_for")  # a stable C function
 if parallel_for is not None:
     parallel_for.argtypes = [*[ctypes.c_int64] * 3, ctypes.c_void_p, ctypes.c_void_p]
 _yield = _find("kernel32", "SwitchToThread") if sys.platform == "win32" else _find(None, "sched_yield")
@@ -89,7 +91,7 @@ def recorded_by(recorder: Recorder | None) -> Iterator[None]:
 
 
 def readable(tensor: Tensor, dtype: torch.dtype) -> bool:
-    """Whether a kernel may read `tensor` through its pointer. Quantised tensors are subclasses."""
+    """Whether a kernel may read `tensor` through its data pointer. This rules out quantised tensors."""
     return type(tensor) in PLAIN and tensor.dtype is dtype and tensor.is_cpu and tensor.layout is torch.strided
 
 
@@ -98,12 +100,12 @@ def dense(tensor: Tensor, dtype: torch.dtype) -> bool:
 
 
 def pieces_for(numbers: int) -> int:
-    """For a kernel that does little with each number."""
+    """How many pieces to cut a job into, if its kernel does little work for each of its `numbers`."""
     return 1 if numbers < _WORK_PER_THREAD else torch.get_num_threads()
 
 
 def describe(tensor: Tensor) -> list[int]:
-    """A tensor of four dimensions as (address, three strides in bytes, size of the third dimension)."""
+    """The descriptor of a 4-D tensor: its address, its first three strides in bytes, and its third size."""
     shape, size = tensor.shape, tensor.element_size()
     strides = [stride * size * (count > 1) for stride, count in zip(tensor.stride()[:3], shape)]
     return [tensor.data_ptr(), *strides, shape[2]]
@@ -127,7 +129,7 @@ def unpack_descriptor(address: int) -> tuple[int, int, int, int, int]:
 
 
 class Job:
-    """One call of a kernel. It writes to its first operand alone. An array among them is only to be kept alive."""
+    """One call of a kernel, which writes only to its first operand. A numpy operand is listed to keep it alive."""
 
     __slots__ = ("address", "fields", "operands", "pieces", "scratch")
 
@@ -135,7 +137,7 @@ class Job:
         self.address, self.pieces, self.scratch, self.fields, self.operands = address, pieces, scratch, fields, operands
 
     def encode(self, after: int) -> bytes:
-        """It starts when `after` pieces of its list are done."""
+        """The job as `run` reads it. The job starts when the first `after` pieces of its list are done."""
         return _JOB.pack(self.address, self.pieces, after, self.fields)
 
 
@@ -179,7 +181,7 @@ class Kernel:
 
     @functools.cached_property
     def _compiled(self) -> Any:
-        # numba cannot cache a closure over compiled functions, so they go in as globals.
+        # numba cannot cache a closure over compiled functions, so a copy of `_piece` gets them as its globals.
         names = {"body": jit.inner(self._body), "unpack": _unpacker(self._layout), "__name__": __name__}
         piece = FunctionType(_piece.__code__, names)
         piece.__qualname__ = self._body.__name__
@@ -195,7 +197,7 @@ def _piece(piece: int, pieces: int, scratch: int, fields: int) -> None:
 
 
 def _unpacker(layout: str) -> Any:
-    """A compiled function from the address of a job's fields to the tuple of them."""
+    """A compiled function that reads a job's fields from an address, as a tuple."""
     fields = numba.types.Tuple([types.int64 if code == "q" else types.float64 for code in layout])
 
     @intrinsic
@@ -210,7 +212,7 @@ def _unpacker(layout: str) -> Any:
 
 @v.instruction(v.integer(v.integer))
 def _increment(b: v.Builder, counter: v.Value) -> v.Value:
-    """Returns the count before."""
+    """Add one to the counter atomically, and return its earlier value."""
     return b.atomic_rmw("add", v.pointer(b, counter, v.I64), v.I64(1), "acq_rel")
 
 
@@ -234,7 +236,7 @@ def _work(thread: int, _: int, team: int) -> None:
     job = v.peek_integer(team + _JOBS)
     end = job + v.peek_integer(team + _COUNT) * _JOB_SIZE
     scratch = v.peek_integer(team + _SCRATCH) + thread * v.peek_integer(team + _SHARE)
-    first = 0  # the number of `job`'s first piece, counted over the whole list
+    first = 0  # This is the number of `job`'s first piece, counted over the whole list.
     while True:
         claimed = _increment(team + _CLAIMED)
         while job < end and claimed >= first + v.peek_integer(job + 8):

@@ -20,10 +20,10 @@ SILU, GELU_TANH = 1, 2
 ACTIVATIONS = {SILU: F.silu, GELU_TANH: lambda x: F.gelu(x, approximate="tanh")}
 INT8_GROUP = 32  # Rows and groups of int8 weights must be multiples of this.
 
-_BLOCK = 16  # outputs finished together: whole panels, and whole vectors
+_BLOCK = 16  # This many outputs are finished together. It is a multiple of both PANEL and LANES.
 _SUMS = _BLOCK * VECTOR
-_PACKED_BYTES = 3 << 17  # of tokens that share one reading of the weights, so that they stay in the second cache
-_WORK_PER_THREAD = 1 << 15  # weights; less than this is not worth waking a thread
+_PACKED_BYTES = 3 << 17  # Tokens that share one reading of the weights take at most this much, so they stay in L2.
+_WORK_PER_THREAD = 1 << 15  # Fewer weights than this are not worth waking a thread for.
 
 
 class Weights(ABC):
@@ -33,21 +33,22 @@ class Weights(ABC):
 
     @abstractmethod
     def dequantized(self) -> Tensor:
-        """The numbers that it stands for, with which torch gives the reference."""
+        """The matrix as ordinary numbers, for the torch reference."""
 
     @abstractmethod
     def job(self, out: Tensor, x: Tensor, tokens: int, bias: Tensor | None, up: Any, activation: int) -> Job | None:
-        """None if the kernel cannot run. `up` is None, or has this format and shape.
+        """The job that writes `out`, or None if the kernel cannot run. `up` is None, or weights like these.
 
-        The fields begin with out, x, bias, tokens and the weights, and a piece makes its `share_of` the outputs.
+        The experts' kernel relies on two things in every format: the job's fields begin with out, x, bias, tokens
+        and the weights, and each piece computes its `share_of` the outputs.
         """
 
     def linear(self, x: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor | None:
-        """`F.linear`."""
+        """What `F.linear` gives with these weights."""
         return self._run(x, bias, None, 0, out)
 
     def gated(self, x: Tensor, up: "Weights", activation: int) -> Tensor | None:
-        """`gated_reference` with these weights as the gate, in one launch."""
+        """What `gated_reference` gives with these weights as the gate, in one launch."""
         return self._run(x, None, up, activation) if type(up) is type(self) and up.shape == self.shape else None
 
     def _run(
@@ -95,7 +96,7 @@ class Dense(Weights):
 
 
 class Int8(Weights):
-    """(levels - zeros) * scales, with one scale and zero for each group of a row: [outputs, groups].
+    """Weights that equal (levels - zeros) * scales. `scales` and `zeros` are [outputs, groups in a row].
 
     With no `zeros`, a row has one scale, which is applied to its sum.
     """
@@ -136,7 +137,7 @@ def _multiply(
     vectors = -(-tokens // TOKENS)
     rounds = -(-vectors // max(64 // TOKENS, _PACKED_BYTES // stride))
     vectors = -(-vectors // rounds)
-    vectors += -vectors % 3 * (rounds > 1)  # Three at a time is the fastest.
+    vectors += -vectors % 3 * (rounds > 1)  # Tiles of three vectors are the fastest.
     spare = PANEL * (width * x.element_size() // VECTOR + 2) * VECTOR
     return _product.job(
         pieces, spare + vectors * (2 * _SUMS + stride) + 8 * groups + 2 * VECTOR, out, x, bias, tokens, *matrices,
@@ -150,7 +151,7 @@ def _product(
     weight: int, scales: int, zeros: int, up: int, up_scales: int, up_zeros: int, groups: int, scale_kind: int,
     kind: int, activation: int, width: int, outputs: int, most: int, stride: int, spare: int,
 ) -> None:  # fmt: skip
-    """A piece is a share of the outputs. It takes up to `most` vectors of tokens for each reading of its weights."""
+    """Each piece computes a share of the outputs. It reads its weights once for every `most` vectors of tokens."""
     size = v.size_of(kind)
     sums = scratch + spare
     up_sums = sums + most * _SUMS
@@ -161,7 +162,8 @@ def _product(
     for done in range(0, tokens, most * TOKENS):
         count = min(tokens - done, most * TOKENS)
         vectors = (count + TOKENS - 1) // TOKENS
-        _pack(packed, stride, x + done * width * size, kind, count, width)  # A copy each is cheaper than a barrier.
+        # Every piece packs the tokens for itself, which is cheaper than waiting for a shared copy.
+        _pack(packed, stride, x + done * width * size, kind, count, width)
         for block in range(first, last, _BLOCK):
             end = min(block + _BLOCK, last)
             for n in range(block, end, PANEL):
@@ -174,7 +176,7 @@ def _product(
                     if groups:
                         zero += n * groups if zero else 0
                         _dequantize(scratch, step, kind, w, scale, scale_kind, zero, rows, width, groups, floats)
-                    elif rows < PANEL or row_bytes % STEP:  # What is lacking must not be read.
+                    elif rows < PANEL or row_bytes % STEP:  # `product` would read past the weights' end.
                         _copy_rows(scratch, step, w, row_bytes, rows)
                     else:
                         source, step = w, row_bytes
@@ -214,7 +216,10 @@ def _copy_rows(target: int, step: int, source: int, size: int, rows: int) -> Non
 def _expand(
     b: Builder, target: Value, kind: Value, levels: Value, groups: Value, count: Value, scales: Value, shifts: Value
 ) -> None:
-    """Write levels * scale + shift as numbers of `kind`. A group is `count` times INT8_GROUP; no `scales` is 1."""
+    """Write levels * scale + shift as numbers of `kind`, in groups of `count` times INT8_GROUP.
+
+    If `scales` is 0, the levels are written as they are.
+    """
     chunk = ir.VectorType(ir.IntType(8), LANES)
 
     def convert(case: int, number: Value, group: Value | None) -> None:
@@ -268,7 +273,7 @@ def _scale_sums(sums: int, vectors: int, scales: int, kind: int, rows: int) -> N
 
 @inlined
 def through_gate(gate: v.Vector, up: v.Vector, activation: int, kind: int) -> v.Vector:
-    """activation(gate) * up, rounded where torch's separate steps round."""
+    """activation(gate) * up, rounded wherever torch's separate operations would round."""
     x = v.rounded(gate, kind)
     return v.rounded(gelu_tanh(x) if activation == GELU_TANH else times_sigmoid(x, x), kind) * v.rounded(up, kind)
 
@@ -277,7 +282,7 @@ def through_gate(gate: v.Vector, up: v.Vector, activation: int, kind: int) -> v.
 def _finish(
     out: int, step: int, kind: int, count: int, outputs: int, sums: int, up: int, activation: int, bias: int
 ) -> None:
-    """Unpack a block of sums into rows of the result, through the gate or with the bias."""
+    """Unpack a block of sums into rows of the result, and apply the gate or add the bias."""
     size = v.size_of(kind)
     for first in range(0, count, TOKENS):
         for n in range(0, outputs, LANES):

@@ -24,16 +24,19 @@ from anpd.kernels.simd import FLOATS, I32, I64, LANES, VECTOR, WORDS, Builder, V
 
 BITS = (4, 6, 8)
 GROUP = 32
-TILE = 8 if v.REGISTERS == 32 else 4  # tokens that share one unpacking of the weights
+TILE = 8 if v.REGISTERS == 32 else 4  # This many tokens share one unpacking of the weights.
 INSTRUCTIONS = "generic"
 if LANES > 4 and ("+avx512bw" if LANES == 16 else "+avx2") in v.FEATURES:
     INSTRUCTIONS = "vnni" if ("+avx512vnni" if LANES == 16 else "+avxvnni") in v.FEATURES else "avx2"
 
 _BLOCK = 2 * GROUP
-_RECORD = GROUP + 8  # one token's group: its int8 numbers, their scale, and what the levels' offset adds to a dot
-_AHEAD = 4096  # bytes that are prefetched
-_TRIES = 9  # scales tried for each group
-# For each four positions of a group: the (vector, shift, bits) of its levels' parts, lowest part first.
+# A record holds one group of one token: the int8 activations, their scale, and the term that cancels the levels'
+# offset in a dot product.
+_RECORD = GROUP + 8
+_AHEAD = 4096  # Weights are prefetched this many bytes ahead.
+_TRIES = 9  # This many scales are tried for each group.
+# A level is stored in one or two parts. For each four positions of a group, this lists the (vector, shift, bits) of
+# those parts, with the lowest bits first.
 _PLANES = {
     4: [[(quad // 2, quad % 2 * 4, 4)] for quad in range(8)],
     6: [[(quad // 2, quad % 2 * 4, 4), (4 + quad // 4, quad % 4 * 2, 2)] for quad in range(8)],
@@ -85,7 +88,7 @@ class LowBit(Weights):
         return matrix[: self.shape[0], : self.shape[1]]
 
     def job(self, out: Tensor, x: Tensor, tokens: int, bias: Tensor | None, up: Any, activation: int) -> Job | None:
-        """A gate and its `up` read one input, and so must have been packed with one importance."""
+        """A gate and its `up` share one rounded input, so both must have been packed with the same importance."""
         if up and up.bits != self.bits:
             return None
         scratch = 2 * TILE * VECTOR + 4 * GROUP + -(-tokens // TILE) * TILE * self._blocks * 2 * _RECORD
@@ -165,7 +168,7 @@ def _tile(b: Builder, bits: Value, tokens: Value, *args: Value) -> None:
 def _round_group(b: Builder, record: Value, numbers: Value, middle: Value) -> None:
     group, real = ir.VectorType(ir.FloatType(), GROUP), ir.FloatType()
     x = b.load(v.pointer(b, numbers, group), align=4)
-    sizes = b.bitcast(v.llvm(b, "fabs.v32f32", group, x), ir.VectorType(I32, GROUP))  # They order as integers do.
+    sizes = b.bitcast(v.llvm(b, "fabs.v32f32", group, x), ir.VectorType(I32, GROUP))  # Their bits sort as they do.
     largest = b.bitcast(v.llvm(b, "vector.reduce.smax.v32i32", I32, sizes), real)
     scale = b.fadd(b.fmul(largest, real(1 / 127)), real(1e-30))
     inverse = b.insert_element(group(None), b.fdiv(real(1), scale), I32(0))
@@ -186,7 +189,7 @@ def _low_bit_product(
     size, blocks, (start, end) = v.size_of(kind), (width + _BLOCK - 1) // _BLOCK, share_of(outputs, piece, pieces)
     numbers = scratch + 2 * TILE * VECTOR
     records = numbers + 4 * GROUP
-    for token in range(tokens):  # The rest of a tile holds anything, and its sums are not used.
+    for token in range(tokens):  # Unused places in the last tile hold garbage, and their sums are ignored.
         for group in range(2 * blocks):
             for k in range(group * GROUP, (group + 1) * GROUP, LANES):
                 y = v.read(x + (token * width + k) * size, kind, max(width - k, 0)) * v.load(shrink + 4 * k)
@@ -210,7 +213,7 @@ def _low_bit_product(
 
 @v.instruction(v.vector(v.vector, v.vector))
 def _nearest_level(b: Builder, x: Value, middle: Value) -> Value:
-    """The nearest whole number from -middle to middle - 1. NaN gives the first."""
+    """The nearest whole number from -middle to middle - 1. NaN gives -middle."""
     x = v.larger(b, v.llvm(b, f"rint.v{LANES}f32", FLOATS, x), b.fneg(middle))
     return b.select(b.fcmp_ordered("<", x, middle), x, b.fsub(middle, v.floats(1)))
 
@@ -222,7 +225,7 @@ def _if_above(b: Builder, x: Value, y: Value, then: Value, otherwise: Value) -> 
 
 @v.instruction(types.void(*[v.integer] * 3))
 def _store_block(b: Builder, target: Value, source: Value, bits: Value) -> None:
-    """From a vector for each position's level, and then one for each group's scale, all as float32."""
+    """Pack one block. `source` holds a float32 vector for each position's level, then for each group's scale."""
 
     def emit(size: int) -> None:
         with cgutils.for_range(b, I64(2)) as half:
@@ -242,7 +245,7 @@ def _store_block(b: Builder, target: Value, source: Value, bits: Value) -> None:
 
 @inner
 def _round_weights(group: int, scale_at: int, middle: int) -> None:
-    """Replace a group's weights, one output in each lane, by levels, with the scale that errs least of a few."""
+    """Replace a group's weights by their levels, with the best of a few scales. Each lane holds one output."""
     zero, one, limit = v.splat(0), v.splat(1), v.splat(middle)
     extreme = v.splat(1e-15)
     for at in range(group, group + GROUP * VECTOR, VECTOR):
@@ -255,7 +258,7 @@ def _round_weights(group: int, scale_at: int, middle: int) -> None:
         for at in range(group, group + GROUP * VECTOR, VECTOR):
             level = _nearest_level(v.load(at) * inverse, limit)
             dot, norm = v.fma(level, v.load(at), dot), v.fma(level, level, norm)
-        scale = dot / norm  # by least squares, which leaves an error that falls as scale * dot rises
+        scale = dot / norm  # This is the least-squares scale. Its error falls as scale * dot rises.
         best, best_fit = _if_above(scale * dot, best_fit, scale, best), v.larger(scale * dot, best_fit)
     best = v.rounded(best, v.BFLOAT16)
     v.store(scale_at, best)

@@ -1,4 +1,4 @@
-"""Arithmetic, activations and copies on tensors of any layout, one operation a launch, as torch would make them."""
+"""Arithmetic, activations and copies on tensors of any layout. Each launch stands for one torch operation."""
 
 import math
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from anpd.kernels import simd as v
 from anpd.kernels.launch import KINDS, Kernel, pieces_for, readable
 from anpd.kernels.simd import LANES
 
-_DIMENSIONS = 4  # that are left once those that follow each other in memory are joined
+_DIMENSIONS = 4  # The kernel takes this many dimensions, after those that are adjacent in memory are joined.
 
 ADD, SUB, MUL, DIV, MAXIMUM, MINIMUM = BINARY = range(6)
 COPY, SQUARE, RSQRT, EXP, SIGMOID, SILU, TANH, GELU_TANH, GELU, SOFTPLUS = UNARY = range(6, 16)
@@ -25,7 +25,7 @@ REFERENCES: dict[int, Callable[..., Tensor]] = {
 
 
 def apply(op: int, out: Tensor, x: Tensor, y: Tensor | float = 0.0) -> bool:
-    """out = op(x) or op(x, y), with broadcasting, in float32. Returns whether the kernel could."""
+    """Write op(x) or op(x, y) to `out`, with broadcasting. Returns False for operands that the kernel cannot read."""
     tensors = [out, x, y] if isinstance(y, Tensor) else [out, x]
     if not all(tensor.dtype in KINDS and readable(tensor, tensor.dtype) for tensor in tensors):
         return False
@@ -54,7 +54,7 @@ def apply(op: int, out: Tensor, x: Tensor, y: Tensor | float = 0.0) -> bool:
 
 
 def _joined(tensors: list[Tensor]) -> list[Any]:
-    """(size, each tensor's stride in bytes) for as few dimensions as may be, in the first tensor's memory order."""
+    """Join dimensions that are adjacent in memory. Returns each one's size and the tensors' strides in bytes."""
     strides = [[stride * tensor.element_size() for stride in tensor.stride()] for tensor in tensors]
     every = zip(tensors[0].shape, *strides, *[[0] * tensors[0].dim()] * (3 - len(tensors)))
     joined: list[Any] = []
@@ -73,10 +73,8 @@ def _pointwise(
     size2: int, out2: int, x2: int, y2: int, width: int, out3: int, x3: int, y3: int,
 ) -> None:  # fmt: skip
     vectors = (width + LANES - 1) // LANES
-    at, last = (
-        size0 * size1 * size2 * vectors * piece // pieces,
-        size0 * size1 * size2 * vectors * (piece + 1) // pieces,
-    )
+    total = size0 * size1 * size2 * vectors
+    at, last = total * piece // pieces, total * (piece + 1) // pieces
     while at < last:
         row, first = at // vectors, at % vectors
         i, j, k, end = row // (size1 * size2), row // size2 % size1, row % size2, min(vectors, first + last - at)
@@ -134,7 +132,7 @@ def gelu_tanh(x: v.Vector) -> v.Vector:
 
 @inlined
 def _gelu(x: v.Vector) -> v.Vector:
-    """max(x, 0) less |x| times the normal tail, which is from Abramowitz and Stegun, 7.1.26."""
+    """max(x, 0) minus |x| times the normal distribution's tail, by formula 7.1.26 of Abramowitz and Stegun."""
     zero = v.splat(0)
     size = v.larger(zero - x, x)
     t = v.splat(1) / v.fma(size, v.splat(0.3275911 / math.sqrt(2)), v.splat(1))

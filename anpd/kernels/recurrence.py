@@ -1,7 +1,8 @@
 """A short convolution and the gated delta rule (arXiv 2412.06464) over a tree, each with a reference for any device.
 
-Both read slots, [rows, heads, slots, size], whose last `width` are the nodes of this pass. `lineage` is
-[rows, width + 1]: each node's parent or -1, and then how many slots before the nodes are not this row's.
+Both read `slots`, [rows, heads, slots, size], which hold one token's inputs each. The last `width` slots are the
+nodes of this pass. `lineage` is [rows, width + 1]. It holds each node's parent, or -1 for the root. Its last column
+counts the unused slots just before the nodes, which a row has if it is shorter than the longest row.
 Steps are taken one token at a time, so that no result depends on how the text was cut into passes.
 """
 
@@ -15,7 +16,7 @@ from anpd.kernels.simd import LANES, VECTOR
 
 
 def convolve_reference(slots: Tensor, lineage: Tensor, taps: Tensor, bias: Tensor | None) -> Tensor:
-    """[rows, width, channels], from slots of one head. `taps` is [length, channels], the latest token's last."""
+    """Convolve `slots` of one head into [rows, width, channels]. `taps` is [length, channels], oldest first."""
     parents, gaps = lineage[:, :-1], lineage[:, -1:]
     (rows, width), first = parents.shape, slots.shape[2] - parents.shape[1]
     numbers = torch.arange(slots.shape[2], device=slots.device).expand(rows, -1)
@@ -64,7 +65,8 @@ def _convolve(
             v.write(out + (place * channels + n) * size, kind, channels - n, y)
 
 
-# For the delta rule a slot is float32: key, value, decay and rate. The state is [rows, heads, key size, value size].
+# For the delta rule, a slot holds a token's key, value, decay and rate in float32.
+# The state is [rows, heads, key size, value size].
 
 
 def _stepped(state: Tensor, slot: Tensor) -> Tensor:
@@ -75,13 +77,13 @@ def _stepped(state: Tensor, slot: Tensor) -> Tensor:
 
 
 def advance_reference(state: Tensor, slots: Tensor) -> None:
-    """Take all of `slots` into `state`."""
+    """Update `state` in place with each of `slots` in turn."""
     for slot in slots.unbind(2):
         state.copy_(_stepped(state, slot))
 
 
 def scan_reference(state: Tensor, slots: Tensor, lineage: Tensor, queries: Tensor) -> Tensor:
-    """From `queries` [rows, width, heads, key size] to [rows, width, heads, value size]. `state` stays as it is."""
+    """What each node's query, [rows, width, heads, key size], reads from the state after that node. `state` is kept."""
     width, rows = queries.shape[1], torch.arange(len(state), device=state.device)
     first = slots.shape[2] - width
     for at in range(first):
@@ -93,28 +95,29 @@ def scan_reference(state: Tensor, slots: Tensor, lineage: Tensor, queries: Tenso
     return (states[1:].float() * queries.transpose(0, 1)[..., None]).sum(-2).transpose(0, 1)
 
 
-def _can_scan(state: Tensor, slots: Tensor) -> bool:
-    fits = slots.shape[:2] == state.shape[:2] and slots.shape[3] == sum(state.shape[2:]) + 2
-    return fits and dense(state, torch.float32) and readable(slots, torch.float32) and state.shape[2] % 4 == 0
-
-
 def advance(state: Tensor, slots: Tensor) -> bool:
-    if _can_scan(state, slots):
-        rows, heads, depth, columns = state.shape
-        operands = state, None, Described(state), Described(slots), None, rows, heads, 0, columns
-        _scan(torch.get_num_threads(), depth * VECTOR, *operands)
-    return _can_scan(state, slots)
+    """Do `advance_reference`. Returns False for operands that the kernel cannot read."""
+    rows, heads, depth, _ = state.shape
+    return scan(state, slots, None, state.new_empty((rows, 0, heads, depth))) is not None
 
 
-def scan(state: Tensor, slots: Tensor, lineage: Tensor, queries: Tensor) -> Tensor | None:
-    (rows, heads, depth, columns), width = state.shape, lineage.shape[1] - 1
-    if not (_can_scan(state, slots) and dense(lineage, torch.int64) and dense(queries, torch.float32)):
+def scan(state: Tensor, slots: Tensor, lineage: Tensor | None, queries: Tensor) -> Tensor | None:
+    """What `scan_reference` gives, or None for operands that the kernel cannot read.
+
+    Without a `lineage` the nodes are a chain, and `state` is advanced past them in place. Such a job writes to two
+    tensors, so it must not be captured.
+    """
+    (rows, heads, depth, columns), width = state.shape, queries.shape[1]
+    if not (dense(state, torch.float32) and readable(slots, torch.float32) and dense(queries, torch.float32)):
         return None
-    if queries.shape != (len(lineage), width, heads, depth) or len(lineage) != rows:
+    if depth % 4 or (*slots.shape[:2], slots.shape[3]) != (rows, heads, depth + columns + 2):
         return None
-    out = queries.new_empty((rows, width, heads, columns))
+    fits = lineage is None or (dense(lineage, torch.int64) and lineage.shape == (rows, width + 1))
+    if not fits or queries.shape != (rows, width, heads, depth):
+        return None
+    out, states = queries.new_empty((rows, width, heads, columns)), 1 if lineage is None else width + 1
     operands = out, queries, Described(state), Described(slots), lineage, rows, heads, width, columns
-    _scan(torch.get_num_threads(), (width + 1) * depth * VECTOR, *operands)
+    _scan(torch.get_num_threads(), states * depth * VECTOR, *operands)
     return out
 
 
@@ -123,7 +126,7 @@ def _scan(
     piece: int, pieces: int, scratch: int, out: int, queries: int, state_at: int, slots_at: int, lineage: int,
     rows: int, heads: int, width: int, columns: int,
 ) -> None:  # fmt: skip
-    """Columns of a state do not mix, so LANES of them at a time go through every step. With no nodes they are saved."""
+    """The columns of a state are independent, so LANES of them at a time are taken through all the steps."""
     state, state_row, state_head, state_step, depth = unpack_descriptor(state_at)
     slots, slots_row, slots_head, step, count = unpack_descriptor(slots_at)
     blocks, size = (columns + LANES - 1) // LANES, depth * VECTOR
@@ -134,15 +137,17 @@ def _scan(
             v.prefetch(own + state_head + at % blocks * size + k * VECTOR)
             v.store(scratch + k * VECTOR, v.read(own + k * state_step + 4 * n, v.FLOAT32, columns - n))
         parents = lineage + 8 * row * (width + 1)
-        for t in range(count - width - (v.peek_integer(parents + 8 * width) if width else 0)):
+        for t in range(count - width - (v.peek_integer(parents + 8 * width) if lineage else 0)):
             _step(scratch, scratch, first + t * step, first + t * step, depth, columns, n)
-        for k in range(0 if width else depth):
-            v.write(own + k * state_step + 4 * n, v.FLOAT32, columns - n, v.load(scratch + k * VECTOR))
         for node in range(width):
             place, slot = (row * width + node) * heads + head, first + (count - width + node) * step
-            source = scratch + (v.peek_integer(parents + 8 * node) + 1) * size
-            y = _step(scratch + (node + 1) * size, source, slot, queries + 4 * place * depth, depth, columns, n)
+            # A tree keeps a state for each node. A chain updates one state in place.
+            source = scratch + (v.peek_integer(parents + 8 * node) + 1) * size if lineage else scratch
+            target = scratch + (node + 1) * size if lineage else scratch
+            y = _step(target, source, slot, queries + 4 * place * depth, depth, columns, n)
             v.write(out + 4 * (place * columns + n), v.FLOAT32, columns - n, y)
+        for k in range(0 if lineage else depth):
+            v.write(own + k * state_step + 4 * n, v.FLOAT32, columns - n, v.load(scratch + k * VECTOR))
 
 
 @inner
@@ -158,7 +163,7 @@ def _step(target: int, source: int, slot: int, query: int, depth: int, columns: 
 
 @inner
 def _recall(state: int, key: int, depth: int) -> v.Vector:
-    a = b = c = d = v.splat(0)  # Four sums keep the multipliers busy.
+    a = b = c = d = v.splat(0)  # Four independent sums keep the processor's multipliers busy.
     for k in range(0, depth, 4):
         at, weights = state + k * VECTOR, key + 4 * k
         a = v.fma(v.load(at), v.splat(v.peek(weights)), a)

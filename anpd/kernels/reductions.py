@@ -1,4 +1,7 @@
-"""Operations along one dimension of a contiguous tensor. Each writes `out`, and returns whether the kernel could."""
+"""Operations along one dimension of a contiguous tensor.
+
+Each function writes `out` and returns True, or returns False for operands that its kernel cannot read.
+"""
 
 import math
 
@@ -42,17 +45,19 @@ def _total(
 
 
 def softmax(out: Tensor, x: Tensor) -> bool:
-    """Along the last dimension, which should be short, as a router's is."""
+    """Softmax along the last dimension. The kernel is meant for short rows, such as a router's scores."""
     if not _usable(out, x):
         return False
-    width = x.shape[-1]
-    _softmax(1, 4 * width + v.VECTOR, out, x, KINDS[out.dtype], KINDS[x.dtype], x.numel() // width, width)
+    width, kinds = x.shape[-1], (KINDS[out.dtype], KINDS[x.dtype])
+    _softmax(pieces_for(x.numel()), 4 * width + v.VECTOR, out, x, *kinds, x.numel() // width, width)
     return True
 
 
 @Kernel
-def _softmax(_: int, __: int, scratch: int, out: int, x: int, out_kind: int, kind: int, rows: int, width: int) -> None:
-    for row in range(rows):
+def _softmax(
+    piece: int, pieces: int, scratch: int, out: int, x: int, out_kind: int, kind: int, rows: int, width: int
+) -> None:
+    for row in range(rows * piece // pieces, rows * (piece + 1) // pieces):
         top, sums = -math.inf, v.splat(0)
         v.store(scratch + 4 * width, v.splat(-math.inf))
         for k in range(width):
@@ -67,18 +72,18 @@ def _softmax(_: int, __: int, scratch: int, out: int, x: int, out_kind: int, kin
 
 
 def largest(values: Tensor, indices: Tensor, x: Tensor) -> bool:
-    """`topk` along a short last dimension. Of equal numbers the first wins, which need not be so in torch."""
+    """`topk` along a short last dimension. Among equal numbers the first wins, which torch does not promise."""
     if not (_usable(values, x) and dense(indices, torch.int64)):
         return False
     count, width = values.shape[-1], x.shape[-1]
-    for out in (values, indices):  # A job writes to one tensor.
+    for out in (values, indices):  # A job may write to one tensor only, so each result takes a job.
         _largest(1, 12 * count, out, x, KINDS[x.dtype], x.numel() // width, width, count, out is indices)
     return True
 
 
 @inlined
 def insert_ranked(values: int, ids: int, filled: int, count: int, value: float, index: int) -> None:
-    """Put `value` among `filled` falling ones, after its equals, and keep `count` at most."""
+    """Insert `value` and its `index` into a descending list of `filled` values, after any equal ones. Keep `count`."""
     place = filled
     while place and value > v.peek(values + 4 * (place - 1)):
         if place < count:

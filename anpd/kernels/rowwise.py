@@ -1,6 +1,6 @@
-"""Operations that torch runs as many small steps, each as one launch that rounds where the steps do.
+"""Fused versions of what torch does in many small operations. Each rounds wherever those operations would.
 
-Each returns None for operands that it cannot read.
+Each function returns None for operands that its kernel cannot read.
 """
 
 import math
@@ -61,7 +61,7 @@ def _rms_norm(
 
 
 def rotate_reference(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Rotary positions: `x` is [batch, heads, tokens, size], the others [batch or 1, tokens, size]."""
+    """Apply rotary positions to `x`, [batch, heads, tokens, size]. `cos` and `sin` are [batch or 1, tokens, size]."""
     half = x.shape[-1] // 2
     return x * cos.unsqueeze(1) + torch.cat((-x[..., half:], x[..., :half]), dim=-1) * sin.unsqueeze(1)
 
@@ -103,7 +103,7 @@ def _rotate(
 
 
 def top_reference(logits: Tensor, count: int, temperature: float) -> tuple[Tensor, Tensor]:
-    """The likeliest ids of each row, led by its `argmax`, and their probabilities. Any device."""
+    """The `count` likeliest ids of each row, with its `argmax` first, and their probabilities, on any device."""
     best = logits.argmax(-1, keepdim=True)
     chances = (logits.float() / temperature).softmax(-1)
     top, ids = chances.topk(count, dim=-1)
@@ -150,7 +150,7 @@ def _top(
             if width - k < LANES:
                 for lane in range(width - k):
                     total += math.exp(v.lane(x, lane))
-            elif v.any_above(x, v.splat(-16)):  # NaN counts as above, and so reaches the caller.
+            elif v.any_above(x, v.splat(-16)):  # NaN counts as above, so `top` sees it in the result.
                 sums = sums + v.exp(x)
         total += v.total(sums)
         for i in range(count):

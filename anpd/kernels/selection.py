@@ -1,4 +1,4 @@
-"""Which of our kernels run. Rules decide and no clock does, so that every process on a machine rounds alike.
+"""Which of our kernels run. Rules decide and timings never do, so that every process on a machine rounds alike.
 
 Before its first use, each kernel is compiled and compared with torch on this processor. One that fails is left out.
 """
@@ -6,23 +6,27 @@ Before its first use, each kernel is compiled and compared with torch on this pr
 import logging
 import os
 import threading
+from typing import NamedTuple
 
 import numba
 import torch
 
-from anpd.kernels import (
-    launch,
-    simd,
-)
+from anpd import errors
+from anpd.kernels import launch, simd
 from anpd.kernels.checks import CHECKS, USUAL
 
 
 def setting() -> str:
-    """ANPD_KERNELS, checked."""
+    """The value of the variable ANPD_KERNELS. A value that means nothing raises ValueError."""
     value = os.environ.get("ANPD_KERNELS", "").strip().lower() or "auto"
     if value not in ("auto", "lanes", "torch"):
         raise ValueError(f"ANPD_KERNELS is {value!r}. Set it to auto, lanes or torch, or unset it.")
     return value
+
+
+class KernelsKey(NamedTuple):
+    setting: str
+    usable: frozenset[str]
 
 
 class Kernels:
@@ -30,9 +34,8 @@ class Kernels:
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.setting, self.dtype = setting(), dtype
-        self.why_none = _why_none(device, dtype, self.setting)
-        self.native = self.why_none is None  # whether any may run
-        self.left_out: dict[str, str] = {}
+        self.why_none = _why_none(device, dtype, self.setting)  # This is None if kernels may run.
+        self.left_out: dict[str, str] = {}  # For each kernel that failed its check, this says how.
         self._usable = frozenset(name for name in USUAL if self.check(name))
         # Matrix units, which our kernels do not use, win where there is much arithmetic for each weight.
         has_unit = "+amx-bf16" in simd.FEATURES if dtype is torch.bfloat16 else simd.ARM and dtype is torch.float32
@@ -42,14 +45,18 @@ class Kernels:
         return name in self._usable
 
     @property
-    def key(self) -> tuple[object, ...]:
-        return self.setting, self._usable
+    def key(self) -> KernelsKey:
+        return KernelsKey(self.setting, self._usable)
+
+    def switch_off(self, reason: str) -> None:
+        """Use no kernel for the rest of the call."""
+        self.why_none, self._usable = reason, frozenset()
 
     def check(self, name: str) -> bool:
-        """Whether a kernel is right. Ask this way for one that few calls need, which is compiled only then."""
-        if self.native and (fault := _fault(name, self.dtype)):
+        """Whether a kernel may run. Ask this way for a kernel outside `USUAL`, which is compiled on first request."""
+        if not self.why_none and (fault := _fault(name, self.dtype)):
             self.left_out[name] = f"the {name} kernel {fault}"
-        return self.native and name not in self.left_out
+        return not self.why_none and name not in self.left_out
 
 
 def _why_none(device: torch.device, dtype: torch.dtype, chosen: str) -> str | None:
@@ -85,7 +92,7 @@ def _compare(name: str, dtype: torch.dtype) -> str | None:
     except MemoryError:
         raise
     except Exception as error:
-        return f"fails on this machine ({type(error).__name__}: {str(error).partition(chr(10))[0][:100]})"
+        return f"fails on this machine ({errors.summary(error)})"
     tolerance = 0.03 if name == "low-bit" else max(2 * torch.finfo(dtype).eps, 1e-5)
     for ours, theirs in pairs:
         if ours is None or not (ours.double() - theirs.double()).norm() <= tolerance * theirs.double().norm():

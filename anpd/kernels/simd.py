@@ -1,7 +1,8 @@
 """A SIMD vector of float32 for numba, and raw memory access.
 
-An instruction that only some processors have is used behind a flag here, and has a generic form too.
-Addresses are integers that count bytes. Nothing is bounds-checked.
+An instruction that only some processors have is guarded by a flag here, and has a generic version too.
+Addresses are integers that count bytes. Nothing is bounds-checked. Throughout the kernels, a `kind` is FLOAT32,
+BFLOAT16 or FLOAT16: the dtype of the numbers at an address.
 """
 
 import math
@@ -22,17 +23,17 @@ ARM = platform.machine().lower() in ("arm64", "aarch64")
 
 LANES = 16 if "+avx512f" in FEATURES else 4 if ARM else 8
 REGISTERS = 32 if ARM or "+avx512f" in FEATURES else 16
-HAS_FLOAT16 = ARM or "+f16c" in FEATURES  # Otherwise LLVM calls a helper that numba does not link.
+HAS_FLOAT16 = ARM or "+f16c" in FEATURES  # Without it, LLVM calls a helper function that numba does not link.
 HAS_BFLOAT16 = LANES == 16 and "+avx512bf16" in FEATURES
-BFLOAT16_DOTS = HAS_BFLOAT16  # whether products use `dot_bfloat16`; a test turns it on without the instruction
+BFLOAT16_DOTS = HAS_BFLOAT16  # Products use `dot_bfloat16`. A test turns this on without the instruction.
 VECTOR = 4 * LANES  # bytes
-FLOAT32, BFLOAT16, FLOAT16 = range(3)  # the "kind" of the numbers at an address
+FLOAT32, BFLOAT16, FLOAT16 = range(3)  # the kinds
 
 I32, I64 = ir.IntType(32), ir.IntType(64)
 FLOATS, WORDS, SHORTS = (ir.VectorType(t, LANES) for t in (ir.FloatType(), I32, ir.IntType(16)))
 HALVES = ir.VectorType(ir.HalfType(), LANES)
 
-Vector: TypeAlias = Any  # what compiled code holds
+Vector: TypeAlias = Any  # In compiled code, this is LANES numbers in float32.
 Builder: TypeAlias = ir.IRBuilder
 Value: TypeAlias = ir.Value
 
@@ -44,15 +45,15 @@ class _VectorType(types.Type):
 
 @register_model(_VectorType)
 class _VectorModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, kind: Any) -> None:
-        super().__init__(manager, kind, FLOATS)
+    def __init__(self, manager: Any, numba_type: Any) -> None:
+        super().__init__(manager, numba_type, FLOATS)
 
 
 vector, integer, real = _VectorType(), types.int64, types.float32
 
 
 def instruction(signature: Any, name: Any = None) -> Callable[[Callable[..., Value]], Any]:
-    """Let numba code call a function that emits LLVM code, by its own name or as the operator `name`."""
+    """Decorate a function that emits LLVM code, so that numba code can call it, or use it as the operator `name`."""
 
     def define(emit: Callable[..., Value]) -> Any:
         def lower(context: Any, b: Builder, _: Any, args: list[Value]) -> Value:
@@ -69,7 +70,7 @@ def instruction(signature: Any, name: Any = None) -> Callable[[Callable[..., Val
 
 
 def offset(b: Builder, base: Value, *terms: tuple[Value | int, Value | int]) -> Value:
-    """`base` plus each term's product."""
+    """`base` plus the product of each pair in `terms`, as in base + row * row_step + k * 4."""
     for term in terms:
         base = b.add(base, b.mul(*(I64(factor) if isinstance(factor, int) else factor for factor in term)))
     return base
@@ -80,8 +81,8 @@ def pointer(b: Builder, address: Value, to: ir.Type) -> Value:
 
 
 def llvm(b: Builder, name: str, result: ir.Type, *args: Value) -> Value:
-    kind = ir.FunctionType(result, [arg.type for arg in args])
-    return b.call(cgutils.get_or_insert_function(b.module, kind, f"llvm.{name}"), args)
+    signature = ir.FunctionType(result, [arg.type for arg in args])
+    return b.call(cgutils.get_or_insert_function(b.module, signature, f"llvm.{name}"), args)
 
 
 def floats(value: float) -> Value:
@@ -165,13 +166,13 @@ def total(b: Builder, x: Value) -> Value:
 
 @instruction(vector(vector))
 def exp(b: Builder, x: Value) -> Value:
-    """e^x as 2^n e^r, with a Taylor series for the small r. Exactly 0 where it would be denormal."""
+    """e^x as 2^n e^r, with a Taylor series for the small r. The result is exactly 0 where it would be denormal."""
     tiny = b.fcmp_ordered("<", x, floats(-87))
     x = b.select(tiny, floats(0), b.select(b.fcmp_ordered(">", x, floats(88)), floats(88), x))
-    rounder = 1.5 * 2**23  # Adding it leaves the nearest integer in the low bits.
+    rounder = 1.5 * 2**23  # Adding this number leaves the nearest integer in the low bits of the sum.
     shifted = fma(b, x, floats(1 / math.log(2)), floats(rounder))
     n = b.fsub(shifted, floats(rounder))
-    coarse = 355 / 512  # ln 2 in two parts, the first short enough to multiply exactly
+    coarse = 355 / 512  # ln 2 is split in two, and this part has so few bits that n * coarse is exact.
     r = fma(b, n, floats(coarse - math.log(2)), fma(b, n, floats(-coarse), x))
     series = floats(1 / math.factorial(7))
     for power in reversed(range(7)):
@@ -201,7 +202,7 @@ def narrow(b: Builder, x: Value, kind: int) -> Value:
 
 
 def for_each_kind(b: Builder, kind: Value, emit: Callable[[int], object]) -> None:
-    """Emit one branch a kind, so that a single compiled kernel serves every dtype."""
+    """Emit one branch for each kind, so that a single compiled kernel serves every dtype."""
     for case in (FLOAT32, BFLOAT16, FLOAT16)[: 2 + HAS_FLOAT16]:
         with b.if_then(b.icmp_signed("==", kind, I64(case))):
             emit(case)
@@ -235,7 +236,7 @@ def copy_bytes(b: Builder, target: Value, source: Value, count: Value) -> None:
 
 
 def _padded(b: Builder, address: Value, size: Value, whole: Value) -> Value:
-    """`address`, or if it has fewer than `whole` bytes, that of a copy that is filled up with zeros."""
+    """An address from which `whole` bytes may be read: `address`, or a zero-padded copy if `size` is smaller."""
     spare, partial = cgutils.alloca_once(b, FLOATS), b.icmp_signed("<", size, whole)
     with b.if_then(partial, likely=False):
         b.store(floats(0), spare)
@@ -245,13 +246,13 @@ def _padded(b: Builder, address: Value, size: Value, whole: Value) -> Value:
 
 @instruction(vector(integer, integer))
 def read_bytes(b: Builder, address: Value, size: Value) -> Value:
-    """Up to VECTOR bytes as they are. With fewer, the rest is zero and its memory is not read."""
+    """Load up to VECTOR bytes without conversion. Memory past `size` is not read, and counts as zero."""
     return emit_load(b, _padded(b, address, size, I64(VECTOR)))
 
 
 @instruction(vector(integer, integer, integer))
 def read(b: Builder, address: Value, kind: Value, count: Value) -> Value:
-    """The same for up to LANES numbers of any kind, as float32."""
+    """Load up to LANES numbers of any kind as float32. Memory past `count` is not read, and counts as zero."""
     size, result = size_of(b, kind), cgutils.alloca_once(b, FLOATS)
     source = _padded(b, address, b.mul(count, size), b.mul(I64(LANES), size))
     for_each_kind(b, kind, lambda case: b.store(emit_load(b, source, case), result))
@@ -271,7 +272,7 @@ def write(b: Builder, address: Value, kind: Value, count: Value, x: Value) -> No
 
 @instruction(vector(vector, integer))
 def rounded(b: Builder, x: Value, kind: Value) -> Value:
-    """What `x` would be after a trip through a tensor of `kind`, as between two torch operations."""
+    """`x` rounded to `kind` and widened again, as happens to a value between two torch operations."""
     result = cgutils.alloca_once_value(b, x)
     for_each_kind(b, kind, lambda case: case == FLOAT32 or b.store(_widen(b, narrow(b, x, case), case), result))
     return b.load(result)
@@ -310,7 +311,7 @@ def transpose(b: Builder, address: Value) -> None:
 
 @instruction(types.void(integer))
 def transpose_pairs(b: Builder, address: Value) -> None:
-    """The same for LANES / 2 vectors, with neighbouring lanes staying together."""
+    """Transpose, in place, the LANES / 2 vectors at `address`, treating each pair of lanes as one element."""
     _transpose(b, address, 2)
 
 
@@ -329,14 +330,14 @@ def evens_first(b: Builder, x: Value) -> Value:
 
 def emit_broadcast(b: Builder, address: Value, size: int, to: ir.Type = FLOATS) -> Value:
     """The 4 or 8 bytes at `address`, repeated across a vector of FLOATS or HALVES."""
-    kind = ir.VectorType(ir.DoubleType() if size == 8 else ir.FloatType(), VECTOR // size // (1 + (to is HALVES)))
-    first = b.insert_element(kind(None), b.load(pointer(b, address, kind.element), align=2), I32(0))
-    return b.bitcast(b.shuffle_vector(first, first, ir.VectorType(I32, kind.count)(None)), to)
+    units = ir.VectorType(ir.DoubleType() if size == 8 else ir.FloatType(), VECTOR // size // (1 + (to is HALVES)))
+    first = b.insert_element(units(None), b.load(pointer(b, address, units.element), align=2), I32(0))
+    return b.bitcast(b.shuffle_vector(first, first, ir.VectorType(I32, units.count)(None)), to)
 
 
 @instruction(types.void(integer))
 def prefetch(b: Builder, address: Value) -> None:
-    """Ask for the line at `address`, which need not be valid. It goes to the second cache, which can await more."""
+    """Prefetch the cache line at `address`, which need not be valid, into L2. L2 allows more pending loads than L1."""
     llvm(b, "prefetch.p0", ir.VoidType(), pointer(b, address, I32), I32(0), I32(2), I32(1))
 
 
@@ -347,7 +348,7 @@ def peek(b: Builder, address: Value) -> Value:
 
 @instruction(real(integer, integer))
 def peek_as(b: Builder, address: Value, kind: Value) -> Value:
-    """One number of any kind."""
+    """Load one number of any kind as float32."""
     result = cgutils.alloca_once(b, ir.FloatType())
 
     def load_one(case: int) -> None:
@@ -383,5 +384,5 @@ def poke_integer(b: Builder, address: Value, value: Value) -> None:
 
 
 def fence(b: Builder) -> None:
-    """Emits nothing, but keeps LLVM from holding a load in a register across it, when none is to spare."""
+    """Emit no instruction, but stop LLVM from moving later loads before this point, which would spill registers."""
     b.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)

@@ -13,7 +13,7 @@ Move = tuple[int, int, int]  # row, source slot, target slot
 
 
 def append(slots: Tensor, new: Tensor) -> bool:
-    """Copy `new` to the last of `slots`. Returns whether the kernel could."""
+    """Copy `new` into the last slots of `slots`. Returns False for operands that the kernel cannot read."""
     if not (readable(slots, new.dtype) and readable(new, new.dtype) and new.dim() == slots.dim() == 4):
         return False
     (batch, heads, tokens, size), length = new.shape, slots.shape[2]
@@ -35,19 +35,19 @@ def _append(piece: int, pieces: int, _: int, slots_at: int, new_at: int, batch: 
 
 
 def move_reference(buffer: Tensor, offset: int, moves: Tensor) -> None:
-    """`buffer`, or a stack of them, begins at slot `offset`; `moves` is (rows, sources, targets)."""
-    rows, sources, targets = moves.to(buffer.device)
+    """Move slots within a buffer, or a stack of buffers, that begins at slot `offset`. `moves` is [3, moves]."""
+    rows, sources, targets = moves if moves.device == buffer.device else moves.to(buffer.device)
     if offset:
         sources, targets = sources - offset, targets - offset
     buffer[..., rows, :, targets, :] = buffer[..., rows, :, sources, :]
 
 
 class Buffers:
-    """Many contiguous buffers, each with the slot at which it begins, handled in one step."""
+    """Describes or moves slots in many contiguous buffers at once. Each comes with the slot at which it begins."""
 
     def __init__(self, buffers: Sequence[tuple[Tensor, int]]) -> None:
-        self._buffers = buffers  # keeps the pointers valid
-        # For each: the descriptor that it would have if it began at slot 0, with its heads in the last place.
+        self._buffers = buffers  # This reference keeps the addresses below valid.
+        # Each row is a buffer's descriptor as if the buffer began at slot 0, but its last number counts the heads.
         table = [[0, *(step * b.element_size() for step in b.stride()[:3]), b.shape[1]] for b, _ in buffers]
         self._table = np.array(table, np.int64)
         self._table[:, 0] = [b.data_ptr() - at * row[3] for (b, at), row in zip(buffers, table)]
@@ -65,7 +65,7 @@ class Buffers:
         return table
 
     def move(self, moves: Sequence[Move]) -> None:
-        """`move_reference` on all of them. No move may read a slot that an earlier one wrote."""
+        """Do `move_reference` in every buffer. No move may read a slot that an earlier move wrote."""
         if not all(0 <= row < self._rows and a in self._slots and b in self._slots for row, a, b in moves):
             raise IndexError(f"The moves {moves} leave the buffers' slots, {self._slots}.")
         listed = np.array(moves, dtype=np.int64)

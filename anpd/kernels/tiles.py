@@ -16,18 +16,18 @@ from anpd.jit import inner
 from anpd.kernels import simd as v
 from anpd.kernels.simd import I64, LANES, VECTOR, Builder, Value, offset
 
-PANEL = 8  # weight rows in flight
-TOKENS = LANES // 2  # in one vector of a matrix product: fewer cost the same
-STEP = 16  # bytes of each row that one step of a matrix product takes
-SQUARE = LANES * VECTOR  # bytes
-PADDING = (PANEL + LANES) * VECTOR + 64  # the most that `padded` adds
-_MOST = 3  # vectors of tokens in flight
+PANEL = 8  # A panel is this many rows of weights, which are multiplied together.
+TOKENS = LANES // 2  # A matrix product holds this many tokens in one vector, so fewer cost the same.
+STEP = 16  # One step of a matrix product takes this many bytes of each row.
+SQUARE = LANES * VECTOR  # the bytes of LANES vectors, which are transposed together
+PADDING = (PANEL + LANES) * VECTOR + 64  # the most bytes that `padded` adds
+_MOST = 3  # A tile holds at most this many vectors of tokens in registers.
 
 Load = Callable[[Builder, Value], Value]
 
 
 class _Form(NamedTuple):
-    """One step along a row: the weights that meet each of the step's packed vectors, and how they multiply."""
+    """How to take one step along a row: a load of weights for each packed vector, and the multiply-add to use."""
 
     loads: Sequence[Load]
     multiply_add: Callable[..., Value] = v.fma
@@ -46,7 +46,7 @@ def _from_float16(at: int) -> Load:
 
 
 # In a matrix product each token has two lanes, which are added at the end. That halves the loads for each
-# multiplication, and the number of tokens that a pass is rounded up to.
+# multiplication. It also halves the multiple of tokens to which a pass is rounded up.
 _EIGHT_BYTES = [_repeated(8, 0), _repeated(8, 8)]
 _PRODUCTS = {
     v.FLOAT32: _Form(_EIGHT_BYTES),
@@ -58,7 +58,7 @@ _PRODUCTS = {
 
 
 def _tile(b: Builder, form: _Form, rows: int, vectors: int, args: list[Value]) -> None:
-    """`rows` x `vectors` sums, held in registers over the whole depth."""
+    """Emit the loop for one tile: `rows` x `vectors` sums, which stay in registers over the whole depth."""
     w, row_step, depth_step, depth, x, x_stride, sums, sums_stride, resume, ahead, pace, apart = args
     grid = [(row, j) for row in range(rows) for j in range(vectors)]
     places = {(row, j): offset(b, sums, (j, sums_stride), (row, VECTOR)) for row, j in grid}
@@ -91,7 +91,7 @@ def _multiply(b: Builder, form: _Form, args: Sequence[Value]) -> None:
     reached, done = cgutils.alloca_once_value(b, ahead), cgutils.alloca_once_value(b, I64(0))
     with cgutils.for_range(b, groups) as group:
         first_vector = b.load(done)
-        now = b.udiv(b.sub(vectors, first_vector), b.sub(groups, group.index))  # even shares: four is two and two
+        now = b.udiv(b.sub(vectors, first_vector), b.sub(groups, group.index))  # Four vectors make 2 + 2, not 3 + 1.
         b.store(b.add(first_vector, now), done)
         for count in range(1, _MOST + 1):
             rows = _rows_for(count)
@@ -114,18 +114,18 @@ def _instruction(form: _Form) -> Any:
 
 # multiply(w, row_step, depth_step, depth, x, x_stride, vectors, sums, sums_stride, resume, ahead, size, apart)
 #
-# Packed `sums` = (or +=, to `resume`) PANEL float32 rows at `w` times packed `x`, one lane a token.
-# Meanwhile `size` bytes at `ahead`, and as many `apart` from those, are prefetched at an even pace.
-# Memory then never idles, and two streams draw more from it than one.
+# Multiply PANEL float32 rows at `w` by packed `x`, which has one token in each lane. The result is written to packed
+# `sums`, or added to them if `resume` is not 0. Meanwhile `size` bytes are prefetched at an even pace from each of
+# `ahead` and `ahead + apart`. That keeps memory busy, and two streams get more bandwidth than one.
 multiply = _instruction(_Form([_repeated(4)]))
-multiply_bfloat16 = _instruction(_Form([_repeated(4)], v.dot_bfloat16))  # a position is a pair of numbers
+multiply_bfloat16 = _instruction(_Form([_repeated(4)], v.dot_bfloat16))  # A position holds two numbers.
 
 
 @v.instruction(types.void(*[v.integer] * 11))
 def product(b: Builder, kind: Value, w: Value, row_step: Value, steps: Value, *args: Value) -> None:
     """product(kind, w, row_step, steps, x, x_stride, vectors, sums, sums_stride, ahead, size)
 
-    `multiply` for rows of any kind and of `steps` times STEP bytes, with two lanes a token.
+    This is `multiply` for rows of any kind that are `steps` times STEP bytes long, with two lanes for each token.
     """
     *packed, ahead, size = args
     half = b.lshr(size, I64(1))
@@ -146,5 +146,5 @@ def widen(target: int, target_step: int, source: int, step: int, kind: int, rows
 
 @inner
 def padded(count: int) -> int:
-    """Bytes for `count` positions of one packed vector, with room for a last panel and square."""
+    """The bytes for `count` positions of one packed vector, padded so that the last panel and square fit whole."""
     return (count + PANEL + LANES - 1) // LANES * SQUARE + 64

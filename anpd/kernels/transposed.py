@@ -10,7 +10,7 @@ from anpd.kernels.linear import Weights, share_of
 from anpd.kernels.simd import LANES, VECTOR
 from anpd.kernels.tiles import widen
 
-_TOKENS = 16  # that share one reading of the weights
+_TOKENS = 16  # This many tokens share one reading of the weights.
 
 
 class Transposed(Weights):
@@ -41,7 +41,7 @@ def _product_across(
         count = min(_TOKENS, tokens - start)
         widen(scratch, x_step, x + start * width * size, width * size, kind, count, width)
         for k in range(0, width, 4):
-            rows, at = width - k, sums  # Rows past the last read as zeros.
+            rows, at = width - k, sums  # Rows past the matrix's end are read as zeros.
             for n in range(first, last, LANES):
                 w, left = weight + k * step + n * size, outputs - n
                 for ahead in range(4, 8):
