@@ -18,7 +18,7 @@ class DraftTree:
 
     tokens: NDArray[np.int64]  # [nodes]
     parents: NDArray[np.int64]  # [nodes]; -1 for node 0
-    chances: NDArray[np.float32]  # [nodes], that the path down to each node is accepted
+    chances: NDArray[np.float32]  # [nodes]: the chance that the path down to each node is accepted
 
     def __init__(self, tokens: ArrayLike, parents: ArrayLike, chances: ArrayLike) -> None:
         object.__setattr__(self, "tokens", np.ascontiguousarray(tokens, np.int64))
@@ -72,7 +72,7 @@ class DraftTree:
         return np.unpackbits(packed.reshape(-1, size), axis=1, count=len(rows), bitorder="little").view(bool)
 
     def without(self, nodes: Collection[int]) -> "DraftTree":
-        """The tree less `nodes` and everything below them. The root always stays."""
+        """The tree without `nodes` and everything below them. The root always stays."""
         if not nodes:
             return self
         place, parents = {0: 0}, [-1]
@@ -104,13 +104,13 @@ class DraftTree:
 class Context:
     """What is known of one row of a `generate` call before the model runs."""
 
-    prompt: NDArray[np.int64]  # without padding; empty if only embeddings were given
+    prompt: NDArray[np.int64]  # This has no padding, and is empty if only embeddings were given.
     source: NDArray[np.int64]  # an encoder-decoder's source text, or empty
     model: Any = None
     tokenizer: Any = None  # the one given to `generate`, if any
     temperature: float = 0.0  # 0 when greedy
     row: int = 0
-    rows: int = 1  # before `num_return_sequences` multiplies them, as is `row`
+    rows: int = 1  # Both `row` and `rows` count prompts, before `num_return_sequences` multiplies them.
     features: Any = None  # an encoder's input if it is not text, as a batch of one
     generation_config: Any = None
     encoder_output: Any = None  # what the model's encoder made of its input, as a batch of one
@@ -120,12 +120,12 @@ class Context:
 class Verified:
     """The outcome of one pass. For the prefill, `tree` is a chain of the prompt's last tokens."""
 
-    tokens: NDArray[np.int64]  # newly committed; the last is the root of the next draft
-    tree: DraftTree  # as it was checked, which may be less than was drafted, or hold a grammar's forced text
+    tokens: NDArray[np.int64]  # the newly committed tokens. The last is the root of the next draft.
+    tree: DraftTree  # the tree that was checked. It may be smaller than the draft, or hold a grammar's forced text.
     path: list[int]  # the nodes that were right, from the root down; tokens[-1] follows path[-1]
     top_ids: NDArray[np.int64]  # [nodes, top_guesses]: what the model would say after each node, best first
     top_chances: NDArray[np.float32]  # [nodes, top_guesses]
-    branching: bool = True  # If not, only the next draft's best chain can be checked.
+    branching: bool = True  # If this is False, only the best chain of the next draft will be checked.
     hidden_state: Any = None  # what the output layer read at path[-1], as a tensor, if the drafter wants it
 
 

@@ -1,7 +1,6 @@
 """Switch drafts on for every later `generate` of a model."""
 
 import gc
-import types
 from typing import Any, TypeVar, overload
 
 import torch
@@ -11,7 +10,6 @@ from anpd import hook, ignored
 from anpd.assistants import Assistant, NGramAssistant, request_for
 
 _Given = TypeVar("_Given", bound=Assistant)
-_MOST_OBJECTS = 200_000  # that are searched for a way from an assistant to its model
 
 
 @overload
@@ -27,7 +25,7 @@ def enable(model: Any, assistant: Assistant | None = None) -> Assistant:
     assistant = NGramAssistant() if assistant is None else assistant
     request_for(assistant)  # A wrong assistant fails here, and not in someone else's call.
     hook.check_version()
-    if _leads_to(assistant, generators):
+    if _holds(assistant, generators):  # The table of enabled models keeps its assistants alive.
         ignored.warn_once("this assistant refers to its own model, which is not freed before anpd.disable(model)")
     hook.ENABLED.update(dict.fromkeys(generators, assistant))
     return assistant
@@ -51,20 +49,8 @@ def _generators(model: Any, action: str) -> list[Any]:
     )
 
 
-def _leads_to(assistant: Assistant, models: list[Any]) -> bool:
-    """The table of enabled models holds its assistants strongly, and so whatever they hold."""
-    targets, seen, waiting = set(map(id, models)), set[int](), list[Any]([assistant])
-    while waiting and len(seen) < _MOST_OBJECTS:
-        item = waiting.pop()
-        if id(item) in targets:
-            return True
-        if id(item) in seen or not gc.is_tracked(item) or issubclass(type(item), type | types.ModuleType):
-            continue
-        seen.add(id(item))
-        if type(item) is types.FunctionType:  # Its globals are the program's own references.
-            waiting += [*(item.__closure__ or ()), *(item.__defaults__ or ())]
-        else:
-            waiting += gc.get_referents(item)
-        if issubclass(type(item), GenerationMixin):  # Two models may draft for each other.
-            waiting.append(hook.ENABLED.get(item))
-    return False
+def _holds(assistant: Assistant, models: list[Any]) -> bool:
+    """Whether a model is the assistant's own draft model, or is named by its function for making drafters."""
+    closure = getattr(assistant._make_drafter, "__closure__", None) or ()
+    held = [*vars(assistant).values(), *gc.get_referents(*closure)]
+    return any(value is model for value in held for model in models)

@@ -24,13 +24,13 @@ from anpd.decode.stats import Stats
 _SUPPORTED = "transformers>=5.17,<6"
 _NEEDED = ("_sample", "_prefill", "_update_model_kwargs_for_generation", "_valid_auto_compile_criteria")
 _RIVALS = ("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit")
-_ASSISTANT_MODEL_INDEX = 6  # among the positional arguments
-_SEGMENT = "anpd_segment"  # a keyword that Whisper hands on: the request to copy for each of its calls
+_ASSISTANT_MODEL_INDEX = 6  # This is where `assistant_model` stands among the positional arguments of `generate`.
+_SEGMENT = "anpd_segment"  # Whisper passes this keyword on to each inner `generate`, with a request to copy.
 _COUNTS = ("tokens", "passes", "drafted", "accepted")
 _FAILED = Stats(reason="the call failed before decoding began")
 
 _waiting: ContextVar[Request | None] = ContextVar("anpd_request", default=None)
-_running: ContextVar[tuple[Any, ...]] = ContextVar("anpd_running", default=())  # enabled models, within `generate`
+_running: ContextVar[tuple[Any, ...]] = ContextVar("anpd_running", default=())  # enabled models now in `generate`
 
 # Each enabled model's assistant. It is kept here, so that the model is saved and copied without it.
 ENABLED: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
@@ -50,7 +50,7 @@ def install(request_for: Callable[[object], Request]) -> None:
         wraps.append((WhisperGenerationMixin, "generate", _wrap_segments))
     for owner, name, wrap in wraps:
         if method := getattr(owner, name, None):
-            ours = getattr(method, "anpd_wrapper", None) is method  # `wraps` copies attributes outwards.
+            ours = getattr(method, "anpd_wrapper", None) is method  # `wraps` copies it to others' wrappers.
             wrapper = wrap(request_for, method.__wrapped__ if ours else method)
             wrapper.anpd_wrapper = wrapper
             setattr(owner, name, wrapper)
@@ -61,7 +61,7 @@ def _wrap_generate(request_for: Callable[[object], Request], stock: Any) -> Any:
         if _waiting.get() is None:
             ignored.misplaced(request_for, _in_configs(self, args, kwargs), ignored.IN_CONFIG)
             return stock(self, *args, **kwargs)
-        token = _waiting.set(None)  # A call within a call, as in token healing, leaves the assistant to the outer one.
+        token = _waiting.set(None)  # A nested call, as in token healing, must not take the outer call's assistant.
         try:
             return stock(self, *args, **kwargs)
         finally:
@@ -124,7 +124,7 @@ def _wrap_segments(request_for: Callable[[object], Request], stock: Any) -> Any:
 def _chosen(
     request_for: Callable[[object], Request], model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Iterator[object]:
-    """The call's assistant, or None; the keyword is removed. Calls within this one, as in token healing, get none."""
+    """Yield the call's assistant or None, and remove the keyword. Nested calls do not get the model's default."""
     given, assistant = "assistant" in kwargs, kwargs.pop("assistant", None)
     if (default := _default(model)) is None:
         yield assistant
@@ -268,7 +268,7 @@ def check_version() -> None:
 
 
 def _load_loop() -> Callable[..., Any]:
-    """Imported late, so that a name missing from transformers troubles only those who pass an assistant."""
+    """The loop is imported late, so that a name missing from transformers fails only calls with an assistant."""
     try:
         from anpd.decode.loop import decode
     except (ImportError, AttributeError) as error:
@@ -287,7 +287,7 @@ def _plain_stats(result: Any, skipped: int, reason: str) -> Stats:
 
 
 def _total(parts: list[Stats]) -> Stats:
-    """The counts summed; all else is of the part that drafted in the best mode."""
+    """The stats of several calls as one. Counts are summed, and the rest comes from the call with the best mode."""
     best = max(parts, key=lambda part: (part.mode == "tree", part.mode == "chain", part.tokens), default=_FAILED)
     counts: dict[str, Any] = {name: sum(getattr(part, name) for part in parts) for name in _COUNTS}
     return dataclasses.replace(best, **counts)

@@ -13,7 +13,7 @@ from statistics import median
 import torch
 
 from anpd.cli import random_models
-from anpd.model.draft_runner import DraftRunner
+from anpd.drafters.draft_runner import DraftRunner
 
 
 def main():

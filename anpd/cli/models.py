@@ -11,7 +11,7 @@ import transformers
 
 from anpd.cli.terminal import UserError
 from anpd.kernels import selection
-from anpd.model import cuda_graph
+from anpd.model.replay import cuda_graph
 
 _COLDEST = 1e-5  # Below this a temperature overflows the logits, and means greedy anyway.
 # A model's own generation config may ask for what the commands cannot show or time.

@@ -11,19 +11,19 @@ if TYPE_CHECKING:  # `import anpd` must not need the private names of transforme
 
 
 class CostlyDrafter(Drafter, ABC):
-    """It works in steps, and the sizer decides before each whether it will pay. `draft` itself is cheap."""
+    """A drafter that works in steps. Before each, the sizer decides whether it will pay. `draft` itself is cheap."""
 
     top_guesses = 0
     wants_hidden_state = False
     samples = False  # whether it draws its drafts at random
-    step_cost = 1.0  # a first guess, in passes of the model
+    step_cost = 1.0  # a first estimate of one step's time, in passes of the model
     steps_together = False  # whether one step serves all rows at that cost
     calibrated = False  # whether it corrects its chances by itself, so that the sizer need not
-    depth = 0  # to which it has drafted for this pass
+    depth = 0  # the depth to which it has drafted for this pass
     reason: str | None = None  # why it has given up
 
     def __init__(self) -> None:
-        self.proposals: list[Proposal] = []  # the chain drawn for this pass, with which the draft begins
+        self.proposals: list[Proposal] = []  # If it samples, these are the draft's first nodes, which form a chain.
 
     @abstractmethod
     def outlook(self, budget: int) -> list[list[float]]:
@@ -33,9 +33,9 @@ class CostlyDrafter(Drafter, ABC):
         raise NotImplementedError
 
     def step_all(self, drafters: dict[int, Self], lookahead: "Lookahead") -> None:
-        """One step for each of these rows' drafters. This one is among them."""
+        """Take one step for each row in `drafters`, which includes this drafter's row."""
         for row, drafter in drafters.items():
             drafter.step(row, lookahead)
 
     def close(self) -> None:
-        """The call has ended, well or not."""
+        """Free what the drafter holds. This is called when the call ends, even by an error."""

@@ -9,16 +9,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-_GROWTH = 0.3  # Before any pass, cost is taken to be width ** this,
-_TREND = 0.35**2  # with this variance in the power,
-_SHAPE = 0.25**2  # this more for each doubling of the width,
-_BUMPS = 0.06**2  # and this for each width on its own.
-_KNOWN = 0.06  # the share of those that is left where the shape is known
-_NOISE = 0.1**2  # of one timing
-_HICCUPS = 0.5  # the share of a slow surprise, squared, that is put down to noise
-_DRIFT = 0.04**2  # of all costs together, from pass to pass
-_AGEING = 3e-4  # the share of the first uncertainty that returns with each pass
-_OPTIMISM = 1.2  # standard deviations; a width is tried if it would pay at that much less than we think
+_GROWTH = 0.3  # Before any pass is timed, the cost is assumed to be width ** _GROWTH.
+# These three are the variances of that assumption, in log cost.
+_TREND = 0.35**2  # of the exponent
+_SHAPE = 0.25**2  # added by each doubling of the width
+_BUMPS = 0.06**2  # of each width on its own
+_KNOWN = 0.06  # On our kernels the curve is roughly known, and the variances are multiplied by this.
+_NOISE = 0.1**2  # This is the variance of one timing.
+_HICCUPS = 0.5  # A pass that is slower than expected gets this much of its squared excess as extra variance.
+_DRIFT = 0.04**2  # All costs drift together with this variance from pass to pass.
+_AGEING = 3e-4  # With each pass, this share of the first uncertainty returns.
+_OPTIMISM = 1.2  # A width is tried if it would pay at a cost this many standard deviations below the estimate.
 
 
 class Costs:
@@ -36,14 +37,14 @@ class Costs:
         self._covariance: np.ndarray = like._covariance + 0.03 * shape if like else shape
         self._last: int = like._last if like else 0
         self._timed: bool = like._timed if like else False
-        self.idle = 0.0  # narrowest passes' time since a costly drafter's last step, in this call or earlier ones
+        self.idle = 0.0  # the time since a costly drafter's last step, in narrowest passes and across calls
 
     def seconds(self) -> float | None:
-        """For the narrowest pass, once any has been timed."""
+        """The time of the narrowest pass, or None if no pass has been timed."""
         return math.exp(self._mean[0]) if self._timed else None
 
-    def hoped(self) -> list[float]:
-        """For each width, the least that its log cost may plausibly be, beside the last pass's."""
+    def optimistic(self) -> list[float]:
+        """For each width, a low but plausible log cost. The last pass's width is the one that counts as certain."""
         covariance, last = self._covariance, self._last
         doubt = np.sqrt(np.abs(covariance.diagonal() + covariance[last, last] - 2 * covariance[last]))
         first, *others = (self._mean - _OPTIMISM * doubt).tolist()
@@ -51,7 +52,7 @@ class Costs:
         return [first, *(max(cost, floor) for cost in others)]
 
     def learn(self, width: int, seconds: float, afresh: bool) -> None:
-        """With `afresh`, anything may have happened to the machine's speed since the last pass."""
+        """Take in one timing. `afresh` says that the machine's speed may have changed by any amount since the last."""
         index = self._last = self._widths.index(width)
         self._timed = True
         mean, covariance = self._mean, self._covariance + self._step

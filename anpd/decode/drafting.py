@@ -2,7 +2,6 @@
 
 import contextlib
 import time
-from collections.abc import Sequence as Many
 from typing import NamedTuple
 
 import numpy as np
@@ -16,65 +15,67 @@ from anpd.decode.sampler import Sampler
 from anpd.decode.scores import Score
 from anpd.decode.sequence import Sequence
 from anpd.decode.sizer import Sizer
+from anpd.decode.step import Outcome, Wanted
 from anpd.draft import DraftTree
+from anpd.kernels.selection import KernelsKey
 from anpd.kernels.tiles import TOKENS
-from anpd.model.call import ModelCall, Segment
-from anpd.model.verifiers import FIXED_WIDTHS
+from anpd.model.verify.call import ModelCall
+from anpd.model.verify.choice import Segment
 
 
-class Wanted(NamedTuple):
-    """What the next pass needs."""
+class RowDrafting:
+    """The `Drafting` of the model's own passes, in which each row has a drafter."""
 
-    drafted: dict[int, int]  # the rows that draft, and how deep they may
-    known: dict[int, DraftTree]  # what the others feed
-    ahead: list[list[int]]  # each row's tokens past the last column that was emitted
-    used: int  # slots of the segment that the longest row has taken
-    context: int  # the length of the text
-
-
-class Drafting:
     def __init__(
         self, request: Request, call: ModelCall, segment: Segment, sampler: Sampler, sequences: list[Sequence],
         score: Score, together: bool,
     ) -> None:  # fmt: skip
         """`together` says that a drafted token counts only if every row's is right."""
         self._call, self._segment, self._sampler, self._sequences = call, segment, sampler, sequences
-        self._score, verifier = score, segment.verifier
-        self.branching = verifier.mode == "tree" and not request.chains_only
-        self._fixed = 0 if verifier.mode == "plain" else request.draft_tokens
-        self._fixed_shapes = verifier.fixed
-        self._on_lanes = "linear" in call.kernels and call.reads_all_weights and not self._fixed_shapes
-        self._sizer = self._new_sizer(request, together) if self._fixed is None else None
+        self._score, self._backend, mode = score, segment.verifier.backend, segment.verifier.mode
+        self._branching = mode == "tree" and not request.chains_only
+        self._draft_tokens = 0 if mode == "plain" else request.draft_tokens  # With None, the sizer chooses.
+        self._sizer = self._new_sizer(request, together) if self._draft_tokens is None else None
+        self.drafted = 0  # nodes so far, without the roots
 
     def draft(self, wanted: Wanted) -> tuple[list[DraftTree], int]:
-        """A tree for every row, and the width of the pass, which the smaller ones do not fill."""
-        slots = self._segment.slots - wanted.used
-        widest = max(1, min(self._sizer.ceiling(wanted.context) if self._sizer else 1 + (self._fixed or 0), slots))
-        drafts = {row: self._draft(row, depth, widest) for row, depth in wanted.drafted.items()}
-        if costly := [row for row in drafts if self._sequences[row].costly]:
+        slots, rows = self._backend.work.slots - wanted.used, len(self._sequences)
+        widest = self._sizer.ceiling(wanted.context) if self._sizer else 1 + (self._draft_tokens or 0)
+        widest = max(1, min(widest, slots))
+        drafts = {row: self._draft(row, depth, widest) for row, depth in wanted.depths.items()}
+        if costly := {row: depth for row, depth in wanted.depths.items() if self._sequences[row].costly}:
             widest = min(sizer.WIDEST_WITH_STEPS, slots) if self._sizer and widest < sizer.WIDEST_WITH_STEPS else widest
-            self._take_steps(drafts, {row: wanted.drafted[row] for row in costly}, wanted.ahead, widest, slots)
-        trees = [drafts.get(row) or wanted.known[row].first(widest) for row in range(len(self._sequences))]
+            self._take_steps(drafts, costly, wanted.ahead, widest, slots)
+        trees = [drafts.get(row) or wanted.known[row].first(widest) for row in range(rows)]
         if self._sizer:
-            # To cut a chain that was drawn would let its later tokens decide whether its earlier ones count.
-            drawn = 1 + max((len(self._sequences[row].proposals) for row in drafts), default=0)
-            width = self._sizer.choose(list(drafts.values()) or trees, drawn, widest)
-            return [tree.first(width) for tree in trees], width
-        return trees, widest if self._fixed_shapes else min(
-            self._segment.verifier.rounded(max(map(len, trees))), widest
-        )
+            # A sampled chain is never cut. Its later tokens would then decide whether its earlier ones count.
+            sampled = 1 + max((len(self._sequences[row].proposals) for row in drafts), default=0)
+            width = self._sizer.choose(list(drafts.values()) or trees, sampled, widest)
+            trees = [tree.first(width) for tree in trees]
+        elif self._backend.static_widths:
+            width = widest
+        else:
+            width = min(self._backend.rounded(max(map(len, trees)), rows), widest)
+        self.drafted += sum(len(trees[row]) - 1 for row in drafts)
+        return trees, width
 
-    def record(self, width: int, seconds: float | None, accepted: list[int]) -> None:
-        if self._sizer and accepted:
-            self._sizer.record(width, seconds, sum(accepted) / len(accepted))
+    def learn(self, outcome: Outcome) -> None:
+        wanted, trees, width, scores, seconds, paths, tokens = outcome
+        for row in wanted.depths:
+            found = scores.rows[row], scores.logits[row]
+            self._sequences[row].observe(tokens[row], trees[row], paths[row], *found, self._branching)
+        if self._sizer and wanted.depths:
+            accepted = sum(len(paths[row]) - 1 for row in wanted.depths) / len(wanted.depths)
+            # A pass that also captured or compiled says nothing about what its width costs.
+            self._sizer.record(width, seconds if scores.report.steady else None, accepted)
 
     def _draft(self, row: int, depth: int, widest: int) -> DraftTree:
         tree = self._sequences[row].draft(widest - 1 if depth else 0)
         if depth and widest > 1 and self._sampler.grammar.is_read:
-            tree = self._sequences[row].steer(tree, self._sampler, row, widest - 1, depth, self.branching)
+            tree = self._sequences[row].steer(tree, self._sampler, row, widest - 1, depth, self._branching)
         if (last := self._segment.last_token) is not None:
             tree = tree.without(np.flatnonzero(tree.tokens[tree.parents] == last).tolist())
-        return admit(tree, widest, depth, self._call.may_draft, self.branching)
+        return admit(tree, widest, depth, self._call.may_draft, self._branching)
 
     def _take_steps(
         self, drafts: dict[int, DraftTree], depths: dict[int, int], ahead: list[list[int]], widest: int, slots: int
@@ -97,36 +98,35 @@ class Drafting:
                 if self._sizer:
                     self._sizer.record_step((time.perf_counter() - began) / guess if lookahead.steady else None, guess)
         if len(self._sequences) > 1 and any(drafter.proposals for drafter in drafters.values()):
-            # How far a row gets must not hang on what another has drawn for later, as it would through the width.
+            # Keep only the sampled chains. The rows share one width, so extra nodes would let one row's random draws
+            # change how many tokens another row can accept, which would bias that row's distribution.
             drafts |= {row: drafts[row].first(1 + len(drafter.proposals)) for row, drafter in drafters.items()}
 
     def _new_sizer(self, request: Request, together: bool) -> Sizer:
-        model, rows = request.model, len(self._sequences)
-        widths: Many[int] = FIXED_WIDTHS if self._fixed_shapes else sizer.WIDTHS
-        # By the clock, ranks would disagree and hang, and a seed would not give the same sampled drafts twice.
+        model, rows, backend = request.model, len(self._sequences), self._backend
+        widths, knee = backend.static_widths or sizer.WIDTHS, None
+        # Widths that follow timings would make ranks disagree and hang, and a seed's sampled drafts differ by run.
         ranks = torch.distributed.is_available() and torch.distributed.is_initialized()
         if ranks or any(sequence.costly and sequence.costly.samples for sequence in self._sequences):
             return Sizer(widths, None, together=together)
-        knee = None
-        if self._on_lanes:  # Lanes cost the same whether they are used or not.
+        if self._call.reads_all_weights and not backend.static_widths:  # Unused lanes cost as much as used ones.
             widths = [width for width in widths if width * rows % TOKENS == 0 or (width == 1 and rows > 2)]
             knee = sizer.KNEE / rows
         machine = model.device, model.dtype, torch.get_num_threads(), self._call.kernels.key
-        kind = (
-            machine,
-            tuple(widths),
-            rows,
-            self._segment.verifier.mode,
-            self._fixed_shapes,
-            self._segment.verifier.backend,
-        )
-        table, drafter = self._call.runner.costs.setdefault(kind, {}), self._sequences[0].costly
-        return Sizer(
-            widths,
-            table,
-            self._fixed_shapes,
-            knee,
-            together,
-            not (drafter and drafter.calibrated),
-            self._sequences[0].context.temperature,
-        )
+        key = _CostsKey(*machine, tuple(widths), rows, self._segment.verifier.mode, backend.name)
+        first, table = self._sequences[0], self._call.runner.costs.setdefault(key, {})
+        calibrates = not (first.costly and first.costly.calibrated)
+        return Sizer(widths, table, bool(backend.static_widths), knee, together, calibrates, first.context.temperature)
+
+
+class _CostsKey(NamedTuple):
+    """Calls with an equal key share what they learn about the cost of a pass."""
+
+    device: torch.device
+    dtype: torch.dtype
+    threads: int
+    kernels: KernelsKey
+    widths: tuple[int, ...]
+    rows: int
+    mode: str
+    backend: str

@@ -3,6 +3,7 @@
 import functools
 import heapq
 from collections import defaultdict
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,8 +11,18 @@ from anpd.decode.grammar import Grammar
 from anpd.decode.matchers import FEW
 from anpd.decode.spelling import Spelling
 from anpd.draft import DraftTree
+from anpd.paths import Path, steps_of
 
-_UNLIKELY = 0.01  # The grammar adds no node with less chance.
+_UNLIKELY = 0.01  # The grammar adds no node whose chance is below this.
+
+
+class _Candidate(NamedTuple):
+    """A node that may join the tree. In this order of fields, the sampled chain sorts first, and then the likeliest."""
+
+    unsampled: bool
+    minus_chance: float
+    parent: int
+    path: Path
 
 
 def is_forcing(grammar: Grammar, row: int) -> bool:
@@ -23,25 +34,27 @@ def steer(
     draft: DraftTree, grammar: Grammar, spelling: Spelling, row: int, ahead: list[int],
     drawn: int, budget: int, depth: int, branching: bool,
 ) -> DraftTree:  # fmt: skip
-    """The likeliest `budget` nodes, with a branch for each likely spelling. The row is `ahead` of the last column.
+    """A tree of the likeliest `budget` nodes that the grammar allows, with a branch for each likely spelling.
 
-    The draft's first `drawn` nodes are a chain that was drawn at random. They stay first, forbidden or not.
+    `ahead` holds the row's tokens past the last emitted column. The draft's first `drawn` nodes are a chain that was
+    sampled. They stay first, even if the grammar forbids them.
     """
     if grammar.allowed(row, ahead) is None:
         return draft
-    guesses = _guesses(draft)
+    guesses = defaultdict[Path, dict[int, float]](dict)  # For each path, the draft's next tokens and their chances.
+    for path, step in steps_of(draft).items():
+        guesses[path[:-1]][path[-1]] = step
+    sampled = tuple(draft.tokens[1 : 1 + drawn].tolist())
     tokens, parents, chances = list[int](), list[int](), list[float]()
-    # The drawn chain, then best first: (not drawn, -chance, parent, path, the draft's own node or -1).
-    waiting: list[tuple[bool, float, int, tuple[int, ...], int]] = [(False, -1.0, -1, (), 0)]
+    waiting = [_Candidate(False, -1.0, -1, ())]
     while waiting and len(tokens) <= budget:
-        _, cost, parent, path, own = heapq.heappop(waiting)
+        _, cost, parent, path = heapq.heappop(waiting)
         tokens.append(path[-1] if path else int(draft.tokens[0]))
         parents.append(parent)
         chances.append(chance := -cost)
-        children = guesses.get(own, {})
-        if len(path) >= depth or len(tokens) > budget or (not children and chance < _UNLIKELY):
+        steps = dict(guesses.get(path, {}))
+        if len(path) >= depth or len(tokens) > budget or (not steps and chance < _UNLIKELY):
             continue
-        steps = {token: step for token, (_, step) in children.items()}
         if (allowed := grammar.allowed(row, [*ahead, *path])) is not None:
             steps = {token: step for token, step in steps.items() if 0 <= token < len(allowed) and allowed[token]}
             left = max(0.0, 1 - sum(steps.values()))
@@ -49,20 +62,10 @@ def steer(
             for token, share in spelling.shares((tokens[0], *path), allowed, lengths).items():
                 if token in steps or (chance * left * share >= _UNLIKELY and token not in grammar.endings):
                     steps[token] = steps.get(token, 0) + left * share
-        if 0 <= own < drawn and own + 1 < len(draft):
-            steps.setdefault(int(draft.tokens[own + 1]), 0.0)
+        if len(path) < len(sampled) and path == sampled[: len(path)]:
+            steps.setdefault(sampled[len(path)], 0.0)
         for token in steps if branching else sorted(steps, key=steps.__getitem__)[-1:]:
-            node = children[token][0] if token in children else -1
-            entry = not 0 < node <= drawn, -chance * steps[token], len(tokens) - 1, (*path, token), node
-            heapq.heappush(waiting, entry)
+            longer = (*path, token)
+            unsampled = longer != sampled[: len(longer)]
+            heapq.heappush(waiting, _Candidate(unsampled, -chance * steps[token], len(tokens) - 1, longer))
     return DraftTree(tokens, parents, chances)
-
-
-def _guesses(draft: DraftTree) -> dict[int, dict[int, tuple[int, float]]]:
-    """For each node, its children by token: their node, and their chance if it is right."""
-    found = defaultdict[int, dict[int, tuple[int, float]]](dict)
-    chances = [1.0, *draft.chances.tolist()[1:]]
-    for node, (token, parent) in enumerate(zip(draft.tokens.tolist()[1:], draft.parents.tolist()[1:]), start=1):
-        step = min(1.0, chances[node] / chances[parent]) if chances[node] > 0 and chances[parent] > 0 else 0.0
-        found[parent].setdefault(token, (node, step))
-    return found

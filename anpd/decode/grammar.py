@@ -1,10 +1,11 @@
-"""What a call's grammar allows after tokens that its logits processor has not seen, and may never see."""
+"""Ask a call's grammar what it allows after drafted tokens, without showing those tokens to its logits processor."""
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
+from anpd import errors
 from anpd.decode.matchers import Mask, Matcher, Source, source_of
 
 
@@ -29,15 +30,15 @@ class _Cursor:
 
 
 class Grammar:
-    """Reads the first processor that holds a matcher. Its answers only guide drafts, so a failure costs only those.
+    """Reads the first processor that holds a matcher. The answers only guide drafts, so a failure costs only speed.
 
-    A processor consumes a token when it is asked for the next one, so its matchers stand before the last column.
+    A processor consumes a token only when it is asked for the next one. So its matchers have not seen the last column.
     """
 
     def __init__(self, processors: Any, columns: list[list[int]], endings: set[int]) -> None:
         self._processors, self._columns, self.endings = processors, columns, endings
         self._cursors: dict[int, _Cursor] = {}
-        self._copied_at = 0  # columns
+        self._copied_at = 0  # the number of columns when the cursors were copied
         self._failed = False
         self.troubles: list[str] = []
 
@@ -46,7 +47,7 @@ class Grammar:
         return self._source is not None and not self._failed
 
     def allowed(self, row: int, ahead: Sequence[int]) -> Mask | None:
-        """The tokens that may follow the last column and `ahead`; None if the grammar has no say there."""
+        """The tokens that may follow the last column and then `ahead`, or None if the grammar sets no limit there."""
         if not self.is_read:
             return None
         path = (self._columns[-1][row], *ahead)
@@ -56,12 +57,12 @@ class Grammar:
                 if path not in cursor.masks:
                     cursor.masks[path] = cursor.matcher.allowed() if cursor.go(path) else None
                     if not ahead and not cursor.go(path):
-                        self._note("some forced text was not drafted, as the grammar's matcher refused a true token")
+                        self._note("some forced text was not drafted, as the grammar refused an emitted token")
                 return cursor.masks[path]
         return None
 
     def lengths(self, row: int, ahead: Sequence[int], tokens: list[int]) -> list[int]:
-        """For tokens that are `allowed` there, numbers that are larger for those that cover more text."""
+        """A number for each of `tokens`, which are allowed after `ahead`. A token with more text gets a larger one."""
         with self._guarded():
             cursor = self._cursor(row)
             if len(tokens) > 1 and cursor.go((self._columns[-1][row], *ahead)):
@@ -75,7 +76,7 @@ class Grammar:
         return None
 
     def _cursor(self, row: int) -> _Cursor:
-        if self._copied_at != len(self._columns):  # Copied afresh, it cannot drift from the processor's.
+        if self._copied_at != len(self._columns):  # A fresh copy for each column cannot drift from the processor.
             self._cursors, self._copied_at = {}, len(self._columns)
         if row not in self._cursors:
             assert self._source is not None
@@ -89,10 +90,10 @@ class Grammar:
         try:
             yield
         except BaseException as error:
-            if not isinstance(error, Exception) and type(error).__name__ != "PanicException":  # as Rust raises
+            if not isinstance(error, Exception) and type(error).__name__ != "PanicException":  # Rust raises this.
                 raise
-            self._failed, cause = True, str(error).partition("\n")[0][:150]
-            self._note(f"forced text is not drafted, as the grammar cannot be read ({type(error).__name__}: {cause})")
+            self._failed = True
+            self._note(f"forced text is not drafted, as the grammar cannot be read ({errors.summary(error)})")
 
     def _note(self, trouble: str) -> None:
         if trouble not in self.troubles:

@@ -1,4 +1,4 @@
-"""What a drafter may do with the model's cache between two passes. None of it lasts."""
+"""What a drafter may do with the model's cache between two passes. Everything that it writes there is forgotten."""
 
 import contextlib
 import math
@@ -9,28 +9,30 @@ from torch import Tensor
 
 from anpd.decode.sampler import Sampler
 from anpd.decode.scores import Score, Scores
+from anpd.decode.step import Drafting, Pacing, step
 from anpd.draft import DraftTree
-from anpd.model.call import ModelCall
-from anpd.model.verifiers import StandIn, Verifier
+from anpd.model.replay.backend import StandIn
+from anpd.model.verify.call import ModelCall
+from anpd.model.verify.verifier import Verifier
 
 
 class Choice(NamedTuple):
     token: int
     runner_up: int
-    margin: float  # between their scores
+    margin: float  # the difference between the two tokens' scores
 
 
 class Lookahead:
-    """Row r is ahead[r] past the last column and may draft depths[r] deep, and a pass may take `slots`."""
+    """Row r has ahead[r] past the last emitted column, and may draft depths[r] deep. Passes may take `slots` more."""
 
     def __init__(
         self, call: ModelCall, verifier: Verifier, sampler: Sampler, score: Score,
         depths: dict[int, int], ahead: list[list[int]], slots: int,
     ) -> None:  # fmt: skip
-        self.call, self.sampler, self.depths, self.slots = call, sampler, depths, slots
+        self.call, self.sampler, self.depths, self.ahead, self.slots = call, sampler, depths, ahead, slots
         self.takes_trees, self.rows = verifier.mode == "tree", len(sampler.live)
-        self.steady = True  # False if the last step did work that later ones will not
-        self._verifier, self._score, self._ahead = verifier, score, ahead
+        self.steady = True  # This is False if the last step did one-time work, such as a capture.
+        self._verifier, self._score = verifier, score
         self._noises: list[Tensor] = []
         self._open = contextlib.ExitStack()
         self._branch: Verifier | None = None
@@ -41,18 +43,16 @@ class Lookahead:
             return None
         with self._verifier.branch(stand_in) as branch:
             chains = [DraftTree.chain(tokens[0], tokens[1:])] * self.rows
-            return branch.run(chains, branch.rounded(len(tokens)))[row, : len(tokens)]
+            return branch.run(chains, self._verifier.backend.rounded(len(tokens), self.rows)).of_row(row)
 
-    def run(self, stand_in: StandIn, trees: list[DraftTree], width: int) -> Scores:
-        """A pass of `stand_in` after what `keep` has kept of the earlier ones."""
+    def step(self, drafting: Drafting, stand_in: StandIn, pacing: Pacing) -> None:
+        """One step of speculative decoding with `stand_in` as the model. It goes on from what earlier steps kept."""
         self._branch = self._branch or self._open.enter_context(self._verifier.branch(stand_in))
-        scores = self._score(self._branch.run(trees, width))
-        self.steady = self._branch.steady
-        return scores
+        self.steady = step(drafting, self._branch, self._score, pacing).report.steady
 
     def choice(self, row: int, chain: list[int], scores: Scores, node: int) -> Choice:
-        """What would be emitted after `chain`, if the model's logits there were these."""
-        likely = self.sampler.foresee(row, self._ahead[row] + chain, scores.logits[row, node])
+        """What the sampler would pick after `chain`, if the model's logits there were those of this node."""
+        likely = self.sampler.foresee(row, self.ahead[row] + chain, scores.logits[row][node])
         if likely is None:
             ids, chances = (values[node, :2].tolist() for values in scores.rows[row][:2])
             margin = math.log(max(chances[0], 1e-30) / max(chances[-1], 1e-30))
@@ -61,7 +61,10 @@ class Lookahead:
                 likely -= self._log_noise(len(chain), len(likely))[row]
             best, ids = (values.tolist() for values in likely.topk(min(2, len(likely))))
             margin = best[0] - best[-1]
-        return Choice(ids[0], ids[-1], margin if margin >= 0 else 0.0)  # which NaN is not
+        return Choice(ids[0], ids[-1], margin if margin >= 0 else 0.0)  # A margin of NaN becomes 0.
+
+    def close(self) -> None:
+        self._open.close()
 
     def _log_noise(self, column: int, vocabulary: int) -> Tensor:
         """`torch.multinomial` takes the largest p / noise. A clone of the random state shows the noise to come."""
@@ -71,11 +74,3 @@ class Lookahead:
             noise = torch.empty((self.rows, vocabulary), dtype=torch.float32, device="cpu")
             self._noises.append(noise.exponential_(generator=self._generator).log_())
         return self._noises[column]
-
-    def keep(self, paths: list[list[int]]) -> None:
-        assert self._branch is not None
-        self._branch.keep(paths)
-        self.slots -= max(map(len, paths))
-
-    def close(self) -> None:
-        self._open.close()

@@ -10,17 +10,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 Mask = NDArray[np.bool_]  # [at least the highest allowed id + 1]
-FEW = 32  # Where a grammar allows no more tokens, it is taken to force text.
+FEW = 32  # Where a grammar allows at most this many tokens, it is taken to force text.
 
-_HOPS = 3  # tokens that are followed to see whether one token covers another
-_token_lengths: dict[int, list[int]] = {}  # by the id of a living CompiledGrammar, which has no hash
+_HOPS = 3  # To see whether one token covers another, the grammar is followed for this many tokens.
+_token_lengths: dict[int, list[int]] = {}  # The key is the id of a live CompiledGrammar, which has no hash.
 
 
 class Matcher(Protocol):
     """A place in a grammar. Moving it never moves the processor that it was copied from."""
 
     def push(self, token: int) -> bool:
-        """Go past `token`, if the grammar can."""
+        """Go past `token` and return True, or return False if the grammar forbids it."""
 
     def pop(self, count: int) -> None:
         """Take back the last `count` tokens."""
@@ -29,25 +29,25 @@ class Matcher(Protocol):
         """The tokens that may follow; None once the grammar has ended."""
 
     def lengths(self, tokens: list[int]) -> list[int]:
-        """For allowed tokens, numbers that are larger for those that cover more text."""
+        """A number for each of these allowed tokens. A token that covers more text gets a larger one."""
 
 
-Source = Callable[[], list[Callable[[], Matcher]]]  # for each row, a way to copy the matcher as it stands
+Source = Callable[[], list[Callable[[], Matcher]]]  # It gives, for each row, a function that copies the matcher.
 
 
 def source_of(processor: Any) -> Source | None:
-    """Most processors make their matchers in their first call, so ask after it."""
-    kinds: list[tuple[str, str, Callable[[Any], Matcher]]] = [
+    """The source of a processor's matchers, if it has any. Most processors make them in their first call."""
+    libraries: list[tuple[str, str, Callable[[Any], Matcher]]] = [
         ("xgrammar", "GrammarMatcher", lambda matcher: _XGrammar(matcher, processor)),
         ("llguidance", "LLMatcher", _LLGuidance),
         ("outlines_core", "Guide", functools.partial(_Outlines, processor, {}, {})),
     ]
-    # A list comes first: a lone matcher beside it is likely the pattern that the rows were copied from.
+    # Lists are looked at first. A single matcher beside a list is likely the template that the rows were copied from.
     attributes = sorted(_attributes(processor), key=lambda item: not isinstance(item[1], list | tuple))
-    for library, kind_name, copy in kinds:
-        if kind := getattr(sys.modules.get(library), kind_name, None):
+    for library, class_name, copy in libraries:
+        if cls := getattr(sys.modules.get(library), class_name, None):
             for name, value in attributes:
-                if (rows := _listed(value)) and all(isinstance(row, kind) for row in rows):
+                if (rows := _listed(value)) and all(isinstance(row, cls) for row in rows):
                     return functools.partial(_copiers, processor, name, copy)
     if (library := type(processor).__module__.partition(".")[0]) in ("xgrammar", "outlines"):
         raise LookupError(f"{library}'s {type(processor).__name__} holds no matcher that anpd knows")
@@ -75,9 +75,9 @@ def _unpacked(bits: Any) -> Mask:
 class _XGrammar:
     def __init__(self, matcher: Any, processor: Any) -> None:
         self._matcher = matcher.fork()
-        kind = sys.modules["xgrammar"].CompiledGrammar
+        cls = sys.modules["xgrammar"].CompiledGrammar
         held = (item for _, value in _attributes(processor) for item in _listed(value)[:1])
-        if (compiled := next((item for item in held if isinstance(item, kind)), None)) is None:
+        if (compiled := next((item for item in held if isinstance(item, cls)), None)) is None:
             raise LookupError("the processor keeps no CompiledGrammar beside its matchers")
         self._compiled = compiled
         self._size = compiled.tokenizer_info.vocab_size
@@ -107,7 +107,7 @@ class _LLGuidance:
         self._matcher = matcher.deep_copy()
 
     def push(self, token: int) -> bool:
-        # `consume_token` would answer a wrong token with an error that lasts.
+        # `consume_token` would put the matcher in a lasting error state on a forbidden token.
         return not self._matcher.is_stopped() and bool(self._matcher.try_consume_tokens([token]))
 
     def pop(self, count: int) -> None:
@@ -121,11 +121,11 @@ class _LLGuidance:
         return _unpacked(bits)
 
     def lengths(self, tokens: list[int]) -> list[int]:
-        return [1] * len(tokens)  # Within forced text, it allows only the tokenizer's own next token.
+        return [1] * len(tokens)  # Within forced text, llguidance allows only one token anyway.
 
 
 class _Outlines:
-    """Its index is a table that never changes, so a place is just a state. All rows share what was looked up."""
+    """outlines' index is a constant table, so a place in it is just a state. All rows share `bits` and `successors`."""
 
     def __init__(self, processor: Any, bits: dict[int, Any], successors: dict[int, set[int]], guide: Any) -> None:
         self._index, self._bits, self._successors = processor.index, bits, successors
@@ -143,7 +143,7 @@ class _Outlines:
         return self._mask(self._states[-1])
 
     def lengths(self, tokens: list[int]) -> list[int]:
-        """The index keeps no text, but a longer token ends in a state that the shorter ones lead on to."""
+        """The index keeps no text. But a token is longer than another if its end state is reached from the other's."""
         ends = [self._index.get_next_state(self._states[-1], token) for token in tokens]
         onward = [self._reached(end) - {end} for end in set(ends) - {None}]
         return [1 + sum(end in states for states in onward) for end in ends]

@@ -1,4 +1,4 @@
-"""How the rows of a batch accept their drafts: all in step, or each running ahead at its own pace."""
+"""The two `Pacing`s of the model's own passes: all rows advance in step, or each runs ahead at its own pace."""
 
 from collections import deque
 from typing import NamedTuple
@@ -7,17 +7,17 @@ import torch
 from torch import Tensor
 
 from anpd.decode.accept import walk
-from anpd.decode.drafting import Wanted
 from anpd.decode.sampler import Sampler
 from anpd.decode.scores import Scores
 from anpd.decode.sequence import Sequence
 from anpd.decode.sizer import WIDTHS
+from anpd.decode.step import Wanted
 from anpd.draft import DraftTree
-from anpd.model.verifiers import TreeVerifier, Verifier
+from anpd.model.verify.verifier import Verifier
 
 
 class InStep:
-    """Follow the real picks down every row's tree at once. That is all that one row needs."""
+    """Follows the sampler's picks down all rows' trees at once. A call with one row always uses this."""
 
     overruled = False
 
@@ -25,7 +25,7 @@ class InStep:
         """The segment ends after `tokens`."""
         self._sampler, self._sequences, self._tokens = sampler, sequences, tokens
         self._start, self._rows = len(sampler.columns), range(len(sequences))
-        self._accepted = 0
+        self.accepted = 0  # drafted tokens that were emitted
 
     @property
     def emitted(self) -> int:
@@ -43,17 +43,16 @@ class InStep:
         return self._wanted
 
     def accept(self, trees: list[DraftTree], scores: Scores, paths: list[list[int]]) -> list[list[int]]:
-        """Fill in the accepted `paths`, and return each row's new tokens."""
-        sampler, drafted, tokens = self._sampler, self._wanted.drafted, [list[int]() for _ in self._rows]
+        sampler, drafted, tokens = self._sampler, self._wanted.depths, [list[int]() for _ in self._rows]
 
         def pick(nodes: list[int]) -> list[int] | None:
             if nodes[0]:
-                self._accepted += sum(not sampler.is_padding(row) for row in drafted)
+                self.accepted += sum(not sampler.is_padding(row) for row in drafted)
             if sampler.needs_logits:
                 drawn = [
                     self._sequences[row].proposal_after(tokens[row]) if row in drafted else None for row in self._rows
                 ]
-                picks = sampler.pick(torch.stack([scores.logits[row, nodes[row]] for row in self._rows]), drawn)
+                picks = sampler.pick(torch.stack([scores.logits[row][nodes[row]] for row in self._rows]), drawn)
             else:
                 picks = [scores.best(row, nodes[row]) for row in self._rows]
             column = sampler.emit(picks, drafted=None not in map(DraftTree.child, trees, nodes, picks))
@@ -64,14 +63,11 @@ class InStep:
         walk(trees, pick, paths)
         return tokens
 
-    def settle(self, verifier: Verifier) -> int:
-        """Tell the verifier what is final. Returns how many drafted tokens were emitted since the last time."""
+    def settle(self, verifier: Verifier) -> None:
         verifier.settle(self.emitted)
-        accepted, self._accepted = self._accepted, 0
-        return accepted
 
     def _padding(self, root: int, count: int) -> DraftTree:
-        """What a row that has ended goes on with: no guess is needed."""
+        """The draft of a row that has ended, which is certain to go on with pad tokens."""
         return DraftTree.chain(root, [self._sampler.pad or 0] * min(count, WIDTHS[-1]), 1)
 
 
@@ -82,16 +78,17 @@ class _Foreseen(NamedTuple):
 
 
 class RunAhead(InStep):
-    """Each row of a greedy batch queues up to `lead` picks that it foresees; a column is emitted when all have one.
+    """Each row of a greedy batch queues up to `lead` picks that it foresees. A column is emitted when all have one.
 
-    It stops, `overruled`, if a real pick is not the one foreseen. Unless `pads_matter`, ended rows are left behind.
+    If a processor makes the sampler pick another token than was foreseen, the segment ends as `overruled`. Unless
+    `pads_matter`, a row that has ended is fed no more padding.
     """
 
     def __init__(self, sampler: Sampler, sequences: list[Sequence], tokens: int, lead: int, pads_matter: bool) -> None:
         super().__init__(sampler, sequences, tokens)
         self._lead, self._pads_matter = lead, pads_matter
         self._queues = [deque[_Foreseen]() for _ in sequences]
-        self._ended: dict[int, int] = {}  # rows that ran past their end, and the tokens that they keep
+        self._ended: dict[int, int] = {}  # For each row that ran past its end, this has the tokens that it keeps.
 
     def wanted(self) -> Wanted:
         sampler, most = self._sampler, min(self._tokens - self.emitted, self._lead)
@@ -109,11 +106,10 @@ class RunAhead(InStep):
             self._emit_column()
         return tokens
 
-    def settle(self, verifier: Verifier) -> int:
-        assert isinstance(verifier, TreeVerifier)
+    def settle(self, verifier: Verifier) -> None:
         while self._ended:
             verifier.rewind(*self._ended.popitem())
-        return super().settle(verifier)
+        super().settle(verifier)
 
     def _needed(self) -> list[int]:
         return [row for row in self._rows if self._pads_matter or not self._sampler.is_padding(row)]
@@ -124,11 +120,11 @@ class RunAhead(InStep):
         def pick(nodes: list[int]) -> list[int]:
             token, logits = scores.best(row, nodes[0]), None
             if sampler.needs_logits:
-                logits = scores.logits[row, nodes[0]].clone()
+                logits = scores.logits[row][nodes[0]].clone()
                 likely = sampler.foresee(row, [entry.token for entry in queue], logits)
                 token = token if likely is None else int(likely.argmax())
             token = sampler.pad if sampler.pad is not None and sampler.is_padding(row) else token
-            queue.append(_Foreseen(token, logits, nodes[0] > 0 and row in self._wanted.drafted))
+            queue.append(_Foreseen(token, logits, nodes[0] > 0 and row in self._wanted.depths))
             return [token]
 
         walk([tree], pick, [path])
@@ -141,7 +137,7 @@ class RunAhead(InStep):
         picks = [entries[row].token if row in entries else 0 for row in self._rows]
         logits = [entry.logits for entry in entries.values() if entry.logits is not None]
         column = sampler.emit(sampler.pick(torch.stack(logits)) if logits else picks)
-        self._accepted += sum(entry.was_drafted for entry in entries.values())
+        self.accepted += sum(entry.was_drafted for entry in entries.values())
         self.overruled = any(column[row] != picks[row] for row in entries)
         for row in filter(sampler.is_padding, live):
             self._queues[row].clear()

@@ -11,7 +11,7 @@ from anpd.draft import Drafter
 @dataclass
 class Request:
     make_drafter: Callable[[], Drafter]
-    draft_tokens: int | None  # None measures
+    draft_tokens: int | None  # With None, the sizer chooses.
     chains_only: bool
     report: Callable[[Stats], None]
     # The hook fills in the rest.

@@ -1,4 +1,7 @@
-"""Emit tokens one column at a time, doing for each exactly what plain decoding does, and only once."""
+"""Emit tokens one column at a time, doing for each exactly what plain decoding does, and only once.
+
+A column is one new token for every row of the batch.
+"""
 
 import copy
 from collections.abc import Sequence
@@ -12,7 +15,7 @@ from anpd.decode.accept import Proposal, after_proposal
 from anpd.decode.grammar import Grammar
 from anpd.model import compat
 
-# Processors whose result depends on nothing but one row's tokens, so that a row can ask them in advance.
+# The result of these processors depends only on one row's tokens, so a row may run them ahead of time.
 _PURE = {
     "ExponentialDecayLengthPenalty", "ForcedBOSTokenLogitsProcessor", "ForcedEOSTokenLogitsProcessor",
     "InfNanRemoveLogitsProcessor", "MinLengthLogitsProcessor", "MinNewTokensLengthLogitsProcessor",
@@ -29,7 +32,7 @@ def _is_pure(processor: Any) -> bool:
 
 def _for_row(processor: Any, row: int) -> Any:
     own = copy.copy(processor)
-    if isinstance(getattr(own, "prompt_ignore_length", None), Tensor):  # each row's padding
+    if isinstance(getattr(own, "prompt_ignore_length", None), Tensor):  # It has an entry for each row.
         own.prompt_ignore_length = own.prompt_ignore_length[row : row + 1]
     return own
 
@@ -48,15 +51,15 @@ class Sampler:
         self.prompt_length = ids.shape[1]
         limits = [c.max_length for c in criteria if type(c) is transformers.MaxLengthCriteria]
         self._most = max(1, min(limits, default=1 << 40) - self.prompt_length)
-        # The two usual criteria are answered on the host, which spares a GPU one wait for every token.
+        # The two usual criteria are checked in Python, which saves waiting for a GPU once for every token.
         endings = [c for c in criteria if type(c) is transformers.EosTokenCriteria]
         self._endings = {token for c in endings for token in c.eos_token_id.flatten().tolist()}
         self._usual_criteria = len(limits) + len(endings) == len(criteria)
 
         self.columns: list[list[int]] = []
         self.live = [True] * len(ids)
-        self.tokens = [0] * len(ids)  # for each row, without padding
-        self.steps = 0  # that plain decoding would have run the model for, even if a processor then raised
+        self.tokens = [0] * len(ids)  # how many tokens each row has emitted, without padding
+        self.steps = 0  # how often plain decoding would have run the model, even if a processor raised afterwards
         self.grammar = Grammar(processors, self.columns, self._endings)
 
     @property
@@ -84,9 +87,9 @@ class Sampler:
         return token in self._endings
 
     def foresee(self, row: int, ahead: list[int], logits: Tensor) -> Tensor | None:
-        """The likely scores for a row that is `ahead` of the last column; None if they are just the logits.
+        """The scores that a row will likely get after the tokens `ahead`, or None if they are just the logits.
 
-        Only transformers' pure processors are asked, and a copy of a grammar's matcher, so nobody can tell.
+        This runs only transformers' pure processors and a copy of a grammar's matcher, so it has no side effects.
         """
         allowed = self.grammar.allowed(row, ahead) if self.live[row] else None
         if not (self._pure[row] or self.sampling or allowed is not None):

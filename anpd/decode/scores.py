@@ -1,7 +1,6 @@
-"""What a pass says about every node: its logits, and on the host its top guesses."""
+"""What a pass says about every node: its logits, and its top guesses in the host's memory."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +9,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from anpd.kernels import rowwise
-from anpd.model.call import ModelCall
+from anpd.model.replay.backend import Report
+from anpd.model.verify.call import ModelCall
+from anpd.model.verify.verifier import Output
 
 
 class Guesses(NamedTuple):
@@ -21,21 +22,21 @@ class Guesses(NamedTuple):
     hidden: Tensor | None = None  # [nodes, hidden]
 
 
-@dataclass(slots=True)
-class Scores:
-    logits: Tensor  # [rows, width, vocabulary]
+class Scores(NamedTuple):
+    logits: list[Tensor]  # for each row: [nodes, vocabulary]
     rows: list[Guesses]
-    seconds: float | None = None  # None if the pass did work that later ones will not
+    report: Report
 
     def best(self, row: int, node: int) -> int:
         return self.rows[row].ids.item(node, 0)
 
 
-Score = Callable[[Tensor], Scores]  # `score`, with the settings of one call
+Score = Callable[[Output], Scores]  # This is `score`, with the settings of one call.
 
 
-def score(call: ModelCall, count: int, temperature: float, logits: Tensor) -> Scores:
-    """The `count` likeliest ids after each node, led by the greedy pick, and their chances, in one transfer."""
+def score(call: ModelCall, count: int, temperature: float, output: Output) -> Scores:
+    """Find the `count` likeliest ids after each node, with the greedy pick first, in one transfer from the device."""
+    logits = output.logits
     count, temperature = min(max(1, count), logits.shape[-1]), temperature or 1.0
     if found := rowwise.top(logits.contiguous(), count, temperature) if "top-k" in call.kernels else None:
         ids, chances = found
@@ -43,6 +44,8 @@ def score(call: ModelCall, count: int, temperature: float, logits: Tensor) -> Sc
         best, shares = rowwise.top_reference(logits, count, temperature)
         packed = torch.stack((best.int(), shares.nan_to_num().view(torch.int32))).cpu().numpy()
         ids, chances = packed[0].astype(np.int64), packed[1].view(np.float32)
-    hidden = call.hidden_states(logits.shape[1])
-    rows = [Guesses(ids[row], chances[row], None if hidden is None else hidden[row]) for row in range(len(ids))]
-    return Scores(logits, rows)
+    hidden, spans = call.hidden_states(output), output.spans
+    rows = [
+        Guesses(ids[span], chances[span], None if hidden is None else hidden[row]) for row, span in enumerate(spans)
+    ]
+    return Scores([logits[span] for span in spans], rows, output.report)

@@ -48,7 +48,7 @@ def _unpadded(ids: Tensor, mask: Tensor | None) -> list[Ids]:
 
 
 class Sequence:
-    """Holds a drafter to the protocol."""
+    """One row's drafter, and the checks that it follows the protocol."""
 
     def __init__(self, request: Request, context: Context) -> None:
         self.context = context
@@ -60,33 +60,38 @@ class Sequence:
         self._costly = drafter if isinstance(drafter, CostlyDrafter) else None
         self._resting = False  # whether the costly drafter sits this pass out
         self._answer: list[int] = []  # the tokens that it has observed
-        self._spelling: Spelling | None = None  # under a grammar
-        self.logits: Tensor | None = None  # of the pass that is yet to be observed
+        self._spelling: Spelling | None = None  # This is made if the call has a grammar.
         self.root = -1  # the last token
-        self.observed = 0  # new tokens
+        self.observed = 0  # how many new tokens the drafter has seen
         drafter.start(context)
 
     def observe_prompt(self, token: int, guesses: Guesses) -> None:
-        """`guesses` is of the prompt's last positions, and has the hidden state of the very last."""
+        """Show the drafter the prefill. `guesses` covers the prompt's last positions, and `token` follows them."""
         tail = self.context.prompt[-len(guesses.ids) :].tolist() or [-1]
         tree, path = DraftTree.chain(tail[0], tail[1:], 1), list(range(len(tail)))
         hidden = None if guesses.hidden is None else guesses.hidden[-1:].expand(len(tail), -1)
-        self.observe(
-            [token], tree, path, Guesses(guesses.ids[-len(tail) :], guesses.chances[-len(tail) :], hidden), True
-        )
+        guesses = Guesses(guesses.ids[-len(tail) :], guesses.chances[-len(tail) :], hidden)
+        self.observe([token], tree, path, guesses, None, True)
 
-    def observe(self, tokens: list[int], tree: DraftTree, path: list[int], guesses: Guesses, branching: bool) -> None:
-        self.root, self.observed = tokens[-1], self.observed + len(tokens)
+    def observe(
+        self,
+        tokens: list[int],
+        tree: DraftTree,
+        path: list[int],
+        guesses: Guesses,
+        logits: Tensor | None,
+        branching: bool,
+    ) -> None:
+        self.root, self.observed, self._resting = tokens[-1], self.observed + len(tokens), False
         self._answer += tokens
-        if self._spelling:
-            self._spelling.observe(self._answer, tree, self.logits)
-        self._resting, self.logits = False, None
+        if self._spelling:  # It needs the logits, as the best tokens that a grammar allows are seldom the top guesses.
+            self._spelling.observe(self._answer, tree, logits)
         result = Verified(
             tokens=np.array(tokens, np.int64),
             tree=tree,
             path=path,
-            top_ids=guesses.ids[: len(tree), : self.top_guesses],
-            top_chances=guesses.chances[: len(tree), : self.top_guesses],
+            top_ids=guesses.ids[:, : self.top_guesses],
+            top_chances=guesses.chances[:, : self.top_guesses],
             branching=branching,
             hidden_state=None if guesses.hidden is None else guesses.hidden[path[-1]].clone(),
         )
@@ -101,7 +106,7 @@ class Sequence:
         return self.costly.proposals if self.costly else []
 
     def proposal_after(self, tokens: list[int]) -> Proposal | None:
-        """What the drafter drew after these tokens of the pass, if it drew them too."""
+        """The proposal that follows `tokens` in the drafter's sampled chain, or None if the chain begins otherwise."""
         drawn = self.proposals[: len(tokens) + 1]
         return drawn[-1] if drawn and [token for token, _ in drawn[:-1]] == tokens else None
 
@@ -110,7 +115,7 @@ class Sequence:
             self._costly.close()
 
     def finish(self, emitted: int) -> None:
-        """In a batch, a row may have run past its end. A drafter that keeps text must not keep that."""
+        """Tell the drafter that the call ended well. Tokens that a row foresaw past its end are taken back first."""
         if self.observed > emitted and (retract := getattr(self._drafter, "retract", None)):
             retract(self.observed - emitted)
         if finish := getattr(self._drafter, "finish", None):
@@ -122,9 +127,7 @@ class Sequence:
         tree = self._drafter.draft(budget)
         name = type(self._drafter).__name__
         if not isinstance(tree, DraftTree):
-            raise TypeError(
-                f"{name}.draft returned {type(tree).__name__}. Return a DraftTree, such as DraftTree.chain."
-            )
+            raise TypeError(f"{name}.draft returned {type(tree).__name__}. Return a DraftTree; see DraftTree.chain.")
         if tree.tokens[0] != self.root:
             raise ValueError(
                 f"{name} drafted from token {tree.tokens[0]}, but the text ends in {self.root}. "
@@ -133,10 +136,10 @@ class Sequence:
         return tree
 
     def steer(self, tree: DraftTree, sampler: Sampler, row: int, budget: int, depth: int, branching: bool) -> DraftTree:
-        """The draft as the call's grammar would have it."""
+        """The draft without the tokens that the call's grammar forbids, and with the text that it forces."""
         if self.costly and self.costly.samples and not self.costly.depth:
-            # A drawn chain knows no grammar and may not be cut, so it would take the lanes of the forced text.
-            # All rows rest or none, lest one's drawn chain set the width that another's tree is cut to.
+            # A sampled chain ignores the grammar and may not be cut, so it would crowd out the forced text. Either all
+            # rows' drafters rest or none, so that one row's chain never sets the width to which another's tree is cut.
             self._resting = all(is_forcing(sampler.grammar, other) for other, live in enumerate(sampler.live) if live)
         if self.proposals and not branching:
             return tree

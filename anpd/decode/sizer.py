@@ -10,15 +10,15 @@ from anpd.decode.costs import Costs
 from anpd.draft import DraftTree
 from anpd.kernels.tiles import TOKENS
 
-WIDTHS = (1, 2, 3, 4, 6, 8, 12, 16, 20, 24, 32, 48, 64)  # nodes a row, with the root
-WIDEST_WITH_STEPS = 32  # A drafter that takes steps may always fill so many.
-KNEE = 8 + TOKENS  # On our kernels, at about so many tokens the arithmetic takes as long as reading the weights.
-_MARGIN = 1.15  # A step must earn this much of its cost, as the slow ones that catch up are not counted.
-_PATIENCE = 100  # A costly drafter that does not pay is tried again after so many times its cost.
+WIDTHS = (1, 2, 3, 4, 6, 8, 12, 16, 20, 24, 32, 48, 64)  # A width is the number of nodes in each row, with the root.
+WIDEST_WITH_STEPS = 32  # A costly drafter may always fill this width.
+KNEE = 8 + TOKENS  # On our kernels, at about this many tokens the arithmetic takes as long as reading the weights.
+_MARGIN = 1.15  # A step must earn this multiple of its cost, which leaves out its slow steps of catching up.
+_PATIENCE = 100  # A costly drafter that does not pay is tried again after this many times its cost.
 
 
 class Sizer:
-    """Chooses widths for one segment of one call. `table` keeps the costs for later calls; None uses no clock."""
+    """Chooses the widths of one segment. `table` keeps measured costs for later calls. With None, nothing is timed."""
 
     def __init__(
         self,
@@ -37,15 +37,16 @@ class Sizer:
         self._last = self._passes = 0
         self._afresh = True
         self._expected = self._promised = self._delivered = 0.0
-        self._trust = 1 / max(1.0, temperature)  # Drafters learn from greedy text, and promise too much of hot text.
-        # Time is counted in narrowest passes.
-        self._tokens = self._time = 2.0  # of late
-        self._spent = 0.0  # on this pass
-        self._step_costs = deque([1.0] * 3, maxlen=15)  # over the guess; a median ignores the steps that catch up
+        self._trust = 1 / max(1.0, temperature)  # Drafters learn from greedy text, and overrate sampled text.
+        # The unit of time is one pass of the narrowest width.
+        self._tokens = self._time = 2.0  # These are moving sums over recent passes.
+        self._spent = 0.0  # the time spent on this pass
+        # Recent steps' times over their estimates. Their median ignores the slow steps in which a drafter catches up.
+        self._step_costs = deque([1.0] * 3, maxlen=15)
 
     def ceiling(self, context: int) -> int:
         """Begin a pass after `context` tokens. Returns the widest draft that is worth asking for."""
-        self._hoped = self._costs_at(context).hoped()
+        self._log_costs = self._costs_at(context).optimistic()
         self._spent = 0.0
         return min(self._widths[-1], max(16, 2 * self._last))
 
@@ -69,7 +70,7 @@ class Sizer:
         return self._costs.idle > _PATIENCE * cost
 
     def record_step(self, seconds: float | None, guess: float) -> None:
-        """A step that was guessed to cost `guess` passes took `seconds` for each of them."""
+        """Note a costly drafter's step. It was estimated at `guess` passes, and took `guess` times `seconds`."""
         if seconds and (unit := self._costs.seconds()):
             self._step_costs.append(seconds / unit)
         self._spent += guess * median(self._step_costs)
@@ -86,27 +87,27 @@ class Sizer:
         self._tokens, self._time = self._tokens * 0.8 + 1 + accepted, self._time * 0.8 + self._spent
         self._last, self._passes = width, self._passes + 1
         self._costs.idle += self._spent
-        if self._passes == 1 or width in self._cold:  # The first pass allocates.
+        if self._passes == 1 or width in self._cold:  # The first pass also allocates memory, so it is not timed.
             self._cold.discard(width)
         elif self._table is not None and seconds is not None and width in self._widths:
             self._costs.learn(width, seconds, self._afresh)
             self._afresh = False
 
     def _worth(self, offer: tuple[int, float, float]) -> float:
-        """Tokens for the time of the whole pass, steps included."""
+        """An offer's expected tokens for each unit of time, counting the costly drafter's steps."""
         return (1 + self._calibration() * offer[1]) / (offer[2] + self._spent)
 
     def _calibration(self) -> float:
-        """A drafter's chances count for as much as they have lately come true."""
+        """The share of a drafter's promised tokens that were lately accepted. Its chances are multiplied by this."""
         return min(1.0, (self._delivered + 2 * self._trust) / (self._promised + 2)) if self._calibrates else 1.0
 
     def _offers(self, rows: list[list[float]], least: int, widest: int) -> list[tuple[int, float, float]]:
         """Widths, each with the drafted tokens that it is expected to accept, and its cost in narrowest passes."""
         gains = _gains(rows, self._together)
         offers: list[tuple[int, float, float]] = []
-        for width, cost in zip(self._widths, self._hoped):
+        for width, cost in zip(self._widths, self._log_costs):
             if width >= least and (width <= widest or not offers):
-                width, price = min(width, widest), math.exp(cost - self._hoped[0])
+                width, price = min(width, widest), math.exp(cost - self._log_costs[0])
                 offers.append((width, gains[min(width, len(gains)) - 1], price))
                 if width >= max(len(gains), self._last):
                     break
@@ -115,7 +116,7 @@ class Sizer:
     def _costs_at(self, context: int) -> Costs:
         if self._table is None:
             return self._costs
-        band = max(context.bit_length() - 7, 0) // 2  # up to 255 tokens, 1023, 4095...
+        band = max(context.bit_length() - 7, 0) // 2  # Bands end at 255 tokens, 1023, 4095 and so on.
         if band not in self._table:
             self._table[band] = Costs(self._widths, self._knee, self._table.get(band - 1) or self._table.get(band + 1))
         if self._costs is not self._table[band]:
@@ -128,7 +129,7 @@ def _chances(trees: Sequence[DraftTree]) -> list[list[float]]:
 
 
 def _gains(rows: list[list[float]], together: bool) -> list[float]:
-    """[width - 1]: the drafted tokens that a row is expected to accept."""
+    """Entry w - 1 is the number of drafted tokens that a row is expected to accept at width w."""
     width = 1 + max(map(len, rows))
     if len(rows) == 1:
         return [0.0, *accumulate(rows[0])]

@@ -11,27 +11,28 @@ from torch import Tensor
 from anpd.decode.matchers import FEW, Mask
 from anpd.draft import DraftTree
 
-_TIGHT = 16  # Where one token in so many is allowed, as between JSON's values, the answer tends to repeat itself.
-_RECENT = 256  # tokens of the answer that show its habits
-# Weights of an allowed token. They add up.
-_LONGEST, _SHORTER = 1.0, 0.15
-_USED, _USED_HERE = 0.5, 6.0  # if the answer has it, and if it has it after the same token
-_UNLISTED = 1.0  # all the others, where they are too many to list
-_TRUST = 0.8  # in what the model said at a like place, beside those weights
-_SHARPNESS = 0.6  # It takes its favourite more often than that token's probability says.
-_KEPT = 3  # of its guesses at each place
+_TIGHT = 16  # Where under one token in this many is allowed, as between JSON's values, answers repeat themselves.
+_RECENT = 256  # The answer's habits are read from this many last tokens.
+# An allowed token's weight is the sum of those below that apply to it.
+_LONGEST, _SHORTER = 1.0, 0.15  # The token is the longest one allowed, or it is not.
+_USED, _USED_HERE = 0.5, 6.0  # The answer has used the token, or has used it after the same token as here.
+_UNLISTED = 1.0  # This is shared by all unused tokens, where they are too many to list.
+_TRUST = 0.8  # What the model said at a similar place gets this share, and the weights get the rest.
+_SHARPNESS = 0.6  # This temperature reflects that the model takes its favourite more often than its probability says.
+_KEPT = 3  # This many of the model's guesses are kept for each place.
 
 
 class Spelling:
     """One row's evidence: the tokens' lengths, the answer's habits, and the model's own guesses.
 
-    Those guesses come also from rejected nodes. After a wrong spelling of one word, they tell how it spells the next.
+    The guesses also come from rejected nodes. After a wrong spelling of one word, they still show how the model
+    spells the next.
     """
 
     def __init__(self) -> None:
         self._used, self._pairs = set[int](), set[tuple[int, int]]()
-        self._said: dict[Hashable, dict[int, float]] = {}  # by place: the last token, and those allowed after it
-        self._asked: dict[tuple[int, ...], tuple[Hashable, NDArray[np.intp]]] = {}  # by path in the next pass
+        self._said: dict[Hashable, dict[int, float]] = {}  # A place is a token and the set allowed after it.
+        self._asked: dict[tuple[int, ...], tuple[Hashable, NDArray[np.intp]]] = {}  # the place of each drafted path
 
     def shares(
         self, path: tuple[int, ...], allowed: Mask, lengths: Callable[[list[int]], list[int]]

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 @dataclass(frozen=True)
 class Stats:
     tokens: int = 0  # new tokens, summed over the rows; padding does not count
-    passes: int = 0  # of the whole model, the prefill included
+    passes: int = 0  # passes of the whole model, the prefill included
     drafted: int = 0  # tokens that a pass checked
     accepted: int = 0  # drafted tokens that were right
     mode: str = "plain"  # "tree", "chain" or "plain"
-    reason: str | None = "the assistant has not been used yet"  # why not more
+    reason: str | None = "the assistant has not been used yet"  # why the call used no better mode
     backend: str = field(default="eager", compare=False)  # of most passes: "replay", "cuda-graph", "compiled", "eager"
     slowed_by: tuple[str, ...] = field(default=(), compare=False)  # why they were not faster
 

@@ -1,64 +1,76 @@
 """One pass of speculative decoding, for one row or many."""
 
 import time
-from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
 
-from anpd.decode.drafting import Drafting
-from anpd.decode.pacing import InStep, RunAhead
-from anpd.decode.scores import Score, Scores
-from anpd.decode.sequence import Sequence
+from anpd.decode.scores import Scores
 from anpd.draft import DraftTree
-from anpd.model.verifiers import Verifier
+from anpd.model.verify.verifier import Output, Verifier
 
 
-@dataclass
-class Tally:
-    passes: int = 0
-    drafted: int = 0
-    accepted: int = 0
-    backends: Counter[str] = field(default_factory=Counter)
+def step(drafting: "Drafting", verifier: Verifier, score: Callable[[Output], Scores], pacing: "Pacing") -> Scores:
+    # Draft: a tree of guesses for each row, cut to the width that is expected to pay best.
+    wanted = pacing.wanted()
+    trees, width = drafting.draft(wanted)
+
+    # Verify: one pass of the model gives the logits after every node.
+    began = time.perf_counter()
+    scores = score(verifier.run(trees, width))
+    seconds = time.perf_counter() - began
+
+    # Accept: from each root, emit what plain decoding would pick, for as long as the tree holds it.
+    paths: list[list[int]] = [[] for _ in trees]  # `accept` fills in each row's accepted nodes as it goes.
+    try:
+        tokens = pacing.accept(trees, scores, paths)
+    finally:
+        # Keep: the cache holds the accepted paths and forgets the rest, even if a processor raised.
+        verifier.keep(paths)
+        pacing.settle(verifier)
+
+    # Learn: each drafter sees its new tokens and the model's guesses, and the sizer sees what the pass cost.
+    drafting.learn(Outcome(wanted, trees, width, scores, seconds, paths, tokens))
+    return scores
 
 
-@dataclass
-class Decoder:
-    """Runs the passes of one segment."""
+class Wanted(NamedTuple):
+    """What the next pass needs."""
 
-    verifier: Verifier
-    score: Score
-    sequences: list[Sequence]
-    drafting: Drafting
-    pacing: InStep | RunAhead  # whether the rows of a batch advance together
-    tally: Tally
+    depths: dict[int, int]  # the rows that draft, each with the depth that its tree may reach
+    known: dict[int, DraftTree]  # what the other rows feed, such as padding after their end
+    ahead: list[list[int]]  # each row's tokens past the last column that was emitted
+    used: int = 0  # how many of the segment's slots the longest row has taken
+    context: int = 0  # the length of the text
 
-    def step(self) -> None:
-        # Draft: a tree of guesses for each row, cut to the width that is expected to pay best.
-        wanted = self.pacing.wanted()  # which rows draft, and how deep; one that has ended does not
-        trees, width = self.drafting.draft(wanted)
 
-        # Verify: one pass of the model gives the logits after every node.
-        scores = self.verify(trees, width)
-        self.tally.drafted += sum(len(trees[row]) - 1 for row in wanted.drafted)
+class Outcome(NamedTuple):
+    """What a step did. Its lists have an entry for each row."""
 
-        # Accept: from each root, emit what plain decoding would pick, for as long as the tree holds it.
-        paths: list[list[int]] = [[] for _ in trees]  # each row's accepted nodes, filled in as `accept` goes
-        try:
-            tokens = self.pacing.accept(trees, scores, paths)
-        finally:
-            # Keep: the cache holds the accepted paths and forgets the rest, even if a processor raised.
-            self.verifier.keep(paths)
-            self.tally.accepted += self.pacing.settle(self.verifier)  # What was emitted is now final.
+    wanted: Wanted
+    trees: list[DraftTree]
+    width: int
+    scores: Scores
+    seconds: float
+    paths: list[list[int]]  # the accepted nodes
+    tokens: list[list[int]]  # the new tokens
 
-        # Learn: each drafter sees its new tokens and the model's guesses, and the sizer what the pass cost.
-        for row in wanted.drafted:
-            self.sequences[row].observe(tokens[row], trees[row], paths[row], scores.rows[row], self.drafting.branching)
-        self.drafting.record(width, scores.seconds, [len(paths[row]) - 1 for row in wanted.drafted])
 
-    def verify(self, trees: list[DraftTree], width: int) -> Scores:
-        self.tally.passes += 1
-        began = time.perf_counter()
-        scores = self.score(self.verifier.run(trees, width))
-        # A pass that also captured or compiled says nothing of what its width costs.
-        scores.seconds = time.perf_counter() - began if self.verifier.steady else None
-        self.tally.backends[self.verifier.backend] += 1
-        return scores
+class Drafting(Protocol):
+    """Where a step's trees come from."""
+
+    def draft(self, wanted: Wanted) -> tuple[list[DraftTree], int]:
+        """A tree for every row, and the width of the pass. A tree may have fewer nodes than that."""
+
+    def learn(self, outcome: Outcome) -> None: ...
+
+
+class Pacing(Protocol):
+    """Decides which rows draft, and which of their nodes are accepted."""
+
+    def wanted(self) -> Wanted: ...
+
+    def accept(self, trees: list[DraftTree], scores: Scores, paths: list[list[int]]) -> list[list[int]]:
+        """Fill in the accepted `paths`, and return each row's new tokens."""
+
+    def settle(self, verifier: Verifier) -> None:
+        """Tell the verifier which tokens are final."""

@@ -6,15 +6,16 @@ import torch
 import transformers
 from torch import Tensor
 
+from anpd import errors
 from anpd.decode.accept import Proposal
 from anpd.draft import Context, DraftTree, Verified
 from anpd.drafters import vocabularies
 from anpd.drafters.calibration import Calibration
-from anpd.drafters.paths import tree_of
+from anpd.drafters.draft_runner import CannotDraft, DraftRunner
 from anpd.drafters.stepwise import Peek, StepwiseDrafter
-from anpd.model.draft_runner import CannotDraft, DraftRunner
+from anpd.paths import tree_of
 
-_OVERHEAD = 0.04  # of a pass, in a step of the smallest model
+_OVERHEAD = 0.04  # Even the smallest draft model's step costs this share of a pass.
 
 
 class DraftModelDrafter(StepwiseDrafter):
@@ -58,15 +59,15 @@ class DraftModelDrafter(StepwiseDrafter):
         assert self._runner is not None
         if not chain:
             self._own_text = self._translator.forth(self._text) if self._translator else self._text
-        # A token to come may join the last ones into another word.
+        # In translation, a later token may change how the last few are tokenised.
         settled = len(self._own_text) - (vocabularies.UNSETTLED if self._translator else 0)
         try:
             return self._runner.logits(self._own_text + chain, settled)[: self._vocabulary]
         except (torch.OutOfMemoryError, MemoryError):
             raise
-        except Exception as error:  # as when it takes other audio features than the main model
-            kind = "" if isinstance(error, CannotDraft) else f"{type(error).__name__}: "
-            self.reason = f"the draft model cannot draft ({kind}{str(error).partition(chr(10))[0][:150]})"
+        except Exception as error:  # For example, it may need other audio features than the main model.
+            cause = error if isinstance(error, CannotDraft) else errors.summary(error)
+            self.reason = f"the draft model cannot draft ({cause})"
             return None
 
     def _guess(self, logits: Tensor) -> tuple[list[int], list[float]]:
@@ -89,12 +90,12 @@ def _weights(model: Any) -> int:
 
 
 def _launches(model: Any) -> int:
-    """On a GPU a small model's time goes by its number of layers, whatever their size."""
+    """On a GPU, a small model's time depends on how many matrices it has, and hardly on their size."""
     return max(1, sum(weight.dim() > 1 for weight in model.parameters()))
 
 
 def _warpers(context: Context) -> Any:
-    """Any q keeps the distribution. One that is cut as p is gets accepted more often."""
+    """The call's warpers, for the draft model. The output is right without them, but more drafts are accepted."""
     config = context.generation_config
     warpers = [transformers.TemperatureLogitsWarper(context.temperature)]
     if config.top_k:

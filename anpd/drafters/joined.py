@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 from anpd.decode.costly import CostlyDrafter
 from anpd.draft import Context, DraftTree, Verified
 from anpd.drafters.ngram import NGramDrafter
-from anpd.drafters.paths import Paths, steps_of, tree_of
+from anpd.paths import Paths, steps_of, tree_of
 
 if TYPE_CHECKING:
     from anpd.decode.lookahead import Lookahead
 
-_LONG_MATCH = 0.75  # the table's chance for a path three tokens deep
+_LONG_MATCH = 0.75  # If the table gives a path of three tokens this chance, the costly drafter takes no step.
 
 
 class JoinedDrafter(CostlyDrafter):
@@ -26,19 +26,19 @@ class JoinedDrafter(CostlyDrafter):
         self._ngrams.start(context)
         self._costly.start(context)
         self.samples, self.step_cost = self._costly.samples, self._costly.step_cost
-        # Drawn drafts in a batch are checked without the table's, so no row may rest on those.
-        self._aside = self.samples and context.rows * (context.generation_config.num_return_sequences or 1) > 1
+        # In a batch, sampled chains are checked without the table's nodes, so the table cannot replace a step.
+        self._table_unused = self.samples and context.rows * (context.generation_config.num_return_sequences or 1) > 1
 
     def observe(self, result: Verified) -> None:
         self._ngrams.observe(result)
         self._costly.observe(result)
         self._free: DraftTree | None = None
         self._branching, self.depth = result.branching, 0
-        self._follow()
+        self._copy_state()
 
     def outlook(self, budget: int) -> list[list[float]]:
-        """The costly drafter earns only what the table would not have got."""
-        if self._aside:
+        """The costly drafter's outlook, less what the table is expected to get anyway."""
+        if self._table_unused:
             return self._costly.outlook(budget)
         free = self._from_table(budget)
         covered, likeliest = [0.0] * (budget + 1), [0.0] * (budget + 1)
@@ -52,7 +52,7 @@ class JoinedDrafter(CostlyDrafter):
     def step(self, row: int, lookahead: "Lookahead") -> None:
         self._costly.step(row, lookahead)
         self.depth += 1
-        self._follow()
+        self._copy_state()
 
     def draft(self, budget: int) -> DraftTree:
         free, paid = self._from_table(budget), self._costly.draft(budget)
@@ -70,13 +70,13 @@ class JoinedDrafter(CostlyDrafter):
             self._free = self._ngrams.draft(budget)
         return self._free
 
-    def _follow(self) -> None:
+    def _copy_state(self) -> None:
         self.proposals = self._costly.proposals
         self.reason = self._costly.reason and f"only the n-gram table drafts, as {self._costly.reason}"
 
 
 def _union(*trees: DraftTree) -> Paths:
-    """Agreement raises a token's chance, and rivals share what there is."""
+    """Merge trees. A token that several trees hold gets a higher chance, and siblings' chances add up to 1 at most."""
     steps: Paths = {}
     for tree in trees:
         for path, chance in steps_of(tree).items():

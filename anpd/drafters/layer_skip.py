@@ -5,12 +5,12 @@ from torch import Tensor
 
 from anpd.draft import Context
 from anpd.drafters.calibration import Calibration
+from anpd.drafters.skipping import Skipping, layers_of
 from anpd.drafters.stepwise import Peek, StepwiseDrafter
 from anpd.model.runner import ModelRunner
-from anpd.model.skipping import Skipping, layers_of
 
 _TRIAL_TOKENS = 12
-_SHARES = (0.15, 0.3, 0.45, 0.6)  # of the layers, that are tried
+_SHARES = (0.15, 0.3, 0.45, 0.6)  # The trial leaves out each of these shares of the layers.
 
 
 class LayerSkipDrafter(StepwiseDrafter):
@@ -48,13 +48,13 @@ class LayerSkipDrafter(StepwiseDrafter):
             logits = peek(self._lighter.without(self._skip), [self._root, *chain])
         except (torch.OutOfMemoryError, MemoryError):
             raise
-        except Exception as error:  # In some models a layer needs what an earlier one left behind.
+        except Exception as error:  # In some models a layer needs something that an earlier layer stored.
             self.reason = f"the model fails with layers left out ({type(error).__name__})"
             return None
         return None if logits is None else logits[-1]
 
     def _choose(self, lighter: Skipping, peek: Peek) -> frozenset[int]:
-        """Let the whole model write a few tokens, then try them without the layers that change the least."""
+        """Let the whole model write a few tokens. Then find how many of its least active layers are best left out."""
         text, whole = [self._root], torch.empty(0)
         while len(text) <= _TRIAL_TOKENS and (logits := peek(lighter.measuring(), text)) is not None:
             whole = logits.float().softmax(-1)
@@ -73,4 +73,4 @@ class LayerSkipDrafter(StepwiseDrafter):
         return skip
 
     def _cost(self, skip: frozenset[int]) -> float:
-        return 1 - 0.85 * len(skip) / self._layers  # The output layer stays.
+        return 1 - 0.85 * len(skip) / self._layers  # The output layer is never left out.

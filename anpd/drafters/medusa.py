@@ -11,10 +11,10 @@ from torch import Tensor
 from anpd.decode.costly import CostlyDrafter
 from anpd.draft import Context, DraftTree, Verified
 from anpd.drafters.calibration import Calibration, Guess
-from anpd.drafters.paths import Paths, tree_of
 from anpd.kernels.linear import Dense
 from anpd.kernels.selection import Kernels
 from anpd.medusa.heads import Heads
+from anpd.paths import Paths, tree_of
 
 if TYPE_CHECKING:
     from anpd.decode.lookahead import Lookahead
@@ -35,7 +35,7 @@ class MedusaDrafter(CostlyDrafter):
         super().__init__()
         self._calibration, self._heads, self._placed = calibration, heads, placed
         self._guesses: list[list[Guess]] = []  # for each head
-        self._waiting: list[tuple[int, int, list[Guess]]] = []  # (place in the answer, head, guesses), to learn from
+        self._waiting: list[tuple[int, int, list[Guess]]] = []  # (place in the answer, head, guesses) to be judged
         self._length = 0
 
     def start(self, context: Context) -> None:
@@ -71,7 +71,7 @@ class MedusaDrafter(CostlyDrafter):
             logits = torch.stack([self._linear(state, weight) for state, weight in zip(states, heads.projections)])
         elif type(self._output) is torch.nn.Linear and "forward" not in vars(self._output):
             logits = self._linear(states, self._output.weight, self._output.bias)
-        else:  # quantised, offloaded or adapted
+        else:  # The output layer is quantised, offloaded or adapted.
             logits = self._output.forward(states)
         claims, tokens = torch.softmax(logits.float() / self._temperature, -1).topk(min(self._ranks, logits.shape[-1]))
         self._guesses = [
@@ -89,7 +89,7 @@ class MedusaDrafter(CostlyDrafter):
 
 
 def _likeliest(levels: Sequence[Sequence[tuple[int, float]]], budget: int) -> Paths:
-    """Paths that take one (token, chance) from each level in turn."""
+    """The `budget` likeliest paths that take one (token, chance) from each level in turn."""
     paths: Paths = {}
     frontier: list[tuple[float, tuple[int, ...]]] = [(-1.0, ())]
     while frontier and len(paths) < budget:

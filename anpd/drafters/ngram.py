@@ -32,7 +32,7 @@ class NGramDrafter:
         self._has_text = len(context.prompt) > 0
 
     def observe(self, result: Verified) -> None:
-        # Guesses made at these very tokens would teach the scorer that guesses are always right.
+        # If a low-bit copy has already guessed at these tokens, the scorer would learn that guesses are always right.
         self._table.extend(result.tokens, learns=not self._previewed)
         self._previewed = False
         if self._has_text:

@@ -4,6 +4,7 @@ A step is one pass of the copy over an n-gram tree. What the copy accepts length
 chain, the copy's second choices beside it, and an n-gram tree after it.
 """
 
+import functools
 import math
 from typing import NamedTuple, Self
 
@@ -11,24 +12,26 @@ from anpd.decode.accept import admit, walk
 from anpd.decode.costly import CostlyDrafter
 from anpd.decode.lookahead import Choice, Lookahead
 from anpd.decode.scores import Scores
+from anpd.decode.step import Outcome, Wanted
 from anpd.draft import Context, DraftTree, Verified
-from anpd.drafters.calibration import Margins
+from anpd.drafters.calibration import CopyKey, Margins
+from anpd.drafters.low_bit_copy import LowBitCopy, NoCopy
 from anpd.drafters.ngram import NGramDrafter
-from anpd.drafters.paths import Paths, paths_of, tree_of
 from anpd.kernels.lowbit import TILE
-from anpd.model.low_bit_copy import LowBitCopy, NoCopy
+from anpd.model.verify.verifier import Verifier
+from anpd.paths import Paths, paths_of, tree_of
 
-_OVERHEAD = 0.06  # of a pass, in a step: attention, and all else that fewer bits do not make cheaper
-_WHOLE_TILE = 1.3  # what a step with TILE tokens costs, beside one with half as many
-_SURE = 6.0  # Where n-grams are expected to give so many tokens, the copy has little to add.
-_HOPELESS = 0.1  # a chain's chance
-_RUNNER_UP = 0.7  # where the model disagrees, how often it takes the copy's second choice
-_LOOKAHEAD = 8  # steps; enough to fill the lanes that a wider pass adds
+_OVERHEAD = 0.06  # This share of a pass, such as attention, costs a step the same whatever the bits.
+_WHOLE_TILE = 1.3  # A step with TILE tokens costs this many times a step with half as many.
+_SURE = 6.0  # Where n-grams are expected to give this many tokens, the copy has little to add.
+_HOPELESS = 0.1  # A chain whose chance is below this is not lengthened.
+_RUNNER_UP = 0.7  # Where the model disagrees with the copy, it takes the copy's second choice this often.
+_LOOKAHEAD = 8  # The outlook covers this many steps, enough to fill the lanes that a wider pass adds.
 
 
 class _Link(NamedTuple):
     choice: Choice
-    chance: float  # that the model agrees, if it gets this far
+    chance: float  # the chance that the model agrees, if it has agreed so far
 
 
 class QuantizedDrafter(CostlyDrafter):
@@ -37,64 +40,54 @@ class QuantizedDrafter(CostlyDrafter):
 
     def __init__(self, ngrams: NGramDrafter, bits: int | None, margins: Margins) -> None:
         super().__init__()
-        self._ngrams, self._bits, self._margins = ngrams, bits, margins
+        self.ngrams, self._bits, self._margins = ngrams, bits, margins
         self.retract, self.finish = ngrams.retract, ngrams.finish
         self._links: list[_Link] = []
-        self._budget = 0  # that the n-gram tree after the chain was grown with
-        self._yield = 1.3  # tokens that a step has added, of late
+        self._budget = 0  # the budget with which the n-gram tree after the chain was grown
+        self.tokens_a_step = 1.3  # a moving average of the tokens that a step adds
 
     def start(self, context: Context) -> None:
-        self._ngrams.start(context)
+        self.ngrams.start(context)
         try:
             self._copy = LowBitCopy.of(context.model, self._bits)
         except NoCopy as cause:
             self.reason = f"only the n-gram table drafts, as {cause}"
         else:
-            self.step_cost, self._kind = self._copy.share + _OVERHEAD, (self._copy.bits, context.temperature > 0)
+            self.step_cost, self._key = self._copy.share + _OVERHEAD, CopyKey(self._copy.bits, context.temperature > 0)
 
     def observe(self, result: Verified) -> None:
-        self._ngrams.observe(result)
+        self.ngrams.observe(result)
         for link, token in zip(self._links, result.tokens.tolist()):
-            self._margins.learn(self._kind, link.choice.margin, token == link.choice.token)
+            self._margins.learn(self._key, link.choice.margin, token == link.choice.token)
             if token != link.choice.token:
                 break
-        self._root, self._branching = int(result.tokens[-1]), result.branching
-        self._links, self.depth, self._ended = [], 0, False
+        self.root, self._branching = int(result.tokens[-1]), result.branching
+        self._links, self.depth, self.ended = [], 0, False
         self._after: DraftTree | None = None
 
     def outlook(self, budget: int) -> list[list[float]]:
         reach = math.prod(link.chance for link in self._links)
-        if self.reason or self._ended or reach < _HOPELESS:
+        if self.reason or self.ended or reach < _HOPELESS:
             return []
-        if self._tree_after(budget).chances[1:].sum() >= min(_SURE, 0.8 * (budget - self.depth)):
+        if self.tree_after(budget).chances[1:].sum() >= min(_SURE, 0.8 * (budget - self.depth)):
             return []
-        usual, steps = self._margins.usual(self._kind), []
+        usual, steps = self._margins.usual(self._key), []
         for _ in range(min(_LOOKAHEAD, budget - self.depth)):
-            steps.append([reach * usual, reach * usual**2 * min(1.0, self._yield - 1)])
-            reach *= usual**self._yield
+            steps.append([reach * usual, reach * usual**2 * min(1.0, self.tokens_a_step - 1)])
+            reach *= usual**self.tokens_a_step
         return steps
 
     def step_all(self, drafters: dict[int, Self], lookahead: Lookahead) -> None:
-        width = min(max(1, TILE // lookahead.rows), lookahead.slots)
-        if width < 1:
+        if lookahead.slots < 1:
             for drafter in drafters.values():
-                drafter._ended = True
+                drafter.ended = True
             return
-        own = {row: drafter._tree_for_copy(row, width, lookahead) for row, drafter in drafters.items()}
-        half = max(1, width // 2)
-        whole, halved = (sum(float(tree.chances[:size].sum()) for tree in own.values()) for size in (width, half))
-        width = width if whole > _WHOLE_TILE * halved else half
-        trees = [own.get(row, DraftTree.chain(self._root)).first(width) for row in range(lookahead.rows)]
-        copy = self._copy
-        scores = lookahead.run(lookahead.call.stand_in(copy.name, copy.weights_of, copy.storages), trees, width)
-        paths: list[list[int]] = [[] for _ in trees]
-        for rows in [[row] for row in drafters] if lookahead.takes_trees else [list(drafters)]:
-            self._accept({row: drafters[row] for row in rows}, trees, scores, paths, lookahead)
-        lookahead.keep(paths if lookahead.takes_trees else [max(paths, key=len)] * len(paths))
+        copy, rows = self._copy, _CopyStep(dict(drafters), lookahead)
+        lookahead.step(rows, lookahead.call.stand_in(copy.name, copy.weights_of, copy.storages), rows)
 
     def draft(self, budget: int) -> DraftTree:
         if not self._links:
-            return self._tree_after(budget)
+            return self.tree_after(budget)
         paths: Paths = {}
         stem, reach = tuple[int, ...](), 1.0
         for choice, chance in self._links:
@@ -102,46 +95,76 @@ class QuantizedDrafter(CostlyDrafter):
             if self._branching and choice.runner_up != choice.token:
                 paths[*stem, choice.runner_up] = reach * (1 - chance) * _RUNNER_UP
             stem, reach = (*stem, choice.token), reach * chance
-        if not self._ended:
-            paths |= {stem + path: reach * chance for path, chance in paths_of(self._tree_after(budget)).items()}
-        return tree_of(self._root, paths, budget)
+        if not self.ended:
+            paths |= {stem + path: reach * chance for path, chance in paths_of(self.tree_after(budget)).items()}
+        return tree_of(self.root, paths, budget)
 
     @property
-    def _chain(self) -> list[int]:
+    def chain(self) -> list[int]:
         return [link.choice.token for link in self._links]
 
-    def _tree_after(self, budget: int) -> DraftTree:
+    def tree_after(self, budget: int) -> DraftTree:
+        """The n-gram table's draft after the chain."""
         if self._after is None or budget > self._budget:
-            self._after, self._budget = self._ngrams.draft_after(self._chain, budget), budget
+            self._after, self._budget = self.ngrams.draft_after(self.chain, budget), budget
         return self._after.first(budget + 1)
 
-    def _tree_for_copy(self, row: int, width: int, lookahead: Lookahead) -> DraftTree:
-        depth = lookahead.depths[row] - self.depth - 1
-        return admit(self._tree_after(width - 1), width, depth, lookahead.call.may_draft, lookahead.takes_trees)
-
-    @staticmethod
-    def _accept(
-        drafters: "dict[int, QuantizedDrafter]", trees: list[DraftTree], scores: Scores, paths: list[list[int]],
-        lookahead: Lookahead,
-    ) -> None:  # fmt: skip
-        """Walk these rows' trees together, as the model would if the copy's logits were its own."""
-
-        def pick(nodes: list[int]) -> list[int] | None:
-            tokens = [own._extend(row, node, scores, lookahead) for (row, own), node in zip(drafters.items(), nodes)]
-            return None if any(drafter._ended for drafter in drafters.values()) else tokens
-
-        for row, drafter in drafters.items():
-            ids, chances, _ = scores.rows[row]
-            drafter._ngrams.recycle_after(
-                drafter._chain, trees[row], ids[: len(trees[row])], chances[: len(trees[row])]
-            )
-        walk([trees[row] for row in drafters], pick, [paths[row] for row in drafters])
-        for row, drafter in drafters.items():
-            drafter._yield += 0.1 * (len(paths[row]) - drafter._yield)
-
-    def _extend(self, row: int, node: int, scores: Scores, lookahead: Lookahead) -> int:
-        choice = lookahead.choice(row, self._chain, scores, node)
-        self._links.append(_Link(choice, self._margins.chance(self._kind, choice.margin)))
-        self.depth, self._after = len(self._links), None
-        self._ended = lookahead.sampler.is_ending(choice.token) or not lookahead.call.may_draft(choice.token)
+    def extend(self, choice: Choice, last: bool) -> int:
+        """Lengthen the chain by the copy's choice. If that is the `last`, nothing may be drafted after it."""
+        self._links.append(_Link(choice, self._margins.chance(self._key, choice.margin)))
+        self.depth, self._after, self.ended = len(self._links), None, last
         return choice.token
+
+
+class _CopyStep:
+    """The `Drafting` and `Pacing` of a step in which the copy is the model. What it accepts joins the chains."""
+
+    def __init__(self, drafters: dict[int, QuantizedDrafter], lookahead: Lookahead) -> None:
+        self._drafters, self._lookahead = drafters, lookahead
+        self._chains = {row: drafter.chain for row, drafter in drafters.items()}  # as they were before the step
+
+    def wanted(self) -> Wanted:
+        depths = {row: self._lookahead.depths[row] - drafter.depth - 1 for row, drafter in self._drafters.items()}
+        filler = DraftTree.chain(next(iter(self._drafters.values())).root)
+        return Wanted(depths, dict.fromkeys(range(self._lookahead.rows), filler), self._lookahead.ahead)
+
+    def draft(self, wanted: Wanted) -> tuple[list[DraftTree], int]:
+        lookahead = self._lookahead
+        width = min(max(1, TILE // lookahead.rows), lookahead.slots)
+        trees = {
+            row: admit(
+                self._drafters[row].tree_after(width - 1), width, depth, lookahead.call.may_draft, lookahead.takes_trees
+            )
+            for row, depth in wanted.depths.items()
+        }
+        half = max(1, width // 2)
+        whole, halved = (sum(float(tree.chances[:size].sum()) for tree in trees.values()) for size in (width, half))
+        width = width if whole > _WHOLE_TILE * halved else half
+        return [tree.first(width) for tree in (wanted.known | trees).values()], width
+
+    def accept(self, trees: list[DraftTree], scores: Scores, paths: list[list[int]]) -> list[list[int]]:
+        lookahead, drafters = self._lookahead, self._drafters
+
+        def pick(rows: list[int], nodes: list[int]) -> list[int] | None:
+            tokens = []
+            for row, node in zip(rows, nodes):
+                choice = lookahead.choice(row, drafters[row].chain, scores, node)
+                last = lookahead.sampler.is_ending(choice.token) or not lookahead.call.may_draft(choice.token)
+                tokens.append(drafters[row].extend(choice, last))
+            return None if any(drafters[row].ended for row in rows) else tokens
+
+        for rows in [[row] for row in drafters] if lookahead.takes_trees else [list(drafters)]:
+            walk([trees[row] for row in rows], functools.partial(pick, rows), [paths[row] for row in rows])
+        if not lookahead.takes_trees:  # With chains, every row must keep the same number of tokens.
+            paths[:] = [max(paths, key=len)] * len(paths)
+        return [drafters[row].chain[len(self._chains[row]) :] if row in drafters else [] for row in range(len(trees))]
+
+    def settle(self, verifier: Verifier) -> None:
+        """Nothing that the copy accepts is final."""
+
+    def learn(self, outcome: Outcome) -> None:
+        self._lookahead.slots -= max(map(len, outcome.paths))
+        for row, drafter in self._drafters.items():
+            ids, chances, _ = outcome.scores.rows[row]
+            drafter.ngrams.recycle_after(self._chains[row], outcome.trees[row], ids, chances)
+            drafter.tokens_a_step += 0.1 * (len(outcome.tokens[row]) - drafter.tokens_a_step)

@@ -11,21 +11,21 @@ from anpd.decode.costly import CostlyDrafter
 from anpd.decode.lookahead import Lookahead
 from anpd.draft import Context, DraftTree, Verified
 from anpd.drafters.calibration import Calibration, Guess
-from anpd.drafters.paths import Paths, tree_of
-from anpd.model.verifiers import StandIn
+from anpd.model.replay.backend import StandIn
+from anpd.paths import Paths, tree_of
 
 Peek = Callable[[StandIn, list[int]], Tensor | None]  # `Lookahead.peek` for one row
 
-_USUAL = (0.65, 0.12, 0.05)  # how often its first, second and third guesses are right, before any trial
+_USUAL = (0.65, 0.12, 0.05)  # At first, the three best guesses are assumed to be right this often.
 _SHARPNESS = 0.7  # A greedy model agrees with a guess more often than the guess's own probability says.
-_LOOKAHEAD = 6  # steps
+_LOOKAHEAD = 6  # The outlook covers this many further steps.
 
 
 class StepwiseDrafter(CostlyDrafter):
     def __init__(self, calibration: Calibration) -> None:
         super().__init__()
         self._calibration = calibration
-        self._steps: list[list[Guess]] = []  # The chain runs through the first of each.
+        self._steps: list[list[Guess]] = []  # Each step's first guess extends the chain.
         self._stuck = False
 
     @abstractmethod
@@ -69,7 +69,7 @@ class StepwiseDrafter(CostlyDrafter):
         return tokens.tolist(), claims.tolist()
 
     def _outcome(self, result: Verified) -> list[int]:
-        """What followed the text that the steps began from."""
+        """The tokens that really followed the text from which the steps began."""
         return list(result.tokens.tolist())
 
     def _rivals(self) -> int:

@@ -6,13 +6,13 @@ from typing import Any
 
 import transformers
 
-from anpd.drafters.paths import Paths
 from anpd.ngram.text import fingerprint, of_text
+from anpd.paths import Paths
 
-UNSETTLED = 4  # tokens at a text's end that may yet be cut another way
-_PADDING = 512  # the most ids that a padded vocabulary is taken to add
-_WINDOW = 1024  # The last one to two times so many tokens are translated.
-_ANCHOR = 8  # tokens before a draft that are decoded with it, for the spaces between words
+UNSETTLED = 4  # This many tokens at a text's end may still be tokenised another way.
+_PADDING = 512  # A padded vocabulary is assumed to add at most this many ids.
+_WINDOW = 1024  # Only the text's last 1024 to 2047 tokens are translated.
+_ANCHOR = 8  # This many tokens before a draft are decoded with it, so that spaces come out right.
 
 _agreements: weakref.WeakKeyDictionary[Any, dict[str, bool]] = weakref.WeakKeyDictionary()
 
@@ -23,7 +23,7 @@ def size_of(model: Any) -> int:
 
 
 def bridge(model: Any, tokenizer: Any, small: Any, own_tokenizer: Any) -> "Translator | None":
-    """None if no translation is needed."""
+    """A translator between the two models' tokens, or None if they share a vocabulary."""
     if own_tokenizer is not None:
         if tokenizer is None:
             raise ValueError(
@@ -50,13 +50,13 @@ def _saved_with(name: str, size: int) -> Any:
     """The tokenizer that came with a model, if it is on this machine. Sizes alone can mislead."""
     try:
         found = transformers.AutoTokenizer.from_pretrained(name, local_files_only=True, trust_remote_code=False)
-    except Exception:  # Each kind of tokenizer fails in its own way.
+    except Exception:  # Each class of tokenizer raises errors of its own.
         return None
-    return found if 2 * len(found) >= size else None  # Without its files, it is an empty one.
+    return found if 2 * len(found) >= size else None  # If its files are missing, an almost empty one is loaded.
 
 
 def _agree(one: Any, other: Any) -> bool:
-    """Nearly all is enough: models of a family rename a few special tokens."""
+    """Whether nine tenths of two vocabularies are equal. Models of one family may rename a few special tokens."""
     known, key = _agreements.setdefault(one, {}), fingerprint(other)
     if key not in known:
         ours, theirs = one.get_vocab().items(), other.get_vocab().items()
@@ -80,7 +80,7 @@ class Translator:
         return self._opening + _encode(self._own, _decode(self._theirs, ids[start:]))
 
     def back(self, ids: list[int], own_ids: list[int], drafted: Paths) -> Paths:
-        """Paths after `own_ids`, as paths after `ids`."""
+        """Translate paths that the draft model drafted after `own_ids` into the main model's paths after `ids`."""
         before, own_before = _decode(self._theirs, ids[-_ANCHOR:]), _decode(self._own, own_ids[-_ANCHOR:])
         anchor = _encode(self._theirs, before)
         paths: Paths = {}

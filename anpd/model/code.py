@@ -1,59 +1,71 @@
-"""The Python code that a module's forward runs, and whether it is all as its library shipped it.
+"""The Python code that a module's forward runs, and whose code it is.
 
-Library code depends only on its arguments and the module's attributes. A user's may depend on anything, so it
-is never replaced by a kernel, and runs in every pass.
+A library's code depends only on its arguments and on the module's attributes. A user's code may depend on anything.
+So a user's code is never replaced by a kernel, runs in every pass, and is probed again in every call.
 """
 
 import functools
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-_LIBRARIES = {"torch", "numpy", "transformers", "peft", "kernels", "huggingface_hub"}
-_LIBRARIES |= sys.stdlib_module_names - {"unittest"}
+# The code of these packages may be replaced by kernels, and replayed.
+LIBRARIES = {"torch", "numpy", "transformers", "peft", "kernels", "huggingface_hub"}
+LIBRARIES |= sys.stdlib_module_names - {"unittest"}
+# These packages do things that a replay would miss, but they do the same in every call, so a verdict on them is kept.
+# `transformers_modules` holds the code that comes with a checkpoint.
+STABLE = LIBRARIES | {"accelerate", "bitsandbytes", "compressed_tensors", "optimum", "torchao"}
+STABLE |= {"transformers_modules", "einops", "flash_attn", "triton"}
+
+
+def packages_of(function: Any) -> set[str]:
+    """The top-level packages that define a function and the decorators around it."""
+    if isinstance(function, functools.partial):
+        return packages_of(function.func)
+    # `__module__` would mislead, because a patch made with `functools.wraps` copies it from the original.
+    home = getattr(function, "__globals__", {"__name__": type(function).__module__}).get("__name__", "")
+    inside = getattr(function, "__wrapped__", None)
+    return {home.partition(".")[0], *(() if inside is None else packages_of(inside))}
 
 
 def is_from_a_library(function: Any) -> bool:
-    if isinstance(function, functools.partial):
-        return is_from_a_library(function.func)
-    # Not a function's `__module__`, which a patch made with `functools.wraps` copies.
-    home = getattr(function, "__globals__", {"__name__": type(function).__module__}).get("__name__", "")
-    inside = getattr(function, "__wrapped__", None)
-    return home.partition(".")[0] in _LIBRARIES and (inside is None or is_from_a_library(inside))
+    return packages_of(function) <= LIBRARIES
 
 
 @dataclass(frozen=True)
 class Code:
-    functions: tuple[Any, ...]  # the forward, and what it names: methods, its file's functions, `F.silu`...
-    names: frozenset[str]  # of every attribute and global that those use
-    is_library: bool
+    """The code of one class of module, as it is now."""
+
+    functions: tuple[Any, ...]  # the forward, and the methods and functions that it names, such as `F.silu`
+    names: frozenset[str]  # every attribute and global that those functions name
+    packages: frozenset[str]  # the packages that define those functions
 
     @classmethod
-    def of(cls, kind: Any) -> "Code":
-        functions, names = [kind.forward], set[str]()
-        for function in functions:  # It grows as we go.
+    def of(cls, module_class: Any) -> "Code":
+        functions, names = [module_class.forward], set[str]()
+        files = {base.__module__ for base in module_class.__mro__[:-2]}
+        for function in functions:  # The list grows as the loop finds more functions.
             bare = inspect.unwrap(function)
             # Follow calls within the files that define the class, but not into the rest of the library.
-            if isinstance(bare, FunctionType) and (
-                function is functions[0] or any(bare.__module__ == base.__module__ for base in kind.__mro__[:-2])
-            ):
+            if isinstance(bare, FunctionType) and (function is functions[0] or bare.__module__ in files):
                 used = _names(bare.__code__)
                 names.update(used)
-                methods = [found for name in used if isinstance(found := getattr(kind, name, None), FunctionType)]
+                methods = [f for name in used if isinstance(f := getattr(module_class, name, None), FunctionType)]
                 functions += [f for f in (*_named(bare.__globals__, used, 2), *methods) if f not in functions]
-        return cls(tuple(functions), frozenset(names), all(map(is_from_a_library, functions)))
+        return cls(tuple(functions), frozenset(names), frozenset().union(*map(packages_of, functions)))
 
-    def runs_library_code_for(self, module: Any) -> bool:
-        """A forward may also call an attribute, such as an activation that is a bare function."""
-        attributes = vars(module)
-        return self.is_library and all(
-            is_from_a_library(attributes[name])
-            for name in self.names.intersection(attributes)
-            if callable(attributes[name])
-        )
+    @property
+    def identity(self) -> Hashable:
+        """A value that changes when any of the functions is replaced, and that keeps none of them alive."""
+        return tuple((id(function), getattr(function, "__code__", None)) for function in self.functions)
+
+    def packages_for(self, module: Any) -> frozenset[str]:
+        """`packages`, with those of the attributes that the forward calls, such as an activation function."""
+        called = filter(callable, map(vars(module).get, self.names.intersection(vars(module))))
+        return self.packages.union(*map(packages_of, called))
 
 
 def _names(code: CodeType) -> tuple[str, ...]:

@@ -10,12 +10,12 @@ from transformers.generation import utils as generation
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.utils import ModelOutput
 
-from anpd.model.limits import FAR
-
 Kwargs = dict[str, Any]
 
+UNLIMITED = 1 << 40  # This number of tokens stands for no limit.
+
 _OUTPUT_FIELDS = generation.GenerateDecoderOnlyOutput.__dataclass_fields__
-CACHE_NAME = "cache" if "cache" in _OUTPUT_FIELDS else "past_key_values"  # renamed in 5.24
+CACHE_NAME = "cache" if "cache" in _OUTPUT_FIELDS else "past_key_values"  # It was renamed in 5.24.
 EMPTY_LAYERS = getattr(cache_utils, "DummyLayer", ())
 STATE_LAYER = cache_utils.LinearAttentionLayer
 QUANTIZED_LAYERS = getattr(cache_utils, "BaseQuantizedLayer", cache_utils.QuantizedLayer)
@@ -31,7 +31,7 @@ def with_cache(kwargs: Kwargs, cache: Any) -> Kwargs:
 
 
 def is_users(cache: Any) -> bool:
-    """Whether the caller of `generate` passed this cache in. A version that does not say counts as yes."""
+    """Whether the caller of `generate` passed this cache in. True if this transformers does not record it."""
     return bool(getattr(cache, "_is_user_defined", not _MARKS_USER_CACHES))
 
 
@@ -74,14 +74,15 @@ def attention_function(model: Any) -> Any:
 
 
 def embedded_ids(model: Any) -> int:
+    """How many token ids the decoder has an embedding for."""
     try:
         return int(model.get_decoder().get_input_embeddings().num_embeddings)
     except (AttributeError, NotImplementedError):
-        return FAR
+        return UNLIMITED
 
 
 def is_only_offloaded(module: Any) -> bool:
-    """Whether a module's own `forward` is accelerate's, around the class's, and only moves tensors."""
+    """Whether the `forward` set on this module is only accelerate's wrapper, which moves tensors between devices."""
     forward, hook = vars(module)["forward"], getattr(module, "_hf_hook", None)
     wrapper, inside = getattr(forward, "func", None), getattr(module, "_old_forward", None)
     homes = [getattr(wrapper, "__module__", ""), *(type(part).__module__ for part in getattr(hook, "hooks", [hook]))]
@@ -92,21 +93,21 @@ def is_only_offloaded(module: Any) -> bool:
 
 
 def adapt_every_token(kwargs: Kwargs) -> None:
-    """Activated LoRA adapts an input's last so many tokens. Past the prompt that must be all, as in a single step."""
+    """Activated LoRA adapts the last `offset` tokens of a pass. After the prompt, it must adapt all of a draft."""
     if offsets := kwargs.get("alora_offsets"):
-        kwargs["alora_offsets"] = [offset and FAR for offset in offsets]
+        kwargs["alora_offsets"] = [offset and UNLIMITED for offset in offsets]
 
 
 def record_past(layer: Any, tokens: int) -> None:
     """Have a cache layer keep what it needs to undo up to `tokens` tokens."""
     if activate := getattr(layer, "activate_past_recording", None):
-        # Recurrent states can be kept from 5.25 on; before that the method takes nothing.
+        # From transformers 5.25 on, the method takes the number of recurrent states to keep.
         takes_count = activate.__code__.co_argcount > 1 or activate.__code__.co_flags & inspect.CO_VARKEYWORDS
         activate(**({"recurrent_states_to_keep": tokens} if takes_count else {}))
 
 
-def extent(layer: Any) -> Any:
-    """Something that changes when a recording layer takes in tokens. Not all have a length before 5.25."""
+def contents_size(layer: Any) -> Any:
+    """A value that changes when a recording layer takes in tokens. Before 5.25, not every layer has a length."""
     states = getattr(layer, "conv_states", {}).values()
     length = int(layer.get_seq_length()) if hasattr(layer, "get_seq_length") else 0
     return length, [state.shape for state in states if state is not None]
@@ -118,7 +119,7 @@ def count_tokens(layer: Any, tokens: int) -> None:
 
 
 def snapshot(layer: Any) -> Callable[[], None]:
-    """A way back to a layer's recurrent states. Mamba changes its own before the cache has recorded them."""
+    """A function that restores a layer's recurrent states. Mamba changes them before the cache has recorded them."""
     states = getattr(layer, "recurrent_states", {})
     saved = {index: state.clone() for index, state in states.items() if state is not None}
     return lambda: states.update(saved)
@@ -130,5 +131,5 @@ def stop_recording(layer: Any) -> None:
 
 
 def generate_output(encoder_decoder: bool, cache: Any, **fields: Any) -> Any:
-    kind = generation.GenerateEncoderDecoderOutput if encoder_decoder else generation.GenerateDecoderOnlyOutput
-    return kind(**fields, **{CACHE_NAME: cache})
+    cls = generation.GenerateEncoderDecoderOutput if encoder_decoder else generation.GenerateDecoderOnlyOutput
+    return cls(**fields, **{CACHE_NAME: cache})

@@ -3,33 +3,23 @@
 import threading
 import weakref
 from collections.abc import Hashable
-from dataclasses import dataclass
 from typing import Any
 
-from anpd.model.replay import PlanPool
-
-
-@dataclass(frozen=True)
-class Verdict:
-    """The probe's result for one kind of call: why not trees and why not chains, or None where they are safe."""
-
-    no_tree: str | None
-    no_chain: str | None
-    no_fixed: str | None = None  # why not trees of fixed shapes, if those were asked for
+from anpd.model.replay.pool import PlanPool
 
 
 class ModelRunner:
-    """One for each model, shared by all threads.
+    """Each model has one runner, which all threads share.
 
-    It holds no module, weight, hook or text, so the model is freed when the user drops it, and this goes with it.
+    A runner holds no module, weight, hook or text. So the model is freed when the user drops it, and the runner too.
     """
 
     def __init__(self) -> None:
-        self.verdicts: dict[Hashable, Verdict] = {}
-        self.matches: dict[Hashable, Any] = {}  # which operation each kind of module was traced to be
+        self.verdicts: dict[Hashable, str | None] = {}  # For each thing that was probed: why it failed, or None.
+        self.matches: dict[Hashable, Any] = {}  # what each fusion recognised in a module or a function
         self.costs: dict[Hashable, Any] = {}  # what the sizer has measured
-        self.drafts: dict[Hashable, Any] = {}  # what drafters made of the model, such as a low-bit copy
-        self.lock = threading.Lock()  # for making those once
+        self.drafts: dict[Hashable, Any] = {}  # what drafters made from the model, such as a low-bit copy
+        self.lock = threading.Lock()  # A drafter holds this while it fills `drafts`, so that the work is done once.
         self._plans = PlanPool(None)
 
     @staticmethod
@@ -37,7 +27,7 @@ class ModelRunner:
         return _runners.get(model) or _runners.setdefault(model, ModelRunner())
 
     def plans(self, fingerprint: Hashable) -> PlanPool:
-        """The plans for the model as it is now. Any change to it discards the earlier ones."""
+        """The plans for the model as it is now. A new fingerprint discards the earlier plans."""
         plans = self._plans
         if plans.fingerprint != fingerprint:
             plans = self._plans = PlanPool(fingerprint)

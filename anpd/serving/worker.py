@@ -14,8 +14,8 @@ from transformers import LogitsProcessorList, StoppingCriteriaList
 
 from anpd.assistants import DraftTokens, assistant_for
 from anpd.ignored import warn_once
-from anpd.model.compat import CACHE_NAME
-from anpd.model.limits import FAR, Limits
+from anpd.model.compat import CACHE_NAME, UNLIMITED
+from anpd.model.verify.limits import Limits
 from anpd.ngram.memory import Memory
 from anpd.serving import logits
 from anpd.serving.grammar import GrammarProcessor
@@ -52,7 +52,7 @@ class Worker:
         self._assistant = functools.partial(assistant_for, settings.draft_bits, draft_tokens=settings.draft_tokens)
         text = model.config.get_text_config(decoder=True)
         self.positions = getattr(text, "max_position_embeddings", 0) or getattr(text, "max_seq_len", 0) or _NO_POSITIONS
-        self._steady_until = min(Limits.of(model.config).switches, default=FAR)
+        self._steady_until = min(Limits.of(model.config).switches, default=UNLIMITED)
         if settings.prompt_cache_bytes:
             model.generation_config.cache_implementation = None
         self._reusable, self._cache = self._warm_up(), None
@@ -70,7 +70,7 @@ class Worker:
         for prompt in job.prompts:
             cache = self._cache
             if cache is None and self._reusable and job.n > 1:  # The choices share their prompt in any case.
-                cache = PromptCache(FAR, self._steady_until)
+                cache = PromptCache(UNLIMITED, self._steady_until)
             for number in range(job.n):
                 if gone.is_set():
                     raise Abandoned
@@ -91,7 +91,7 @@ class Worker:
             output = self._generate(
                 prompt,
                 assistant=assistant,
-                max_new_tokens=min(job.most_tokens or FAR, self.positions - len(prompt)),
+                max_new_tokens=min(job.most_tokens or UNLIMITED, self.positions - len(prompt)),
                 logits_processor=choice.processors,
                 stopping_criteria=StoppingCriteriaList([choice]),
                 **options,

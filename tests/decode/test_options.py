@@ -9,7 +9,8 @@ import transformers
 import zoo
 from hypothesis import given
 from hypothesis import strategies as st
-from zoo import CACHE, assert_same, assert_same_cache, cache_of, compare, oracle, prompt
+from zoo import CACHE, assert_same, assert_same_cache, cache_of, oracle, prompt
+from zoo import compare_on_kernels as compare
 
 from anpd import NGramAssistant
 
@@ -108,6 +109,12 @@ def test_options(model, lengths, options):
     compare(model, prompt(lengths), output_scores=True, output_logits=True, **RETURNED, **options)
 
 
+@BATCHES
+@pytest.mark.parametrize("options", [{}, {"do_sample": True}, {"repetition_penalty": 1.4}])
+def test_options_on_the_eager_path(lengths, options):
+    compare(zoo.shared("llama", torch.float64), prompt(lengths), output_logits=True, **RETURNED, **options)
+
+
 def test_several_samples(model):
     ours, *_ = compare(model, do_sample=True, top_k=2, temperature=0.1, num_return_sequences=3)
     assert len(ours) == 3
@@ -140,7 +147,7 @@ def test_rows_do_not_wait_for_each_other(model, options):
     plain = model.generate(**inputs, max_new_tokens=48, **options)
     assistant = oracle(plain[:, 24:])
     assert_same(model.generate(**inputs, max_new_tokens=48, **options, assistant=assistant), plain)
-    assert assistant.stats.passes <= 22
+    assert assistant.stats.passes <= 22 and assistant.stats.backend == "replay"
 
 
 @pytest.mark.parametrize("whole_prompt", [True, False])
@@ -230,6 +237,7 @@ def test_a_pipeline(batch_size):
     options = {"max_new_tokens": 120, "do_sample": False, "batch_size": batch_size}
     assert pipe(texts, **options, assistant=assistant) == pipe(texts, **options)
     zoo.assert_speculated(assistant.stats)
+    zoo.assert_backend(pipe.model, assistant.stats)
 
 
 def test_threads_share_a_model_and_an_assistant(monkeypatch):
@@ -245,6 +253,7 @@ def test_threads_share_a_model_and_an_assistant(monkeypatch):
     for seed, (ids, stats) in enumerate(results):
         assert ids == run(seed, None)[0] and stats.tokens == 100 + seed
         zoo.assert_speculated(stats)
+        zoo.assert_backend(model, stats)
     assert assistant.stats in [stats for _, stats in results]  # This thread made no call of its own.
 
 
@@ -273,6 +282,7 @@ def test_an_interruption_leaves_the_cache_as_plain_decoding_would(name, lengths,
                 assistant=who,
             )
     zoo.assert_speculated(assistant.stats)
+    zoo.assert_backend(model, assistant.stats)
     assert_same_cache(caches[1], caches[0])
     compare(model, inputs)
 
@@ -331,3 +341,5 @@ def test_any_prompt_any_options_and_a_hostile_drafter(name, lengths, tokens, opt
     assistant = oracle(zoo.new_tokens(model, inputs, plain), draft_tokens, seed=seed, junk=junk)
     torch.manual_seed(seed)
     assert_same(model.generate(**inputs, **options, assistant=assistant), plain)
+    if assistant.stats.drafted:
+        zoo.assert_backend(model, assistant.stats)

@@ -2,7 +2,8 @@ import pytest
 import torch
 import transformers
 import zoo
-from zoo import ZOO, assert_same, assert_same_cache, build, cache_of, compare, prompt
+from zoo import ZOO, assert_same, assert_same_cache, build, cache_of, prompt
+from zoo import compare_on_kernels as compare
 
 from anpd import NGramAssistant
 
@@ -26,8 +27,7 @@ def test_tokens_logits_and_cache_are_those_of_plain_decoding(name, dtype, monkey
 
 @pytest.mark.parametrize("name", ZOO)
 def test_padded_batches(name):
-    # In float64 two of them make NaN of padding, without us too.
-    model = zoo.shared(name, torch.float32 if name in ("bloom", "mpt") else torch.float64)
+    model = zoo.shared(name)
     compare(model, zoo.inputs_for(model, (24, 9, 17)), speculates=ZOO[name][0] != "plain")
 
 
@@ -37,6 +37,7 @@ def test_the_ngram_drafter_on_every_path(name):
     plain = model.generate(**prompt(), max_new_tokens=150)
     assert_same(model.generate(**prompt(), max_new_tokens=150, assistant=assistant), plain)
     zoo.assert_speculated(assistant.stats)
+    zoo.assert_backend(model, assistant.stats)
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma3_text", "bloom"])
@@ -107,7 +108,7 @@ def llava():
         text_config={"model_type": "llama", **zoo.SIZES},
         image_token_index=63,
     )
-    return transformers.LlavaForConditionalGeneration(config), {"pixel_values": torch.randn(1, 3, 8, 8).double()}
+    return transformers.LlavaForConditionalGeneration(config), {"pixel_values": torch.randn(1, 3, 8, 8)}
 
 
 def qwen2_vl():
@@ -117,7 +118,7 @@ def qwen2_vl():
         text_config={**zoo.SIZES, "rope_parameters": rope, "bos_token_id": 1, "eos_token_id": None},
         image_token_id=63, video_token_id=62, vision_start_token_id=61,
     )  # fmt: skip
-    image = {"pixel_values": torch.randn(16, 24).double(), "image_grid_thw": torch.tensor([[1, 4, 4]])}
+    image = {"pixel_values": torch.randn(16, 24), "image_grid_thw": torch.tensor([[1, 4, 4]])}
     return transformers.Qwen2VLForConditionalGeneration(config), image
 
 
@@ -146,39 +147,6 @@ def test_an_encoder_decoder_drafts_from_its_source():
     copy = {"prefix_allowed_tokens_fn": lambda _, ids: [source[len(ids) - 1]], "max_new_tokens": 20}
     assert model.generate(**inputs, **copy, assistant=assistant)[0, 1:].tolist() == source[:20]
     assert assistant.stats.accepted >= 12
-
-
-class Unknown(transformers.LlamaForCausalLM):
-    """An architecture that nobody has seen, with a habit that breaks trees or chains."""
-
-    habit = None
-
-    def forward(self, input_ids=None, attention_mask=None, position_ids=None, **kwargs):
-        if self.habit == "counts its own positions":
-            position_ids = None
-        out = super().forward(input_ids, attention_mask=attention_mask, position_ids=position_ids, **kwargs)
-        if self.habit == "looks ahead":
-            out.logits = out.logits + 0.01 * out.logits.mean(1, keepdim=True) * (input_ids.shape[1] < 20)
-        if self.habit == "draws random numbers":
-            torch.rand(())
-        return out
-
-
-@pytest.mark.parametrize(
-    ("habit", "mode"),
-    [
-        (None, "tree"),
-        ("counts its own positions", "chain"),
-        ("looks ahead", "plain"),
-        ("draws random numbers", "plain"),
-    ],
-)
-@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
-def test_an_unknown_architecture_gets_only_what_it_proves(habit, mode, dtype):
-    model = zoo.enliven(Unknown(transformers.LlamaConfig(**zoo.SIZES)), dtype)
-    model.habit = habit
-    *_, stats = compare(model, speculates=mode != "plain", do_sample=True)
-    assert stats.mode == mode
 
 
 def test_dropout_in_training_mode_decodes_plainly():

@@ -10,10 +10,10 @@ import zoo
 from zoo import check, compare, prompt
 
 from anpd import NGramAssistant, QuantizedAssistant
-from anpd.kernels import experts, recurrence
+from anpd.kernels import experts, recurrence, simd
 from anpd.kernels.linear import Dense
-from anpd.model.capture import Capture
-from anpd.model.state_layers import StateLayer
+from anpd.model.cache.state_layer import StateLayer
+from anpd.model.replay.capture import Capture
 
 LOGITS = {"return_dict_in_generate": True, "output_logits": True}
 WIDE = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 16, "num_hidden_layers": 4}
@@ -21,6 +21,7 @@ WINDOWS = {"layer_types": ["sliding_attention", "full_attention"] * 2}
 DELTA = {"layer_types": ["linear_attention"] * 3 + ["full_attention"]}
 EXPERTS = {"moe_intermediate_size": 32, "num_experts": 6}
 FAMILIES = {
+    "llama": {},
     "qwen3": {},
     "gemma2": WINDOWS | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 6.0, "query_pre_attn_scalar": 16},
     "gemma3_text": WINDOWS | {"query_pre_attn_scalar": 16},
@@ -76,6 +77,42 @@ def test_in_half_precision_no_bit_depends_on_what_was_drafted(name, lengths):
     assert_at_full_speed(assistant.stats)
 
 
+@BATCHES
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", ["llama", "gemma3_text", "gpt2", "qwen3_moe", "gpt_oss", "lfm2", "qwen3_5_text"])
+def test_a_token_has_the_same_bits_in_the_prefill_in_a_single_step_and_in_a_tree(name, dtype, lengths):
+    model, inputs = zoo.shared(name, dtype) if name == "gpt2" else build(name, dtype), prompt(lengths)
+    steps = model.generate(**inputs, **LOGITS, max_new_tokens=60, assistant=NGramAssistant(draft_tokens=0))
+    assistant = zoo.oracle(steps.sequences[:, 24:])
+    zoo.assert_same(model.generate(**inputs, **LOGITS, max_new_tokens=60, assistant=assistant), steps, tolerance=0)
+    zoo.assert_speculated(assistant.stats)
+    assert_at_full_speed(assistant.stats)
+
+    def continued(known, **options):
+        """The first new token comes from the prefill, and the second from a plain step."""
+        mask = torch.nn.functional.pad(inputs["attention_mask"], (0, known), value=1)
+        options |= LOGITS | {"attention_mask": mask, "max_new_tokens": 2, "assistant": NGramAssistant()}
+        result = model.generate(steps.sequences[:, : 24 + known], **options)
+        torch.testing.assert_close(result.logits, steps.logits[known : known + 2], rtol=0, atol=0)
+        return zoo.cache_of(result)
+
+    continued(30, **{zoo.CACHE: continued(1)})
+    cache = continued(58)
+    if len(lengths) == 1:  # What padding leaves in the cache is arbitrary.
+        zoo.assert_same_cache(cache, zoo.cache_of(steps), tolerance=0)
+    continued(41, prefill_chunk_size=16)
+
+
+def test_with_matrix_units_only_a_long_prefill_stays_with_torch(monkeypatch):
+    model, widths, linear = build("qwen3_5_text", torch.bfloat16), set(), Dense.linear
+    model.generate(**prompt(), max_new_tokens=3, assistant=NGramAssistant())  # This compiles for the real processor.
+    monkeypatch.setattr(simd, "FEATURES", {"+amx-bf16"})
+    monkeypatch.setattr(Dense, "linear", lambda self, x, *rest: widths.add(x.shape[-2]) or linear(self, x, *rest))
+    for length in (96, 97):
+        model.generate(**prompt((length,)), max_new_tokens=3, assistant=NGramAssistant())
+    assert 96 in widths and 97 not in widths
+
+
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_low_bit_copy_drafts(name):
     stats = check(build(name), QuantizedAssistant(8, draft_tokens=12), max_new_tokens=70, speculates=False)
@@ -104,7 +141,9 @@ def test_layer_norms_and_an_encoders_keys_are_replayed_in_later_calls_too(name, 
     model = zoo.build(name, torch.float32)
     compare(model, max_new_tokens=100)
     widths, run = [], Capture.run
-    monkeypatch.setattr(Capture, "run", lambda *args, **kw: widths.append(args[2][0].shape[1]) or run(*args, **kw))
+    monkeypatch.setattr(
+        Capture, "run", lambda *args, **kw: widths.append(args[2].inputs[0].shape[1]) or run(*args, **kw)
+    )
     other = {key: value.flip(-1) for key, value in zoo.inputs_for(model).items()}
     assert_at_full_speed(compare(model, other, max_new_tokens=100)[2])
     assert 13 not in widths

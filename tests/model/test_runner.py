@@ -15,8 +15,8 @@ from zoo import build, compare, prompt
 
 from anpd import LayerSkipAssistant, NGramAssistant
 from anpd.kernels import rowwise, selection
-from anpd.model.capture import Capture
-from anpd.model.probe import Probe
+from anpd.model.replay.capture import Capture
+from anpd.model.verify.probe import Probe
 
 LOGITS = {"return_dict_in_generate": True, "output_logits": True}
 
@@ -197,7 +197,7 @@ def test_a_lookalike_is_left_to_its_own_code():
 
 
 @pytest.mark.parametrize(("make", "backend", "words"), [
-    (lambda: build(), "eager", "torch.float64"),
+    (lambda: build(dtype=torch.float64), "eager", "torch.float64"),
     (lambda: build(dtype=torch.float32, hidden_act="mish", num_hidden_layers=50), "replay", "mish"),
     (lambda: build("llama4_text", torch.float32), "eager", "uses the cache's length"),
     (lambda: build("bloom", torch.float32), "eager", "chain mode"),

@@ -98,7 +98,7 @@ ZOO = {
 }  # fmt: skip
 
 
-def enliven(model, dtype=torch.float64):
+def enliven(model, dtype=torch.float32):
     """With the default initialisation a tiny model repeats one token whatever it is shown."""
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
@@ -117,7 +117,7 @@ def enliven(model, dtype=torch.float64):
     return model.to(dtype).eval()
 
 
-def build(name="llama", dtype=torch.float64, **changes):
+def build(name="llama", dtype=torch.float32, **changes):
     settings = _SHARED | ZOO[name][1] | changes
     options = {key: settings.pop(key) for key in ("attn_implementation", "experts_implementation") if key in settings}
     config = AutoConfig.for_model(name, **settings)
@@ -206,6 +206,16 @@ def assert_speculated(stats):
     assert 0 < stats.accepted < stats.drafted, stats
 
 
+def assert_backend(model, stats):
+    """A model of the zoo runs on our kernels and is replayed if it takes trees. float64 has only the eager path."""
+    name = model.config.get_text_config(decoder=True).model_type
+    # Llama 4 computes with the cache's length in Python, so its passes cannot be captured.
+    replayed = stats.mode == "tree" and model.dtype is not torch.float64 and name != "llama4_text"
+    assert stats.backend == ("replay" if replayed else "eager"), stats
+    if stats.drafted and name in ZOO and ZOO[name][0] == "tree":
+        assert stats.mode == "tree", stats
+
+
 def assert_same(ours, plain, tolerance=1e-4):
     assert type(ours) is type(plain)
     assert sequences(ours).tolist() == sequences(plain).tolist()
@@ -242,6 +252,13 @@ def compare(model, inputs=None, make=dict, speculates=True, **options):
     if speculates:
         assert_speculated(assistant.stats)
     return ours, plain, assistant.stats
+
+
+def compare_on_kernels(model, *args, **options):
+    """`compare`, which also asserts that the passes ran on the fastest back end that the model can have."""
+    ours, plain, stats = compare(model, *args, **options)
+    assert_backend(model, stats)
+    return ours, plain, stats
 
 
 def tokenizer(reverse=False):

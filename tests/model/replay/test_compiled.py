@@ -1,7 +1,6 @@
 """What makes a pass cheap on a GPU. A CPU can count transfers and compilations; the rest needs CUDA."""
 
 import types
-from collections import Counter
 
 import pytest
 import torch
@@ -11,8 +10,8 @@ from traffic import Traffic
 from zoo import assert_same, build, compare, prompt
 
 from anpd import NGramAssistant
-from anpd.decode import step
-from anpd.model import probe, verifiers
+from anpd.decode import loop
+from anpd.model.verify import probe, tree
 
 DEVICES = [
     "cpu",
@@ -29,23 +28,17 @@ def on(device, inputs):
 @pytest.mark.parametrize("name", ["llama", "gemma3_text"])
 def test_a_greedy_pass_is_one_transfer_each_way(name, lengths, monkeypatch):
     monkeypatch.setenv("ANPD_KERNELS", "torch")
-    model, traffic, upload = build(name, torch.float32), Traffic(), verifiers.upload
+    model = build(name)
     _, plain, _ = compare(model, prompt(lengths), eos_token_id=1)
-
-    def counted(*args):
-        traffic.passes.append(Counter(up=1))
-        return upload(*args)
-
-    monkeypatch.setattr(verifiers, "upload", counted)
     assistant = zoo.oracle(plain[:, 24:])
-    with traffic:
+    with Traffic(monkeypatch) as traffic:
         model.generate(**prompt(lengths), max_new_tokens=48, eos_token_id=1, assistant=assistant)
     zoo.assert_speculated(assistant.stats)
-    assert traffic.passes[1:-1] == [{"up": 1, "down": 1}] * (assistant.stats.passes - 2)
+    assert traffic.passes == [{"up": 1, "down": 1}] * (assistant.stats.passes - 1)
 
 
 def test_everything_for_a_pass_travels_in_one_tensor():
-    parts = verifiers.upload(torch.device("meta"), [[1, 2]], [[True], [False]], [])
+    parts = tree.upload(torch.device("meta"), [[1, 2]], [[True], [False]], [])
     assert [tuple(part.shape) for part in parts] == [(1, 2), (2, 1), (0,)]
     assert len({id(part._base) for part in parts}) == 1
 
@@ -86,13 +79,9 @@ def test_where_trees_cannot_be_compiled_the_steps_still_are(positions, sdpa, wor
     if not sdpa:
         monkeypatch.setattr("anpd.model.compat.attention_name", lambda _: "flash")
     options = prompt() | compiling(backend="eager", mode=None) | {"max_new_tokens": 44}
-    plain, verify = model.generate(**options), step.Decoder.verify
+    plain, step = model.generate(**options), loop.step
 
-    def noting(self, *args):
-        eager.append(self.verifier.backend == "eager")
-        return verify(self, *args)
-
-    monkeypatch.setattr(step.Decoder, "verify", noting)
+    monkeypatch.setattr(loop, "step", lambda *args: eager.append(step(*args).report.backend == "eager"))
     assistant = zoo.oracle(plain[:, 24:])
     assert_same(model.generate(**options, assistant=assistant), plain)
     assert eager and not any(eager) and assistant.stats.backend == "compiled"

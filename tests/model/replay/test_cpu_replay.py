@@ -8,10 +8,13 @@ import zoo
 from zoo import build, compare, prompt
 
 from anpd import NGramAssistant
+from anpd.decode import loop
 from anpd.kernels.selection import Kernels
-from anpd.model.capture import Capture
-from anpd.model.plan import Plan
-from anpd.model.replay import Replayer
+from anpd.model.replay.backend import Pass, Report
+from anpd.model.replay.capture import Capture
+from anpd.model.replay.capturing import Uncapturable
+from anpd.model.replay.cpu import Replay
+from anpd.model.replay.plan import Plan
 
 EVERYTHING = {"return_dict_in_generate": True, "output_logits": True}
 
@@ -24,29 +27,54 @@ def replays(monkeypatch):
     return calls
 
 
-def capture_with(moving):
-    return Capture({}, moving, Kernels(torch.device("cpu"), torch.float32))
+def capture(function, x, moving=()):
+    step = Pass(lambda forward, x: forward(x), [x], list(moving), lambda: np.zeros((0, 5)), None)
+    return Capture({}, Kernels(torch.device("cpu"), torch.float32)).run(function, step)
 
 
-def captured_every_time(_, call, inputs, moving, slots):
-    return capture_with(len(moving) + len(slots())).run(call, inputs, moving, strict=False).result
+def captured_every_time(backend, step):
+    return Capture({}, backend.work.kernels).run(backend.forward, step).result, Report("replay")
 
 
 @pytest.mark.parametrize(("dtype", "lengths"), [(torch.float32, (24,)), (torch.bfloat16, (24, 7))])
 @pytest.mark.parametrize("name", ["llama", "qwen3", "gemma3_text", "gpt2", "phi3"])
-def test_a_replay_is_the_real_pass_bit_for_bit(name, dtype, lengths, replays, monkeypatch):
+def test_a_replay_has_the_bits_of_a_capture_and_the_logits_of_the_users_model(
+    name, dtype, lengths, replays, monkeypatch
+):
     model, assistant = (
         build(name, dtype, max_position_embeddings=512, n_positions=512),
         NGramAssistant(draft_tokens=7),
     )
     options = prompt(lengths) | EVERYTHING | {"max_new_tokens": 330, "assistant": assistant}  # The buffers grow.
     with monkeypatch.context() as patch:
-        patch.setattr(Replayer, "run", captured_every_time)
+        patch.setattr(Replay, "run", captured_every_time)
         real = model.generate(**options)
     assert not replays
     zoo.assert_same(model.generate(**options), real, tolerance=0)
     zoo.assert_speculated(assistant.stats)
-    assert len(replays) > assistant.stats.passes / 2
+    assert len(replays) > assistant.stats.passes / 2 and assistant.stats.slowed_by == ()
+    # Both sides above ran our kernels, so a wrong lowering would be wrong in both. This side runs none.
+    with torch.no_grad():
+        exact = model.double()(real.sequences[:1, :-1]).logits[0, 23:]
+    errors = (torch.stack(real.logits)[:, 0] - exact).norm(dim=-1) / exact.norm(dim=-1)
+    assert errors.max() < 1e-4 if dtype is torch.float32 else errors.median() < 0.05
+
+
+def test_the_first_replay_of_every_width_is_compared_with_the_models_python(monkeypatch):
+    model, replay = build(), Plan.replay
+    plain = model.generate(**prompt(), max_new_tokens=48)
+
+    def wrong_at_width_1(plan, inputs, descriptors):
+        return replay(plan, inputs, descriptors).roll(int(inputs[0].shape[1] == 1), -1)
+
+    monkeypatch.setattr(Plan, "replay", wrong_at_width_1)
+    for assistant, backend in (
+        (NGramAssistant(draft_tokens=7, prediction=plain[0, 24:]), "replay"),
+        (NGramAssistant(draft_tokens=0), "eager"),
+    ):
+        zoo.assert_same(model.generate(**prompt(), max_new_tokens=41, assistant=assistant), plain[:, :65])
+        assert assistant.stats.backend == backend
+    assert "a replay gave other logits" in assistant.stats.slowed_by[0]
 
 
 def test_under_inference_mode(replays):
@@ -63,12 +91,14 @@ def test_a_hook_added_in_mid_call_fires_from_then_on(replays):
             model.model.layers[1].mlp.up_proj.register_forward_hook(lambda *_: fired.append(None))
         return scores
 
+    model.generate(**prompt(), max_new_tokens=5, assistant=assistant)  # This probes, and captures the pass.
+    replays.clear()
     model.generate(**prompt(), max_new_tokens=48, logits_processor=[attach], assistant=assistant)
-    assert len(replays) == 29 and len(fired) == 17
+    assert len(replays) == 30 and len(fired) == 17
 
 
-def test_the_users_own_forward_runs_in_every_pass(replays):
-    calls = []
+def test_the_users_own_forward_runs_in_every_pass(replays, monkeypatch):
+    calls, in_each = [], []
 
     class Counting(transformers.activations.SiLUActivation):
         def forward(self, x):
@@ -79,18 +109,19 @@ def test_the_users_own_forward_runs_in_every_pass(replays):
     model.model.layers[0].mlp.act_fn = Counting()
     _, plain, _ = compare(model)
     calls.clear()
-    assistant = zoo.oracle(plain[:, 24:])
+    assistant, step = zoo.oracle(plain[:, 24:]), loop.step
+    monkeypatch.setattr(loop, "step", lambda *args: (calls.clear(), step(*args), in_each.append(len(calls))))
     model.generate(**prompt(), max_new_tokens=48, assistant=assistant)
-    assert not replays and len(calls) == assistant.stats.passes
+    assert not replays and in_each == [1] * (assistant.stats.passes - 1)
 
 
 @pytest.mark.parametrize(
     "read", [torch.Tensor.item, torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.nonzero, None]
 )
 def test_a_pass_that_reads_a_value_or_a_mask_is_uncapturable(read):
-    mask, capture = torch.ones(1, 1, 1, 3), capture_with(1)
-    plan = capture.run(lambda x: x + mask if read is None else (read(x.sum()), x)[1], [torch.ones(3)], [mask], True)
-    assert plan is None and capture.uncapturable
+    mask = torch.ones(1, 1, 1, 3)
+    with pytest.raises(Uncapturable, match="the mask" if read is None else "a tensor's values"):
+        capture(lambda x: x + mask if read is None else (read(x.sum()), x)[1], torch.ones(3), [mask])
 
 
 def test_a_plan_follows_its_inputs_through_views_and_reused_buffers():
@@ -101,9 +132,8 @@ def test_a_plan_follows_its_inputs_through_views_and_reused_buffers():
             x = (x + x) + (x + x * 3)
         return x
 
-    capture = capture_with(0)
-    plan = capture.run(work, [torch.zeros(6)], [], strict=True)
-    assert not capture.uncapturable and plan.outlives_call
+    plan = capture(work, torch.zeros(6))
+    assert plan.outlives_call
     for x in torch.randn(3, 6, generator=torch.Generator().manual_seed(0)):
         assert torch.equal(plan.replay([x], np.zeros((0, 5))), work(x))
 

@@ -3,8 +3,9 @@
 import functools
 import gc
 import weakref
-from collections import Counter
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import zoo
@@ -15,8 +16,10 @@ from zoo import check, compare, prompt
 
 from anpd import DraftModelAssistant, LayerSkipAssistant, NGramAssistant
 from anpd.cli.main import main
-from anpd.model import cuda_graph, verifiers
-from anpd.model.cuda_graph import Arena
+from anpd.model.replay import cuda_graph
+from anpd.model.replay.arena import Arena, capacity_for
+from anpd.model.replay.backend import Report
+from anpd.model.verify import masks
 
 LOGITS = {"return_dict_in_generate": True, "output_logits": True}
 BATCHES = pytest.mark.parametrize("lengths", [(24,), (24, 9)], ids=["one", "batch"])
@@ -59,7 +62,7 @@ def device(request, monkeypatch):
         pytest.skip("no GPU")
     monkeypatch.setenv("ANPD_CUDA_GRAPHS", "1")
     monkeypatch.setenv("ANPD_KERNELS", "torch")
-    monkeypatch.setitem(cuda_graph.BACK_ENDS, "cpu", CpuGraphs)
+    monkeypatch.setitem(cuda_graph.RECORDERS, "cpu", CpuGraphs)
     with torch.device(request.param):
         yield request.param
 
@@ -102,14 +105,14 @@ def test_an_encoders_output_is_never_read_by_a_later_call(device):
 
 
 def test_a_draft_model_and_skipped_layers_are_replayed_too(device, monkeypatch):
-    model, variants, run = build(device), set(), cuda_graph.GraphReplayer.run
+    model, variants, run = build(device), set(), cuda_graph.CudaGraph.run
 
-    def noting(self, *args):
-        result = run(self, *args)
-        variants.update([self] if self.steady and not self.slowed_by else [])
-        return result
+    def noting(self, step):
+        logits, report = run(self, step)
+        variants.update([self.forward] if report == ("cuda-graph", True, None) else [])
+        return logits, report
 
-    monkeypatch.setattr(cuda_graph.GraphReplayer, "run", noting)
+    monkeypatch.setattr(cuda_graph.CudaGraph, "run", noting)
     with torch.device("cpu"):
         small = zoo.blurred(build("cpu")).to(device)
     for assistant in (DraftModelAssistant(small, draft_tokens=5), LayerSkipAssistant([1], draft_tokens=5)):
@@ -144,7 +147,7 @@ def test_graphs_outlive_a_call_and_keep_none_of_its_text(device, monkeypatch):
 def test_a_long_answer_moves_to_a_larger_arena(lengths, device):
     model = build(device, "mistral")
     assert_replayed(compare(model, inputs(model, [300 + length for length in lengths]), max_new_tokens=260)[2])
-    assert [cuda_graph.capacity_for(n) for n in (1, 512, 513, 769, 1025, 1537)] == [512, 512, 768, 1024, 1536, 2048]
+    assert [capacity_for(n) for n in (1, 512, 513, 769, 1025, 1537)] == [512, 512, 768, 1024, 1536, 2048]
 
 
 @on_a_cpu
@@ -152,35 +155,36 @@ def test_every_pass_makes_the_same_operations_on_the_same_memory(device, monkeyp
     """And reads no value on the host, which `Audit` would refuse."""
     model, passes = build(device, "gemma3_text"), []
 
-    def recorded(self, call, inputs, *_):
-        known = {*self._weights, *(x.untyped_storage().data_ptr() for x in (*self._arena.buffers, *inputs))}
+    def recorded(self, step):
+        known = {*self._weights, *(x.untyped_storage().data_ptr() for x in (*self.arena.buffers, *step.inputs))}
         with Recording() as recording, cuda_graph.Audit(known) as audit:
-            result = call(*inputs)
-        shapes = [[getattr(x, "shape", x) for x in tree_leaves(step[:3])] for step in recording.steps]
+            result = step.run(self.forward, *step.inputs)
+        shapes = [[getattr(x, "shape", x) for x in tree_leaves(made[:3])] for made in recording.steps]
         passes.append((shapes, audit.obstacle, audit.foreign))
-        return result
+        return result, Report(self.name)
 
-    monkeypatch.setattr(cuda_graph.GraphReplayer, "run", recorded)
+    compare(model, prompt((24, 9)))  # The probe's passes have another width.
+    monkeypatch.setattr(cuda_graph.CudaGraph, "run", recorded)
     compare(model, prompt((24, 9)))
     assert len(passes) > 5 and passes == [(passes[0][0], None, [])] * len(passes)
 
 
 @on_a_cpu
 def test_a_greedy_pass_is_one_transfer_each_way(device, monkeypatch):
-    model, traffic, upload = build(device), Traffic(), verifiers.upload
+    model = build(device)
     assistant = zoo.oracle(compare(model)[1][:, 24:])
-    monkeypatch.setattr(verifiers, "upload", lambda *args: traffic.passes.append(Counter(up=1)) or upload(*args))
-    with traffic:
+    with Traffic(monkeypatch) as traffic:
         model.generate(**prompt(), max_new_tokens=48, assistant=assistant)
-    assert traffic.passes[1:-1] == [{"up": 1, "down": 1}] * (assistant.stats.passes - 2)
+    assert traffic.passes == [{"up": 1, "down": 1}] * (assistant.stats.passes - 1)
 
 
 def fail(*_, **__):
     raise torch.OutOfMemoryError("out of memory")
 
 
-def no_arena(arena, like, capacity, stacked, make=Arena.__init__):
-    (fail if stacked else make)(arena, like, capacity, stacked)  # The probe's small one still fits.
+def no_arena(arena, *args, make=Arena.__init__, **kwargs):
+    with mock.patch.object(torch, "zeros", fail):
+        make(arena, *args, **kwargs)
 
 
 @on_a_cpu
@@ -197,7 +201,8 @@ def test_without_a_graph_the_call_goes_on_eagerly_and_says_why(name, sabotage, w
     if sabotage:
         monkeypatch.setattr(*sabotage)
     stats = compare(model, **LOGITS)[2]
-    assert stats.backend == "eager" and words in stats.slowed_by[0]
+    assert stats.backend == "eager" and words in (stats.reason if name == "bloom" else stats.slowed_by[0])
+    assert stats.mode == "tree" or f"{stats.mode} mode" in stats.slowed_by[0]
     if "OutOfMemory" in words:
         monkeypatch.setattr(CpuGraphs, "capture", capture)
         assert_replayed(compare(model)[2])
@@ -224,8 +229,15 @@ def test_the_check_prints_a_table(device, capsys):
     assert table.count("right logits") == 2 and "cuda-graph" in table and "nan" not in table
 
 
-def test_the_check_fails_when_logits_are_wrong(device, capsys, monkeypatch):
-    monkeypatch.setattr("anpd.cli.check_gpu._TOLERANCE", -1)
+@pytest.mark.parametrize(("nodes", "words"), [(9, "WRONG logits"), (2, "with a tree mask the model gives other")])
+def test_the_check_fails_on_a_wrong_mask(nodes, words, device, capsys, monkeypatch):
+    """The probe's tree has 8 nodes, so it sees only the second of these faults."""
+    tail = masks.tail
+
+    def sees_only_itself(trees, lengths, width):
+        return tail(trees, lengths, width) & (np.eye(width, dtype=bool) | (len(trees[0]) < nodes))
+
+    monkeypatch.setattr(masks, "tail", sees_only_itself)
     with torch.device("cpu"):
-        assert main(["check-gpu", "--size", "tiny", "--device", device, "--context", "40"]) == 2
-    assert "WRONG" in capsys.readouterr().out
+        assert main(["check-gpu", "--size", "tiny", "--device", device, "--context", "4"]) == 2
+    assert words in capsys.readouterr().out

@@ -1,0 +1,147 @@
+"""A copy of a model's matrices in fewer bits, with which the model drafts for itself. The model's runner keeps it."""
+
+import contextlib
+import random
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil
+import torch
+from torch import Tensor, nn
+from transformers.utils.logging import tqdm
+
+from anpd.kernels import lowbit
+from anpd.kernels.experts import Experts
+from anpd.kernels.launch import PLAIN, readable
+from anpd.kernels.linear import Dense, Weights
+from anpd.kernels.selection import Kernels
+from anpd.kernels.simd import LANES
+from anpd.model import compat
+from anpd.model.patch import experts, formats
+from anpd.model.patch.patched import PatchedModel
+from anpd.model.patch.site import Context
+from anpd.model.runner import ModelRunner
+
+_SMALLEST = 32  # A matrix with fewer rows or columns, such as a router or a LoRA, costs little and stays exact.
+_LARGE = 1 << 30  # A model with fewer weights suffers more from rounding, so "auto" gives it 6 bits and not 4.
+_SPARE_MEMORY = 512 << 20  # bytes that must stay free
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_SAMPLE = 32  # The typical size of each input is measured on this many tokens.
+
+
+class NoCopy(Exception):
+    """Says why a copy cannot help."""
+
+
+class LowBitCopy:
+    """A weight that is overwritten in place through `.data` goes unnoticed. That costs drafts, never the answer."""
+
+    def __init__(self, model: Any, weights: list[Tensor], bits: int, kernels: Kernels) -> None:
+        self.name, self.bits = object(), bits  # Plans are captured under the name, so no other copy may share it.
+        self.keys, self._packed, tensors = list(map(_key, weights)), dict[Hashable, Any](), list[Tensor]()
+        sizes, head = _input_sizes(model, kernels), getattr(model.get_output_embeddings(), "weight", None)
+        for weight in tqdm(weights, desc=f"Packing a {bits}-bit copy", leave=False, delay=0.5):
+            own = max(bits, 6) if weight is head else bits  # The output layer's errors go straight into the logits.
+            matrix = lowbit.LowBit(weight.detach().flatten(0, -2).contiguous(), own, sizes.get(_key(weight)))
+            step = lowbit.packed_bytes(weight.shape[-2:], own)
+            stacked = weight.dim() == 3
+            self._packed[_key(weight)] = (
+                Experts(matrix.first_rows(weight.shape[1]), len(weight), step) if stacked else matrix
+            )
+            tensors += matrix.tensors
+        self.storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage() for tensor in tensors}
+        self.share = sum(tensor.nbytes for tensor in tensors) / sum(weight.nbytes for weight in weights)
+
+    @classmethod
+    def of(cls, model: Any, bits: int | None) -> "LowBitCopy":
+        """The model's copy, which is made on first use, and again when the weights have changed."""
+        kernels, runner = Kernels(model.device, model.dtype), ModelRunner.of(model)
+        if not kernels.check("low-bit"):
+            raise NoCopy(kernels.why_none or kernels.left_out["low-bit"])
+        weights = _weights(model)
+        count = sum(weight.numel() for weight in weights)
+        bits = bits or (4 if count > _LARGE else 6)
+        with runner.lock:
+            keys, copies = list(map(_key, weights)), runner.drafts.get("low-bit copies", {})
+            copies = runner.drafts["low-bit copies"] = {
+                bits: copy for bits, copy in copies.items() if copy.keys == keys
+            }
+            if bits not in copies:
+                _check_memory(int(count * (bits + 0.5) / 8))
+                copies[bits] = cls(model, weights, bits, kernels)
+            return copies[bits]
+
+    def weights_of(self, weight: Any, kernels: Kernels) -> Any:
+        packed = self._packed.get(_key(weight)) if type(weight) in PLAIN else None
+        return packed or formats.weights_of(weight, kernels)
+
+
+class _WeightKey(NamedTuple):
+    address: int
+    shape: torch.Size
+    dtype: torch.dtype
+    version: int | None  # torch raises this whenever the tensor is changed in place.
+
+
+def _key(weight: Tensor) -> _WeightKey:
+    return _WeightKey(weight.data_ptr(), weight.shape, weight.dtype, None if weight.is_inference() else weight._version)
+
+
+def _weights(model: Any) -> list[Tensor]:
+    """The matrices and experts that passes read, as [..., outputs, inputs]."""
+    found, every = list[Tensor](), 0
+    for module in dict.fromkeys((*model.get_decoder().modules(), model.get_output_embeddings())):
+        if module is None or isinstance(module, nn.Embedding):
+            continue
+        every += sum(weight.numel() for weight in module.parameters(recurse=False) if weight.dim() > 1)
+        if experts.has_stacked_weights(module):
+            found += [weight for weight, _ in experts.matrices(module) if weight.shape[1] % LANES == 0]
+        elif type(module) is nn.Linear and "weight" in module._parameters:
+            found.append(module.weight)
+    found = [weight for weight in found if readable(weight, model.dtype) and min(weight.shape[-2:]) >= _SMALLEST]
+    if 2 * sum(weight.numel() for weight in found) < every:
+        raise NoCopy("most of the model's weights are quantised already, offloaded, or not in linear layers")
+    return found
+
+
+def _check_memory(needed: int) -> None:
+    free = psutil.virtual_memory().available
+    with contextlib.suppress(OSError, ValueError):  # psutil sees the host's memory, and a container may have less.
+        free = min(free, int(_CONTAINER_LIMIT.read_text()) - psutil.Process().memory_info().rss)
+    if max(free, 0) < (needed := needed + _SPARE_MEMORY):
+        raise NoCopy(f"a low-bit copy needs {needed / 1e9:.1f} GB, and {max(free, 0) / 1e9:.1f} GB are free")
+
+
+class _Measured(Dense):
+    def __init__(self, weight: Tensor, sizes: dict[Hashable, Tensor]) -> None:
+        super().__init__(weight)
+        self._key, self._sizes = _key(weight), sizes
+
+    def linear(self, x: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor | None:
+        size = x.flatten(0, -2)[1:].float().square().mean(0).sqrt()  # The first token is an outlier.
+        if (typical := size.mean()).isfinite() and typical > 0:
+            self._sizes[self._key] = (size / typical).clamp(0.1, 100)
+        return super().linear(x, bias, out)
+
+    def gated(self, x: Tensor, up: Weights, activation: int) -> Tensor | None:
+        return None  # The gate and up layers are then called, and measured, one by one.
+
+
+def _input_sizes(model: Any, kernels: Kernels) -> dict[Hashable, Tensor]:
+    """A few inputs of each layer are far larger than the rest, whatever the text. So arbitrary tokens find them."""
+    sizes: dict[Hashable, Tensor] = {}
+
+    def weights_of(weight: Tensor, kernels: Kernels) -> Any:
+        exact = formats.weights_of(weight, kernels)
+        return _Measured(weight, sizes) if isinstance(exact, Dense) else exact
+
+    with contextlib.closing(PatchedModel(model, Context(model, kernels, weights_of), muted=True)) as patched:
+        if patched.steered:
+            raise NoCopy("a global hook or a wrapped forward would be shown the copy's guesses")
+        common = range(min(compat.embedded_ids(model), 4096))  # Tokenizers number the commonest first.
+        ids = torch.tensor([random.Random(0).choices(common, k=_SAMPLE)], device="cpu")
+        # A model that needs more than ids, such as an encoder-decoder, is packed without the sizes.
+        with contextlib.suppress(Exception), torch.random.fork_rng([]), patched.trial():
+            patched.model(input_ids=ids, use_cache=False)
+    return sizes

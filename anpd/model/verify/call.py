@@ -1,0 +1,144 @@
+"""The model's side of one `generate` call: the prefill, and then segments of trees, chains or plain steps."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anpd.kernels.selection import Kernels
+from anpd.model import compat
+from anpd.model.compat import Kwargs
+from anpd.model.patch import formats
+from anpd.model.patch.patched import PatchedModel
+from anpd.model.patch.site import Context, WeightsOf
+from anpd.model.replay import lowering
+from anpd.model.replay.backend import Report, StandIn
+from anpd.model.replay.cpu import Replay
+from anpd.model.replay.eager import Eager
+from anpd.model.verify import choice, probe
+from anpd.model.verify.choice import Segment
+from anpd.model.verify.setup import Setup
+from anpd.model.verify.verifier import Output, State
+
+_PROBED_AGAIN = "every call spends a few passes on a probe, because the user's code may have changed"
+
+
+class ModelCall:
+    def __init__(self, model: Any, config: Any, kwargs: Kwargs, widest: int, hidden_states: bool = False) -> None:
+        """A pass has at most `widest` nodes a row. With `hidden_states`, it keeps what the output layer read."""
+        self._setup = setup = Setup(model, compat.compiled_call(model, config, kwargs), widest, hidden_states)
+        self.model, self.runner, self.kernels, self.may_draft = (
+            setup.model,
+            setup.runner,
+            setup.kernels,
+            setup.may_draft,
+        )
+        self._config, self._kwargs = config, kwargs
+        self._kernels_verdict: str | None = None
+        self._stand_ins: dict[Hashable, PatchedModel] = {}
+
+    @property
+    def cache(self) -> Any:
+        return compat.cache_in(self._kwargs)
+
+    @property
+    def has_hooks(self) -> bool:
+        return self._setup.patched.hook() is not None
+
+    @property
+    def reads_all_weights(self) -> bool:
+        """Whether our kernels do most products, and a pass reads the same weights at any width, unlike with experts."""
+        context = self._setup.context
+        return "linear" in self.kernels and context.on_kernels > context.in_torch and not context.has_experts
+
+    def hidden_states(self, output: Output) -> Tensor | None:
+        """What the output layer read in the last pass, [rows, width, hidden], if the call keeps that."""
+        hidden = self._setup.hidden
+        return hidden.last(len(output.logits) // len(output.spans)) if hidden else None
+
+    def stand_in(self, name: Hashable, weights_of: WeightsOf, storages: dict[int, Any]) -> StandIn:
+        """The model with the weights that `weights_of` puts in. The user's hooks do not fire on it."""
+        if name not in self._stand_ins:
+            model = self._setup.original
+            context = Context(model, Kernels(model.device, model.dtype), weights_of)
+            self._stand_ins[name] = PatchedModel(model, context, muted=True)
+        return StandIn(self._stand_ins[name].model, name, storages)
+
+    def slowed_by(self, segment: Segment | None, report: Report) -> list[str]:
+        """What kept a segment, or with None the prefill, from full speed. `report` is that of its last pass."""
+        setup, causes = self._setup, list[str | None]()
+        if setup.backends[0] is Replay:
+            causes += [self.kernels.why_none, *self.kernels.left_out.values()]
+            causes += map(formats.why_unread, sorted(setup.context.unread))
+        if segment and segment.verifier.mode != "tree" and report.backend == Eager.name:
+            causes.append(f"passes are not replayed in {segment.verifier.mode} mode")
+        causes += [segment.passed_over if segment else None, report.slowed_by, self._kernels_verdict]
+        causes.append(_PROBED_AGAIN if setup.own_verdicts else None)
+        return list(dict.fromkeys(filter(None, causes)))
+
+    def prefill(self, ids: Tensor, wanted: int) -> Output:
+        """The logits of up to `wanted` last positions."""
+        setup, state, kwargs = self._setup, self._state(ids), dict(self._kwargs)
+        context, model = setup.context, setup.original
+        self._check_kernels(state)
+        if setup.hidden:
+            setup.hidden.open()
+        if kwargs.get("logits_to_keep") == 1 and self._config.prefill_chunk_size is None:
+            kwargs["logits_to_keep"] = 1 if setup.patched.rounds_activations or self.has_hooks else wanted
+        context.prefilling, context.enabled, run = True, self._kernels_verdict is None, compat.prefill
+        positions = (ids if kwargs.get("inputs_embeds") is None else kwargs["inputs_embeds"]).shape[1]
+        if context.enabled and setup.lowers(state) and not context.leaves_to_torch(positions):
+            run = lowering.lowered(run, self.kernels, at_once=False)
+        before = _random_state(model.device)
+        outputs = run(model if setup.compiled else self.model, ids, self._config, kwargs)
+        setup.may_be_random = not torch.equal(before, _random_state(model.device))
+        context.prefilling, context.enabled, setup.patched.prefilled = False, True, True
+        setup.patched.sync()
+        if "logits_to_keep" in kwargs:
+            kwargs["logits_to_keep"] = self._kwargs["logits_to_keep"]
+        self._kwargs = compat.one_token_on(model, kwargs, outputs)
+        logits = outputs.logits[:, -wanted:]
+        setup.vocabulary = min(logits.shape[-1], setup.vocabulary)
+        return Output.of_rows(logits, [logits.shape[1]] * len(logits), Report(Eager.name))
+
+    def open(self, ids: Tensor, left: int) -> Segment:
+        """Begin the fastest segment that is proved safe after `ids`, for at most `left` more tokens."""
+        self._setup.patched.observing = False
+        return choice.fastest(self._setup, self._state(ids), left, self._config.max_length)
+
+    def open_single_step(self, ids: Tensor) -> Segment:
+        return choice.plain(self._setup, self._state(ids), 1, choice.TOO_SHORT)
+
+    def end(self, segment: Segment, tokens: int | None) -> None:
+        """Close a segment that added `tokens`. Give None if nobody will use the cache again."""
+        segment.verifier.close(tokens)
+        segment.verifier.backend.close()
+        self._kwargs = segment.verifier.kwargs
+
+    def close(self) -> None:
+        if self._setup.hidden:
+            self._setup.hidden.close()
+        self._setup.patched.sync()
+        for patched in (self._setup.patched, *self._stand_ins.values()):
+            patched.close()
+
+    def _state(self, ids: Tensor) -> State:
+        return State(self.model, ids, self._kwargs)
+
+    def _check_kernels(self, state: State) -> None:
+        """The prefill decides the first token and cannot be undone, so our kernels are checked before it."""
+        setup = self._setup
+        if self.kernels.why_none or self.model is setup.original:
+            return
+        if (key := setup.key) not in (verdicts := setup.verdicts):
+            verdicts[key] = probe.why_no_kernels(state, setup.patched, setup.lowered(state), setup.sample_tokens())
+        self._kernels_verdict = verdicts[key]
+        if self._kernels_verdict == probe.WRONG_KERNELS:
+            self.kernels.switch_off(probe.WRONG_KERNELS)
+
+
+def _random_state(device: torch.device) -> Tensor:
+    if device.type in ("cpu", "meta"):
+        return torch.get_rng_state()
+    return torch.cat((torch.get_rng_state(), torch.get_device_module(device).get_rng_state(device)))

@@ -1,0 +1,51 @@
+"""Verify one chain for each row, with the model's own masks and positions. All rows keep the same number of tokens."""
+
+import contextlib
+import copy
+from collections.abc import Iterator, Sequence
+
+from anpd.draft import DraftTree
+from anpd.model import compat
+from anpd.model.cache.kv_cache import KVCache
+from anpd.model.replay.backend import Backend, Report, StandIn
+from anpd.model.verify.verifier import NodePaths, Output, State, Verifier, extended
+
+
+class ChainVerifier(Verifier):
+    mode = "chain"
+
+    def __init__(self, state: State, backend: Backend) -> None:
+        self._state, self.backend = state, backend
+        self._past, self.kwargs = state.ids[:, :-1], state.kwargs
+        self._cache = KVCache(state.cache)
+        self._cache.open(len(state.ids), backend.work.tokens, backend.work.kernels)
+
+    def run(self, trees: Sequence[DraftTree], width: int) -> Output:
+        self._fed = extended(self._past, trees, width)
+        self._kwargs_after = [self.kwargs]  # Entry n holds the arguments to go on with if n tokens are kept.
+        for _ in range(width):
+            self._kwargs_after.append(compat.one_token_on(self._state.model, self._kwargs_after[-1]))
+        self._cache.prepare(width)
+        inputs = self._state.inputs(self._fed, self._kwargs_after[-2], width)
+        if "logits_to_keep" in inputs:
+            inputs["logits_to_keep"] = width
+        logits = self.backend.forward(**inputs, return_dict=True).logits[:, -width:]
+        return Output.of_rows(logits, [*map(len, trees)], Report(self.backend.name))
+
+    def keep(self, paths: NodePaths) -> None:
+        kept = len(paths[0])
+        self._cache.keep(paths)
+        self._past, self.kwargs = self._fed[:, : self._past.shape[1] + kept], self._kwargs_after[kept]
+
+    def settle(self, tokens: int) -> None:
+        self._cache.settle(self._cache.start + tokens)
+
+    @contextlib.contextmanager
+    def branch(self, stand_in: StandIn) -> Iterator[Verifier]:
+        other = copy.copy(self)
+        other.backend = self.backend.for_stand_in(stand_in)
+        with self._cache.provisional():
+            yield other
+
+    def close(self, tokens: int | None) -> None:
+        self._cache.close(None if tokens is None else min(self._cache.lengths))

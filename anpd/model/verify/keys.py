@@ -1,0 +1,45 @@
+"""The keys under which verdicts and plans are kept between calls. Each holds all that its result depends on."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+import torch
+
+from anpd.kernels.selection import KernelsKey
+
+
+@dataclass(frozen=True)
+class ModelKey:
+    """What decides the arithmetic of any pass."""
+
+    code: Hashable
+    dtype: torch.dtype
+    precision: torch.dtype
+    device: torch.device
+    attention: Hashable  # the attention's name, and the function that is registered under it
+    kernels: KernelsKey
+
+
+@dataclass(frozen=True)
+class CallKey:
+    """What decides the operations of a segment's passes."""
+
+    model: ModelKey
+    cache_types: tuple[type, ...]  # of the cache and of each layer
+    arguments: frozenset[str]  # the names of the model's arguments that are not None
+    past_limits: tuple[bool, ...]  # for each of the config's limits, whether the text has passed it
+    is_batch: bool
+    is_padded: bool
+    may_be_random: bool
+    keeps_hidden_states: bool
+    threads: int
+    inference_mode: bool
+    default_dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class VerdictKey:
+    call: CallKey
+    mode: str
+    backend: str
+    width: int

@@ -1,0 +1,73 @@
+"""What one call works with from start to end: the patched model, its kernels and back ends, and the verdicts on it."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from anpd.kernels.selection import Kernels
+from anpd.model import compat
+from anpd.model.patch.hidden_states import HiddenStates
+from anpd.model.patch.patched import PatchedModel, is_compiled
+from anpd.model.patch.site import Context
+from anpd.model.replay import cuda_graph, lowering
+from anpd.model.replay.backend import Backend, Forward, Workload
+from anpd.model.replay.cpu import Replay
+from anpd.model.replay.eager import Compiled, Eager
+from anpd.model.runner import ModelRunner
+from anpd.model.verify import probe, rules
+from anpd.model.verify.keys import ModelKey
+from anpd.model.verify.limits import Limits
+from anpd.model.verify.verifier import State
+
+
+class Setup:
+    def __init__(self, model: Any, compiled: Forward | None, widest: int, hidden_states: bool) -> None:
+        self.original, self.widest = model, widest
+        self.runner, self.limits = ModelRunner.of(model), Limits.of(model.config)
+        self.kernels, on_cpu = Kernels(model.device, model.dtype), model.device.type == "cpu"
+        # On a CPU, our kernels are faster than a model that the user compiled.
+        self.compiled = compiled or (model if not on_cpu and is_compiled(model) else None)
+        graphs = cuda_graph.wanted(model.device) or not on_cpu
+        # These are tried in order. Drafts in eager passes could be slower than the compiled steps that they replace.
+        self.backends: list[Callable[[Workload], Backend]] = [cuda_graph.CudaGraph if graphs else Replay, Eager]
+        if self.compiled:
+            self.backends = [cuda_graph.CudaGraph, Compiled] if cuda_graph.wanted(model.device) else [Compiled]
+        self.context = Context(model, self.kernels)
+        self.hidden = HiddenStates(model, widest) if hidden_states else None
+        self.patched = PatchedModel(model, self.context, wrap=self.hidden.wrap if self.hidden else None)
+        self.model = model if self.patched.rounds_activations else self.patched.model
+        self.vocabulary = compat.embedded_ids(model)  # The prefill lowers this to the number of logits.
+        self.pad = getattr(model.config.get_text_config(decoder=True), "pad_token_id", None)
+        self.may_be_random = False  # This is True if the prefill changed the random state.
+        self.own_verdicts: dict[Hashable, str | None] = {}
+
+    @property
+    def verdicts(self) -> dict[Hashable, str | None]:
+        """The verdicts that hold for this call. One on code that might change is not kept for the next call."""
+        return self.runner.verdicts if self.patched.is_stable else self.own_verdicts
+
+    @property
+    def key(self) -> ModelKey:
+        model = self.original
+        attention = compat.attention_name(model), compat.attention_function(model)
+        return ModelKey(
+            self.patched.code, model.dtype, probe.precision(model), model.device, attention, self.kernels.key
+        )
+
+    def may_draft(self, token: int) -> bool:
+        return 0 <= token < self.vocabulary and token not in self.limits.placeholders
+
+    def sample_tokens(self) -> list[int]:
+        # Before the prefill the vocabulary may be unknown, so only its first tokens are drawn from.
+        listed = getattr(self.original.config.get_text_config(decoder=True), "vocab_size", None) or 256
+        return probe.sample_tokens(
+            min(self.vocabulary, listed), lambda token: self.may_draft(token) and token != self.pad
+        )
+
+    def lowers(self, state: State) -> bool:
+        """Whether passes may be replayed. If so, the prefill and single steps are lowered, to round as replays do."""
+        if self.backends[0] is not Replay or self.kernels.why_none or self.model is self.original:
+            return False
+        return not self.patched.users_code() and rules.may_take_trees(state, self.limits, self.context.recurrences)
+
+    def lowered(self, state: State) -> Forward:
+        return lowering.lowered(self.model, self.kernels) if self.lowers(state) else self.model

@@ -1,0 +1,97 @@
+"""What a verifier is: it feeds drafts to the model, and keeps the accepted ones in the cache."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from anpd.draft import DraftTree
+from anpd.model import compat
+from anpd.model.compat import Kwargs
+from anpd.model.replay.backend import Backend, Report, StandIn
+
+NodePaths = Sequence[Sequence[int]]  # For each row, this lists nodes from the root down.
+
+
+@dataclass(frozen=True)
+class State:
+    """Where decoding stands between passes. The cache holds all of `ids` but the last column."""
+
+    model: Any
+    ids: Tensor  # [rows, length]
+    kwargs: Kwargs  # These are as `generate` would hold them, with masks and positions that cover the last column.
+
+    @property
+    def cache(self) -> Any:
+        return compat.cache_in(self.kwargs)
+
+    @property
+    def is_padded(self) -> bool:
+        mask = self.kwargs.get(self.key("attention_mask"))
+        return isinstance(mask, Tensor) and not mask.all()
+
+    def inputs(self, ids: Tensor, kwargs: Kwargs, width: int) -> Kwargs:
+        """The model's arguments for a pass over the last `width` columns of `ids`."""
+        return dict(self.model.prepare_inputs_for_generation(ids, next_sequence_length=width, **kwargs))
+
+    def key(self, name: str) -> str:
+        """The name under which the decoder takes an argument."""
+        return f"decoder_{name}" if self.model.config.is_encoder_decoder else name
+
+
+class Output(NamedTuple):
+    """The result of a pass. All rows' nodes lie on one axis of tokens, so their trees need not be of one size."""
+
+    logits: Tensor  # [tokens, vocabulary], valid until the next pass
+    spans: list[slice]  # Row r's nodes are logits[spans[r]]. Tokens outside every span are filler.
+    report: Report
+
+    @classmethod
+    def of_rows(cls, logits: Tensor, sizes: Sequence[int], report: Report) -> "Output":
+        """For a pass that gave every row the same width. `logits` is [rows, width, vocabulary]."""
+        spans = [slice(row * logits.shape[1], row * logits.shape[1] + size) for row, size in enumerate(sizes)]
+        return cls(logits.flatten(0, 1), spans, report)
+
+    def of_row(self, row: int) -> Tensor:
+        return self.logits[self.spans[row]]
+
+
+class Verifier(Protocol):
+    """Runs the passes of one segment, on an open back end. Tokens are counted from the segment's start."""
+
+    mode: str  # "tree", "chain" or "plain": the most that a draft may be
+    backend: Backend
+    kwargs: Kwargs  # After `close`, these are the arguments with which `generate` would go on.
+
+    def run(self, trees: Sequence[DraftTree], width: int) -> Output:
+        """One pass over a tree for each row. No tree has more than `width` nodes, and filler may bring it to that."""
+
+    def keep(self, paths: NodePaths) -> None:
+        """Keep these nodes of the last pass and forget the others. Only in tree mode may the paths differ in length."""
+
+    def settle(self, tokens: int) -> None:
+        """Promise that no row will be rewound to fewer than `tokens`, so that a window may drop what is older."""
+
+    def rewind(self, row: int, tokens: int) -> None:
+        """Cut `row` back to its first `tokens`."""
+        raise TypeError(f"A row cannot be rewound in {self.mode} mode.")
+
+    def branch(self, stand_in: StandIn) -> AbstractContextManager["Verifier"]:
+        """A verifier that goes on from here with `stand_in`. What it keeps is forgotten when the context ends."""
+        raise TypeError(f"A pass cannot be undone in {self.mode} mode.")
+
+    def close(self, tokens: int | None) -> None:
+        """Leave the user's cache and `kwargs` `tokens` further on. Give None if nobody will use them again."""
+
+
+def filled(values: list[int], width: int) -> list[int]:
+    """A value for each of a tree's nodes, and the root's value again for each filler node up to `width`."""
+    return values + values[:1] * (width - len(values))
+
+
+def extended(ids: Tensor, trees: Sequence[DraftTree], width: int) -> Tensor:
+    """`ids` with each row's chain after it."""
+    return torch.cat((ids, ids.new_tensor([filled(tree.tokens.tolist(), width) for tree in trees])), dim=1)
