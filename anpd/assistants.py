@@ -134,21 +134,16 @@ class QuantizedAssistant(NGramAssistant):
     def _drafter_maker(self) -> Callable[[], Drafter]:
         if not isinstance(self.bits, Integral | str) or self.bits not in BITS:
             raise ValueError(f'bits is {self.bits!r}. Give 4, 6 or 8, or "auto" to have it chosen.')
-        ngrams = super()._drafter_maker()
+        ngrams: Any = super()._drafter_maker()
         if self.draft_tokens == 0 or self._chains_only:
             return ngrams
-        # How well the copy does is kept for "auto", as costs are. A fixed size must repeat exactly.
-        return with_low_bit_copy(ngrams, self.bits, self._margins if self.draft_tokens == "auto" else Margins())
-
-
-def with_low_bit_copy(make_ngrams: Callable[[], Any], bits: Any, margins: Margins) -> Callable[[], Drafter]:
-    def make() -> Drafter:
-        # Imported late, as the loop is: a transformers that we do not support must not break `import anpd`.
+        # With "auto", what was learnt about the copy's accuracy is kept between calls. A fixed size starts afresh,
+        # so that the same call always gives the same drafts.
+        margins = self._margins if self.draft_tokens == "auto" else Margins()
+        # This import is late so that an unsupported transformers cannot break `import anpd`.
         from anpd.drafters.quantized import QuantizedDrafter
 
-        return QuantizedDrafter(make_ngrams(), None if bits == "auto" else int(bits), margins)
-
-    return make
+        return lambda: QuantizedDrafter(ngrams(), None if self.bits == "auto" else int(self.bits), margins)
 
 
 def assistant_for(bits: Any, **settings: Any) -> NGramAssistant:

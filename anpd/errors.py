@@ -1,6 +1,13 @@
-"""Put another library's error into one of our messages."""
+"""Errors that the user can fix, and ways to put another library's error into one of our messages."""
+
+import contextlib
+from collections.abc import Iterator
 
 _LONGEST = 200  # characters
+
+
+class UserError(Exception):
+    """A command shows this error as one message, with no traceback. The message names the cause and the cure."""
 
 
 def first_line(error: BaseException) -> str:
@@ -12,3 +19,26 @@ def summary(error: BaseException) -> str:
     """The error's class and first line, as in "KeyError: 'weight'"."""
     name, line = type(error).__name__, first_line(error)
     return name if line == name else f"{name}: {line}"
+
+
+@contextlib.contextmanager
+def explained(problem: str, cure: str, caught: type[Exception] = Exception) -> Iterator[None]:
+    """Turn an error of the `caught` class into a UserError that reads "<problem>: <cause>. <cure>".
+
+    By default every error is caught, since the Hub, safetensors and chat templates each raise their own classes.
+    """
+    try:
+        yield
+    except caught as error:
+        # An OSError's full message would repeat a path that `problem` already names.
+        brief = error.strerror if isinstance(error, OSError) and str(error.filename or "") in problem else None
+        raise UserError(f"{problem}: {brief or first_line(error)}. {cure}") from error
+
+
+@contextlib.contextmanager
+def shown_to_user(*caught: type[Exception]) -> Iterator[None]:
+    """Turn anpd's own errors, whose messages already name the cause and the cure, into a UserError."""
+    try:
+        yield
+    except caught as error:
+        raise UserError(str(error)) from error

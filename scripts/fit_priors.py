@@ -22,9 +22,9 @@ import numpy as np
 import torch
 
 from anpd import Assistant, Memory
-from anpd.cli import models
 from anpd.cli.prompts import read_prompts
 from anpd.drafters.ngram import NGramDrafter
+from anpd.frontend import models
 from anpd.ngram.chain import Chains
 from anpd.ngram.evidence import CHAIN_SOURCES, PRIORS, PRIORS_FILE, TREE_SOURCES
 from anpd.ngram.tree import NgramTable

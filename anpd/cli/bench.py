@@ -14,12 +14,14 @@ import transformers
 
 from anpd import __version__
 from anpd.atomic import write_atomically
-from anpd.cli import contenders, llama_server, memories, models, report
+from anpd.cli import contenders, llama_server, memories, report
 from anpd.cli.contenders import PLAIN, Answer, Contender
 from anpd.cli.files import check_writable
 from anpd.cli.prompts import BUILT_IN, Prompt, read_prompts
 from anpd.cli.report import Run
-from anpd.cli.terminal import Progress, UserError, say
+from anpd.cli.terminal import Progress, say
+from anpd.errors import UserError, explained, shown_to_user
+from anpd.frontend import models
 from anpd.kernels import selection
 
 _WARM_UP = "Count to twenty in words: one, two, three, four, five, six, seven, eight, nine, ten. " * 3
@@ -49,10 +51,8 @@ def bench(args: Namespace) -> None:
     calls = [loaded.inputs([p.text for p in batch], args.max_new_tokens) | options for batch in batches]
     field = contenders.in_process(loaded, names, sizes, args.draft_bits)
     small = models.load(args.draft_model, args.dtype, args.device) if args.draft_model else None
-    try:
+    with shown_to_user(ValueError, OSError):
         field |= contenders.costly(loaded, small, args.layer_skip, args.heads, sizes[-1])
-    except (ValueError, OSError) as error:
-        raise UserError(str(error)) from error
     saved = memories.load(args.memory, loaded.tokenizer) if isinstance(args.memory, Path) else None
     setup = _setup(args, loaded)
     runs: list[Run] = []
@@ -157,7 +157,5 @@ def _save(path: Path, setup: dict[str, Any], runs: list[Run]) -> None:
         "summary": report.summary(runs),
         "runs": list(map(dataclasses.asdict, runs)),
     }
-    try:
+    with explained(f"Cannot write {path}", "Free some space, or name another file.", OSError):
         write_atomically(path, json.dumps(document, indent=1).encode() + b"\n")
-    except OSError as error:
-        raise UserError(f"Cannot write {path}: {error.strerror}. Free some space, or name another file.") from error

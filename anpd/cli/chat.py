@@ -3,14 +3,18 @@
 import contextlib
 import sys
 from argparse import Namespace
-from typing import Any
 
 import torch
 
-from anpd.cli import memories, models
-from anpd.cli.generate import Printer, showing
-from anpd.cli.terminal import UserError, say
+from anpd.assistants import assistant_for
+from anpd.cli import memories
+from anpd.cli.generate import Printer
+from anpd.cli.terminal import say
+from anpd.errors import UserError
+from anpd.frontend import models
+from anpd.frontend.prompt_cache import PromptCache
 from anpd.model.compat import CACHE_NAME
+from anpd.model.limits import FAR
 from anpd.ngram.memory import Memory
 
 
@@ -18,40 +22,28 @@ class Chat:
     def __init__(self, loaded: models.Loaded, memory: Memory, args: Namespace) -> None:
         self._loaded, self._memory, self._args = loaded, memory, args
         self._turns: list[dict[str, str]] = []
-        self._cache: Any = None
-        self._cached: list[int] = []
+        self._cache = PromptCache(FAR, loaded.model.config)
 
     def answer(self, message: str) -> None:
         loaded, args = self._loaded, self._args
         turns = [*self._turns, {"role": "user", "content": message}]
         text = loaded.templated(turns, add_generation_prompt=True)
-        inputs = loaded.fitting(loaded.encode([text], templated=True), args.max_new_tokens)
+        inputs = loaded.check_length(loaded.encode([text], templated=True), args.max_new_tokens)
         ids, printer = inputs["input_ids"][0].tolist(), Printer(loaded.tokenizer)
-        cache, reused = self._take_cache(ids)
-        assistant = showing(printer, args.draft_tokens, args.draft_bits, memory=self._memory)
+        cache, reused = self._cache.find(None, ids)
+        assistant = assistant_for(args.draft_bits, draft_tokens=args.draft_tokens, memory=self._memory)
         options = loaded.options(args.max_new_tokens, args.temperature) | {"return_dict_in_generate": True}
         options |= {CACHE_NAME: cache, "cache_implementation": None}
         try:
-            result = loaded.model.generate(**inputs, **options, assistant=assistant)
-        finally:
+            result = loaded.model.generate(**inputs, **options, assistant=assistant, streamer=printer)
+        except BaseException:  # `generate` ends the printer's line only when it succeeds.
             printer.end()
+            raise
         say(f"{assistant.stats}; {reused} prompt tokens were cached", "dim", stderr=True)
-        self._cache, self._cached = result.get(CACHE_NAME), result.sequences[0, :-1].tolist()
+        self._cache = PromptCache(FAR, loaded.model.config)  # Only the latest turn is worth its memory.
+        self._cache.keep(None, result.sequences[0].tolist(), result.get(CACHE_NAME))
         reply = loaded.tokenizer.decode(result.sequences[0, len(ids) :], skip_special_tokens=True)
         self._turns = [*turns, {"role": "assistant", "content": reply}]
-
-    def _take_cache(self, ids: list[int]) -> tuple[Any, int]:
-        """The cache, cut back to where the template still agrees with it. An interrupted turn leaves none."""
-        cache, cached, self._cache = self._cache, self._cached, None
-        same = next((i for i, (a, b) in enumerate(zip(cached, ids[:-1])) if a != b), min(len(cached), len(ids) - 1))
-        if cache is None or not same:
-            return None, 0
-        if same < len(cached):
-            try:
-                cache.crop(same - len(cached))
-            except (RuntimeError, AttributeError):  # Sliding and recurrent layers cannot go back.
-                return None, 0
-        return cache, same
 
 
 def chat(args: Namespace) -> None:

@@ -15,8 +15,10 @@ from torch import Tensor
 
 from anpd import __version__
 from anpd.assistants import NGramAssistant
-from anpd.cli import models, random_models
-from anpd.cli.terminal import UserError, say
+from anpd.cli import random_models
+from anpd.cli.terminal import say
+from anpd.errors import UserError, summary
+from anpd.frontend import models
 
 _WIDTH, _ROUNDS, _ANSWER = 16, 24, 64
 _TOLERANCE = 0.1  # of the logits' spread. Half precision stays below it, and a wrong mask or position does not.
@@ -50,7 +52,7 @@ def _row(what: str, times: list[float], measure: Callable[[], tuple[float, str, 
     try:
         seconds, notes, right = measure()
     except Exception as error:  # The other rows are still worth reporting.
-        seconds, notes, right = float("nan"), f"FAILED: {type(error).__name__}: {models.gist(error)}", False
+        seconds, notes, right = float("nan"), f"FAILED: {summary(error)}", False
     times.append(seconds)
     say(f"| {what} | {seconds * 1e3:.2f} | {seconds / times[0]:.2f}x | {notes} |")
     return right

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from anpd.assistants import Assistant, NGramAssistant, QuantizedAssistant
-from anpd.cli.models import Loaded
+from anpd.frontend.models import Loaded
 from anpd.model_assistants import DraftModelAssistant, LayerSkipAssistant, MedusaAssistant
 from anpd.ngram.memory import Memory
 

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from anpd.cli.files import NotText, json_records, read_text
-from anpd.cli.terminal import UserError, say
+from anpd.cli.terminal import say
+from anpd.errors import UserError
 
 _SPEAKERS = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
 _LABELS = {"id", "category", "role", "from", "type", "model"}  # fields that describe a record's text

@@ -9,7 +9,8 @@ from typing import Any
 
 import chardet
 
-from anpd.cli.terminal import UserError, say
+from anpd.cli.terminal import say
+from anpd.errors import UserError, explained
 
 _BETWEEN_RECORDS = re.compile(r"[\s\ufeff\x1a]*")  # Joined files bring their byte-order marks along.
 
@@ -20,10 +21,8 @@ class NotText(UserError):
 
 def read_text(path: Path) -> str:
     """The text in the encoding that chardet finds. One that is not Unicode can only be inferred, so it is named."""
-    try:
+    with explained(f"Cannot read {path}", "Check the path.", OSError):
         data = path.read_bytes()
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     # With the DOS, Mac and mainframe code pages among the candidates, short Windows-1252 texts are misread.
     era = chardet.EncodingEra.MODERN_WEB
     found = chardet.detect(data, encoding_era=era, max_bytes=len(data) + 1, prefer_superset=True)

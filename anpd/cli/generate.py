@@ -1,20 +1,18 @@
 """`anpd generate` and `anpd demo`."""
 
-import functools
 import time
 from argparse import Namespace
 from typing import Any
 
 import torch
 
-from anpd.assistants import Assistant, assistant_for, with_low_bit_copy
-from anpd.cli import memories, models
+from anpd.assistants import Assistant, assistant_for
+from anpd.cli import memories
 from anpd.cli.files import read_text
-from anpd.cli.terminal import UserError, say
-from anpd.draft import Verified
-from anpd.drafters.calibration import Margins
-from anpd.drafters.ngram import NGramDrafter
-from anpd.ngram.text import Texts
+from anpd.cli.terminal import say
+from anpd.errors import UserError
+from anpd.frontend import models
+from anpd.frontend.text_stream import TextStream
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _DEMO_PROMPT = """Add a docstring to this function, and show the whole function.
@@ -26,80 +24,36 @@ def count_words(path):
             for word in line.lower().split():
                 counts[word] = counts.get(word, 0) + 1
     return sorted(counts.items(), key=lambda item: item[1], reverse=True)"""
-_DRAFTED = "green"
 
 
 class Printer:
-    """Prints tokens as they come, holding back a character until all its bytes are there. Also a streamer."""
+    """A streamer that prints an answer while it is generated, with drafted tokens in green."""
 
     def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
-        self._ids: list[int] = []
-        self._shown = ""
-        self._saw_prompt = False
+        self._stream, self._saw_prompt, self._held = TextStream(tokenizer), False, ""
 
-    def show(self, token: int, style: str | None = None) -> None:
-        self._ids.append(token)
-        self._flush(style, held="\ufffd\r")
-
-    def put(self, ids: torch.Tensor) -> None:
-        if self._saw_prompt:
-            self.show(int(ids))
+    def put(self, ids: torch.Tensor, style: str | None = None) -> None:
+        if self._saw_prompt:  # `generate` passes the prompt first.
+            text = self._held + self._stream.add(int(ids))
+            ready = text.rstrip("\r")  # A carriage return waits, since it is escaped unless a line feed follows.
+            self._held = text[len(ready) :]
+            say(ready, style, end="")
         self._saw_prompt = True
 
+    def put_drafted(self, ids: torch.Tensor) -> None:
+        self.put(ids, "green")
+
     def end(self) -> None:
-        self._flush(None, held="")
-        say("")
-
-    def _flush(self, style: str | None, held: str) -> None:
-        text = self._tokenizer.decode(self._ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        if new := text.rstrip(held)[len(self._shown) :]:
-            say(new, style, end="")
-            self._shown += new
+        say(self._held + self._stream.held_back())
 
 
-class _ShowingDrafter(NGramDrafter):
-    """A drafter is told what each pass accepted, which a streamer is not."""
-
-    def __init__(self, printer: Printer, **settings: Any) -> None:
-        super().__init__(**settings)
-        self._printer = printer
-
-    def observe(self, result: Verified) -> None:
-        *drafted, own = result.tokens.tolist()
-        for token in drafted:
-            self._printer.show(token, _DRAFTED)
-        self._printer.show(own)
-        super().observe(result)
-
-
-def showing(printer: Printer, draft_tokens: Any, bits: Any, **settings: Any) -> Assistant:
-    """An `NGramAssistant`, or with `bits` a `QuantizedAssistant`, that prints what it accepts."""
-    make: Any = functools.partial(_ShowingDrafter, printer, **settings)
-    return Assistant(
-        with_low_bit_copy(make, bits, Margins()) if bits and draft_tokens else make, draft_tokens=draft_tokens
-    )
-
-
-def _timed(loaded: models.Loaded, call: dict[str, Any], seed: int, **extra: Any) -> tuple[torch.Tensor, float]:
+def _answer(loaded: models.Loaded, call: dict[str, Any], seed: int, assistant: Assistant | None) -> tuple[Any, float]:
+    """Print the answer and its stats. Return the tokens and the seconds that they took."""
     torch.manual_seed(seed)
     start = time.perf_counter()
-    return loaded.model.generate(**call, **extra), time.perf_counter() - start
-
-
-def _assisted(
-    loaded: models.Loaded,
-    call: dict[str, Any],
-    seed: int,
-    bits: Any,
-    draft_tokens: Any = "auto",
-    **settings: Any,
-) -> tuple[torch.Tensor, float]:
-    printer = Printer(loaded.tokenizer)
-    assistant = showing(printer, draft_tokens, bits, **settings)
-    ids, seconds = _timed(loaded, call, seed, assistant=assistant)
-    printer.end()
-    say(f"{seconds:.1f} s; {assistant.stats}", "dim", stderr=True)
+    ids = loaded.model.generate(**call, assistant=assistant, streamer=Printer(loaded.tokenizer))
+    seconds = time.perf_counter() - start
+    say(f"{seconds:.1f} s" + (f"; {assistant.stats}" if assistant else ""), "dim", stderr=True)
     return ids, seconds
 
 
@@ -110,9 +64,9 @@ def generate(args: Namespace) -> None:
     loaded = models.load(args.model, args.dtype, args.device)
     call = loaded.inputs([args.prompt], args.max_new_tokens) | loaded.options(args.max_new_tokens, args.temperature)
     file = memories.open_to_update(args.memory, loaded.tokenizer) if args.memory else None
-    settings = {"prediction": Texts("prediction", expected), "tokenizer": loaded.tokenizer}
+    settings = {"draft_tokens": args.draft_tokens, "prediction": expected, "memory": file and file.memory}
     with memories.saving(file):
-        _assisted(loaded, call, args.seed, args.draft_bits, args.draft_tokens, memory=file and file.memory, **settings)
+        _answer(loaded, call, args.seed, assistant_for(args.draft_bits, **settings))
 
 
 def demo(args: Namespace) -> None:
@@ -125,9 +79,8 @@ def demo(args: Namespace) -> None:
     say("\nPrompt", "bold")
     say(_DEMO_PROMPT)
     say("\nPlain generate", "bold")
-    plain, plain_seconds = _timed(loaded, call, args.seed, streamer=Printer(loaded.tokenizer))
-    say(f"{plain_seconds:.1f} s", "dim", stderr=True)
+    plain, plain_seconds = _answer(loaded, call, args.seed, None)
     say(f"\nWith assistant={type(drafting).__name__}(); drafted tokens are green", "bold")
-    assisted, seconds = _assisted(loaded, call, args.seed, args.draft_bits)
+    assisted, seconds = _answer(loaded, call, args.seed, drafting)
     verdict = "the same tokens" if torch.equal(plain, assisted) else "other tokens after a near-tie in rounding"
     say(f"\n{plain_seconds / seconds:.1f}x as fast, with {verdict}.", "bold")

@@ -8,8 +8,10 @@ from typing import Any
 import torch
 
 from anpd.assistants import NGramAssistant
-from anpd.cli import documents, memories, models, self_talk
-from anpd.cli.terminal import Progress, UserError, say
+from anpd.cli import documents, memories, self_talk
+from anpd.cli.terminal import Progress, say
+from anpd.errors import UserError
+from anpd.frontend import models
 from anpd.ngram.memory import Memory, corpus_of
 
 TOKENS = 8000

@@ -16,7 +16,8 @@ from typing import Any
 import torch
 
 from anpd.cli.contenders import Answer, Contender
-from anpd.cli.terminal import UserError, harmless
+from anpd.cli.terminal import harmless
+from anpd.errors import UserError, explained
 
 NGRAM_DRAFTS = "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 10"
 _PATIENCE = 600  # seconds, for loading and for one answer
@@ -37,10 +38,8 @@ def commands(server: Path | None, ggufs: list[Path], extra: str) -> dict[str, li
     names = [f"llama.cpp {harmless(gguf.stem)}" for gguf in ggufs] if len(ggufs) > 1 else ["llama.cpp"]
     if len(set(names)) < len(names):
         raise UserError("Two --gguf files have one name, so their results could not be told apart. Rename one.")
-    try:
+    with explained("--llama-args cannot be split into arguments", "Check its quotes.", ValueError):
         return {name: [program, "--model", str(gguf), *shlex.split(extra)] for name, gguf in zip(names, ggufs)}
-    except ValueError as error:
-        raise UserError(f"--llama-args cannot be split ({error}). Check its quotes.") from error
 
 
 @contextlib.contextmanager
@@ -63,22 +62,14 @@ def serve(start: list[str], context: int, top_k: int) -> Iterator[Contender]:
             "return_tokens": True,
         }
         began = time.perf_counter()
-        try:
+        with explained("llama.cpp gave no answer", "Check that the GGUF file holds the same model."):
             reply = _ask(f"{url}/completion", request)
             seconds, tokens = time.perf_counter() - began, reply["tokens"]
             return Answer([tokens], seconds, max(1, len(tokens) - reply["timings"].get("draft_n_accepted", 0)))
-        except (OSError, ValueError, KeyError) as error:
-            raise UserError(
-                f"llama.cpp gave no answer ({error}). Check that the GGUF file is of the same model."
-            ) from error
 
     with tempfile.TemporaryFile() as log:
-        try:
+        with explained(f"Cannot run {start[0]}", "Give a llama-server built for this machine.", OSError):
             process = subprocess.Popen([*start, *settings.split()], stdin=subprocess.DEVNULL, stdout=log, stderr=log)
-        except OSError as error:
-            raise UserError(
-                f"Cannot run {start[0]}: {error.strerror}. Give a llama-server built for this machine."
-            ) from error
         try:
             deadline = time.monotonic() + _PATIENCE
             while not _is_up(url):

@@ -22,7 +22,8 @@ from anpd.cli import (
     serve,
     train_heads,
 )
-from anpd.cli.terminal import UserError, harmless, say
+from anpd.cli.terminal import harmless, say
+from anpd.errors import UserError
 
 
 def _number(kind: type, least: int, most: float = math.inf, word: str = "") -> Callable[[str], object]:

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from anpd.cli.files import check_writable
-from anpd.cli.terminal import UserError
+from anpd.errors import explained, shown_to_user
 from anpd.ngram.memory import Memory
-from anpd.ngram.shared_file import CannotSave, SharedFile
+from anpd.ngram.shared_file import SharedFile
 from anpd.signals import handling
 
 
@@ -49,17 +49,10 @@ def saving(file: SharedFile | None) -> Iterator[None]:
             finally:
                 ending = True  # A signal that lands just before this line still leads to the save below.
         finally:
-            try:
-                file.save()
-            except CannotSave as error:
-                raise UserError(str(error)) from error
+            file.save()
 
 
 @contextlib.contextmanager
 def _reading(path: Path) -> Iterator[None]:
-    try:
+    with explained(f"Cannot read {path}", "`anpd learn` makes a memory file.", OSError), shown_to_user(ValueError):
         yield
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}. `anpd learn` makes a memory file.") from error
-    except ValueError as error:
-        raise UserError(str(error)) from error

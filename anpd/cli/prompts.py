@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from anpd.cli.files import json_records, read_text
-from anpd.cli.terminal import UserError
+from anpd.errors import UserError
 
 BUILT_IN = Path(__file__).with_name("prompts.jsonl")
 _EXAMPLE = '{"category": "chat", "prompt": "..."}'

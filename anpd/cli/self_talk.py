@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from anpd.assistants import NGramAssistant
-from anpd.cli.models import Loaded
+from anpd.frontend.models import Loaded
 
 # The model finishes each of these into a request of its own.
 _OPENINGS = (

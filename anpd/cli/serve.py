@@ -7,14 +7,13 @@ import ipaddress
 import os
 import socket
 from argparse import Namespace
-from typing import Any
 
-import torch
 import transformers
 
-from anpd.cli import memories, models
-from anpd.cli.terminal import UserError, say
-from anpd.ngram.shared_file import CannotSave
+from anpd.cli import memories
+from anpd.cli.terminal import say
+from anpd.errors import UserError, explained, first_line
+from anpd.frontend import models
 
 CACHE_MEGABYTES = 2048
 _EXTRA = ("accelerate", "fastapi", "llguidance", "openai", "uvicorn")
@@ -45,32 +44,15 @@ def serve(args: Namespace) -> None:
 
     with _listen(args.host, args.port) as listener:
         tokenizer = models.load_tokenizer(args.model)
-        config = models.fetch(transformers.AutoConfig, args.model)
-        if config.is_encoder_decoder:
+        if models.fetch(transformers.AutoConfig, args.model).is_encoder_decoder:
             raise UserError(f"{args.model} is an encoder-decoder, which cannot be served. Use `anpd generate`.")
         file = memories.open_to_update(args.memory, tokenizer) if args.memory else None
-        device = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
-        try:
-            service = server.Server(args.model, _load(args, config, device), tokenizer, settings, file, key)
-        except Exception as error:  # The hub, JSON, safetensors and torch each raise their own kinds.
-            raise UserError(
-                f"Cannot run {args.model!r} on {device!r}: {models.gist(error)}. "
-                "Check that the model is whole and generates text, and check --device and --dtype."
-            ) from error
+        loaded = models.load(args.model, args.dtype, args.device, tokenizer)
+        with explained(f"Cannot run {args.model!r}", "Check that it generates text, and check --device and --dtype."):
+            service = server.Server(args.model, loaded, settings, file, key)
         gc.freeze()  # Collections need not walk through torch and transformers while clients wait.
-        try:
+        with memories.saving(file):
             service.run(listener, lambda: _announce(args.model, listener, key is not None))
-        except CannotSave as error:
-            raise UserError(str(error)) from error
-
-
-def _load(args: Namespace, config: Any, device: str) -> Any:
-    """A model that can also see is served for its text."""
-    sees = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    text_only = not sees or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    kind = transformers.AutoModelForCausalLM if text_only else transformers.AutoModelForImageTextToText
-    dtype = "float32" if args.dtype == "auto" and device == "cpu" else args.dtype
-    return kind.from_pretrained(args.model, dtype=dtype, device_map=device, trust_remote_code=False)
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -81,7 +63,7 @@ def _listen(host: str, port: int) -> socket.socket:
         if getattr(error, "errno", None) == errno.EADDRINUSE:
             raise UserError(f"Port {port} is in use. Stop what is using it, or choose another with --port.") from error
         raise UserError(
-            f"Cannot listen on {host}, port {port}: {models.gist(error)}. "
+            f"Cannot listen on {host}, port {port}: {first_line(error)}. "
             "Give --host an address of this machine, and --port a number above 1023."
         ) from error
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Tokens go out as they come.

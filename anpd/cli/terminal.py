@@ -11,10 +11,6 @@ from rich.console import Console
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-class UserError(Exception):
-    """Something the user can put right. The message names the cause and the cure."""
-
-
 def harmless(text: str) -> str:
     return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
 

@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 
 from anpd.assistants import Assistant
-from anpd.cli import documents, models, self_talk
+from anpd.cli import documents, self_talk
 from anpd.cli.files import check_writable
-from anpd.cli.terminal import Progress, UserError, say
+from anpd.cli.terminal import Progress, say
 from anpd.draft import Context, DraftTree, Verified
+from anpd.errors import UserError
+from anpd.frontend import models
 from anpd.medusa import checkpoint, training
 
 TOKENS, HEADS = 60_000, 3

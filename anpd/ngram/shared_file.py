@@ -8,12 +8,13 @@ from typing import Any
 
 from filelock import FileLock
 
+from anpd.errors import UserError
 from anpd.ngram import memory_file
 from anpd.ngram.corpus import Lesson
 from anpd.ngram.memory import DEFAULT_BYTES, Memory, corpus_of
 
 
-class CannotSave(Exception):
+class CannotSave(UserError):
     """The file is as it was, and the next save will try again. The message names the cause and the cure."""
 
 

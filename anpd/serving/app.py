@@ -13,6 +13,7 @@ from typing import Any
 from fastapi import FastAPI, Request
 from fastapi.responses import Response, StreamingResponse
 
+from anpd.errors import summary
 from anpd.serving import completions, responses
 from anpd.serving.gate import GONE, refusal
 from anpd.serving.job import Delta, Job
@@ -48,8 +49,7 @@ def build(name: str, planner: Planner, worker: Worker, tasks: Tasks, history: re
         except ValueError as error:
             return refusal(400, str(error))
         except Exception as error:  # A chat template raises what it likes.
-            cause = f"{type(error).__name__}: {error}"[:300]
-            return refusal(400, f"The request is malformed ({cause}). Compare it with OpenAI's API.")
+            return refusal(400, f"The request is malformed ({summary(error)}). Compare it with OpenAI's API.")
         deltas = _deltas(form.job, worker, tasks, request.scope[GONE], live=bool(body.get("stream")))
         if body.get("stream"):
             return StreamingResponse(_stream(form, deltas), media_type="text/event-stream")
@@ -104,7 +104,7 @@ async def _deltas(job: Job, worker: Worker, tasks: Tasks, gone: threading.Event,
             send(_Failed(refusal(400, str(error))))
         except Exception as error:  # The next request may still succeed.
             log(f"a request failed with {type(error).__name__}")
-            send(_Failed(refusal(500, f"Generating failed: {type(error).__name__}: {error}")))
+            send(_Failed(refusal(500, f"Generating failed: {summary(error)}")))
 
     tasks.put(task)
     while (item := await arrived.get()) is not None:

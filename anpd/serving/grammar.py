@@ -9,6 +9,7 @@ import torch
 from llguidance import LLMatcher
 from torch import Tensor
 
+from anpd.errors import first_line
 from anpd.ignored import warn_once
 
 _MOST_BYTES = 256 << 10  # of the schemas of one request, so that a refusal is quick
@@ -24,7 +25,7 @@ class Grammars:
             size = max(vocabulary, len(tokenizer))
             self._tokens = llguidance.hf.from_tokenizer(tokenizer, size, endings or None)
         except ValueError as error:
-            self._why_none = str(error).partition("\n")[0][:200]
+            self._why_none = first_line(error)
 
     def matcher(self, schemas: dict[str, Any]) -> LLMatcher | None:
         """For JSON that fits any of `schemas`, whose keys say where in the request they are."""

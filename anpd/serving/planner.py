@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from anpd.frontend.models import LEAST_TEMPERATURE, Loaded, as_list
 from anpd.ignored import warn_once
 from anpd.serving import tools
 from anpd.serving.grammar import Grammars
@@ -10,18 +11,17 @@ from anpd.serving.job import Job
 from anpd.serving.template import Template
 
 _PIECE = 1 << 15  # characters
-_COLDEST = 1e-5  # Below this a temperature overflows the logits, and means greedy anyway.
 _LIMITS = "max_completion_tokens", "max_output_tokens", "max_tokens"
 _FORMATS = 'Give {"type": "text"}, {"type": "json_object"}, or {"type": "json_schema"} with a schema.'
 
 
 class Planner:
-    def __init__(self, model: Any, tokenizer: Any, positions: int) -> None:
-        self.tokenizer, self._positions, self._defaults = tokenizer, positions, model.generation_config
-        self._vocabulary = model.config.get_text_config(decoder=True).vocab_size
-        self._endings = listed(self._defaults.eos_token_id) or listed(tokenizer.eos_token_id)
-        self._template = Template(tokenizer)
-        self.grammars = Grammars(tokenizer, self._vocabulary, self._endings)
+    def __init__(self, loaded: Loaded, positions: int) -> None:
+        self.tokenizer, self._positions, self._defaults = loaded.tokenizer, positions, loaded.model.generation_config
+        self._vocabulary = loaded.model.config.get_text_config(decoder=True).vocab_size
+        self._endings = loaded.end_tokens or as_list(self.tokenizer.eos_token_id)
+        self._template = Template(self.tokenizer)
+        self.grammars = Grammars(self.tokenizer, self._vocabulary, self._endings)
 
     def chat(self, body: dict[str, Any], messages: Any, answer_format: Any) -> Job:
         if isinstance(messages, list) and len(messages) > self._positions:  # Rendering so many would take seconds.
@@ -51,7 +51,7 @@ class Planner:
         settings = {name: value for name, value in settings.items() if value is not None}
         settings.pop("transformers_version", None)
         limits = [*map(body.get, _LIMITS), settings.pop("max_new_tokens", None)]
-        stops = listed(body.get("stop")) + listed(settings.pop("stop_strings", self._defaults.stop_strings))
+        stops = as_list(body.get("stop")) + as_list(settings.pop("stop_strings", self._defaults.stop_strings))
         biases = {int(token): float(bias) for token, bias in body.get("logit_bias", {}).items()}
         self._check_ids("logit_bias", list(biases))
         return Job(
@@ -85,7 +85,7 @@ class Planner:
         if "temperature" in body:
             options.setdefault("do_sample", True)
             options.setdefault("top_k", self._defaults.top_k or 0)  # transformers would keep only 50 tokens.
-        if options.get("temperature", 1) < _COLDEST:
+        if options.get("temperature", 1) < LEAST_TEMPERATURE:
             options |= {"do_sample": False, "temperature": 1.0}
         elif not options.get("do_sample", self._defaults.do_sample) and options.keys() & {"top_p", "top_k", "min_p"}:
             warn_once("top_p, top_k and min_p have no effect on a greedy answer; give a temperature too")
@@ -106,10 +106,6 @@ class Planner:
             f"The {name} has {count} tokens, but the model takes at most {self._positions}, prompt and answer. "
             f"Shorten the {name}."
         )
-
-
-def listed(value: Any) -> list[Any]:
-    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
 
 
 def _schema(form: Any) -> dict[str, Any] | None:

@@ -8,6 +8,7 @@ import transformers
 # Not public, but it knows how models whose tokenizers do not say so write their reasoning and their calls.
 from transformers.cli.serving.utils import build_response_parser
 
+from anpd.frontend.text_stream import TextStream
 from anpd.serving import tools
 from anpd.serving.job import Call, Delta, Job, Scored
 
@@ -23,7 +24,7 @@ class Reader:
     """Holds back whatever may yet become a stop string, so that a stream never has to retract."""
 
     def __init__(self, job: Job, prompt: list[int], tokenizer: Any, config: Any) -> None:
-        text = _Text(tokenizer, [] if job.is_chat else prompt[-_CONTEXT:])
+        text = TextStream(tokenizer, [] if job.is_chat else prompt[-_CONTEXT:])
         free = job.is_chat and job.matcher is None
         parser = build_response_parser(tokenizer, config, prompt, tools=job.tools or None) if free else None
         self._source = _Json(text, job) if parser is None else _Native(text, parser)
@@ -58,37 +59,16 @@ class Reader:
         return delta
 
 
-class _Text:
-    """Decodes each token after the ones before it, and waits for the rest of a character."""
-
-    def __init__(self, tokenizer: Any, before: list[int]) -> None:
-        self._tokenizer, self._before, self._waiting = tokenizer, before, list[int]()
-
-    def read(self, token: int) -> str:
-        self._waiting.append(token)
-        text = self.rest()
-        if not text or text.endswith("\ufffd"):
-            return ""
-        self._before, self._waiting = self._waiting, []
-        return text
-
-    def rest(self) -> str:
-        return self._decode(self._before + self._waiting)[len(self._decode(self._before)) :]
-
-    def _decode(self, ids: list[int]) -> str:
-        return self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-
-
 class _Json:
     """Plain text, unless all of it, up to any stop string, is calls in the JSON form."""
 
-    def __init__(self, text: _Text, job: Job) -> None:
+    def __init__(self, text: TextStream, job: Job) -> None:
         self._text, self._job, self._held = text, job, ""
         self._names = {tools.opening(name): name for name in map(tools.name_of, job.tools)}
         self._openings = [_squeezed(opening) for opening in self._names]
 
     def read(self, token: int) -> Delta:
-        self._held += self._text.read(token)
+        self._held += self._text.add(token)
         start = _squeezed(self._held[:_LONGEST_OPENING])
         if not any(opening.startswith(start[: len(opening)]) for opening in self._openings):
             text, self._held, self._names, self._openings = self._held, "", {}, []
@@ -99,7 +79,7 @@ class _Json:
         return Delta()
 
     def end(self) -> Delta:
-        text = self._held + self._text.rest()
+        text = self._held + self._text.held_back()
         if calls := self._calls(text):
             return Delta(calls=calls)
         if not self._job.must_call:
@@ -126,12 +106,12 @@ class _Json:
 class _Native:
     """The model's own form of reasoning and calls. From a call that is malformed, the rest is given as text."""
 
-    def __init__(self, text: _Text, parser: Any) -> None:
+    def __init__(self, text: TextStream, parser: Any) -> None:
         self._text, self._parser, self._unparsed = text, parser, ""
         self._events, self._begun = list(parser.initial_events), set[str]()
 
     def read(self, token: int) -> Delta:
-        self._unparsed += self._text.read(token)
+        self._unparsed += self._text.add(token)
         return self._step([token])
 
     def end(self) -> Delta:

@@ -4,12 +4,13 @@ import contextlib
 import queue
 import socket
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import uvicorn
 
 from anpd import signals
+from anpd.frontend.models import Loaded
 from anpd.ngram.shared_file import CannotSave, SharedFile
 from anpd.serving import app
 from anpd.serving.gate import Gate
@@ -25,49 +26,39 @@ _HISTORY_BYTES = 64 << 20
 class Server:
     """Making one warms the model up."""
 
-    def __init__(
-        self, name: str, model: Any, tokenizer: Any, settings: Settings, file: SharedFile | None, api_key: str | None
-    ) -> None:
+    def __init__(self, name: str, loaded: Loaded, settings: Settings, file: SharedFile | None, key: str | None) -> None:
         self._file, self._tasks = file, app.Tasks()
-        worker = Worker(model, tokenizer, settings, None if file is None else file.memory)
+        worker = Worker(loaded, settings, None if file is None else file.memory)
         history = History(_HISTORY_BYTES if settings.prompt_cache_bytes else 0)
-        routes = app.build(name, Planner(model, tokenizer, worker.positions), worker, self._tasks, history)
+        routes = app.build(name, Planner(loaded, worker.positions), worker, self._tasks, history)
         options: dict[str, Any] = {"lifespan": "off", "ws": "none", "log_level": "warning"}
-        self._web = uvicorn.Server(uvicorn.Config(Gate(routes, api_key), timeout_graceful_shutdown=_GRACE, **options))
+        self._web = uvicorn.Server(uvicorn.Config(Gate(routes, key), timeout_graceful_shutdown=_GRACE, **options))
 
     def stop(self, *_: object) -> None:
         self._web.should_exit = True
 
     def run(self, listener: socket.socket, ready: Callable[[], None]) -> None:
-        """Serve until `stop`, Ctrl-C, SIGTERM or SIGHUP, then save the memory. Raises CannotSave."""
+        """Serve until `stop`, Ctrl-C, SIGTERM or SIGHUP. The caller then saves the memory a last time."""
         thread = threading.Thread(target=self._web.run, args=([listener],), daemon=True)
-        with signals.handling(self.stop), self._saving():
+        with signals.handling(self.stop):
             thread.start()
             while thread.is_alive() and not self._web.started:
                 thread.join(0.01)
             if not self._web.started:
                 raise OSError("The web server did not start")
+            if self._file is not None:
+                threading.Thread(target=_save_periodically, args=(self._file, thread), daemon=True).start()
             ready()
             while thread.is_alive():
                 with contextlib.suppress(queue.Empty):
                     self._tasks.get(timeout=0.1)()
 
-    @contextlib.contextmanager
-    def _saving(self) -> Iterator[None]:
-        stopped = threading.Event()
 
-        def now_and_then(file: SharedFile) -> None:
-            while not stopped.wait(_SAVE_EVERY):
-                try:
-                    file.save()
-                except CannotSave as error:
-                    log(error)
-
-        if self._file is not None:
-            threading.Thread(target=now_and_then, args=(self._file,), daemon=True).start()
+def _save_periodically(file: SharedFile, web_thread: threading.Thread) -> None:
+    web_thread.join(_SAVE_EVERY)
+    while web_thread.is_alive():
         try:
-            yield
-        finally:
-            stopped.set()
-            if self._file is not None:
-                self._file.save()
+            file.save()
+        except CannotSave as error:
+            log(error)
+        web_thread.join(_SAVE_EVERY)

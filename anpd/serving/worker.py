@@ -13,24 +13,18 @@ from torch import Tensor
 from transformers import LogitsProcessorList, StoppingCriteriaList
 
 from anpd.assistants import DraftTokens, assistant_for
+from anpd.frontend.models import Loaded, as_list
+from anpd.frontend.prompt_cache import PromptCache, can_keep
 from anpd.ignored import warn_once
 from anpd.model.compat import CACHE_NAME
-from anpd.model.limits import FAR, Limits
+from anpd.model.limits import FAR
 from anpd.ngram.memory import Memory
 from anpd.serving import logits
 from anpd.serving.grammar import GrammarProcessor
 from anpd.serving.job import Delta, Job
-from anpd.serving.planner import listed
-from anpd.serving.prompt_cache import PromptCache, can_keep
 from anpd.serving.reading import Reader
 
 _NO_POSITIONS = 1 << 17  # the limit for a model that has none
-# A model's own generation config may ask for other things.
-_FIXED = {
-    "num_beams": 1, "num_return_sequences": 1, "output_attentions": False, "output_hidden_states": False,
-    "output_scores": False, "output_logits": False, "prompt_lookup_num_tokens": None, "assistant_early_exit": None,
-    "stop_strings": None, "use_cache": True,
-}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -47,17 +41,15 @@ class Abandoned(Exception):
 class Worker:
     """Each choice gets a new assistant, so only the memory and the prompt cache outlive a request."""
 
-    def __init__(self, model: Any, tokenizer: Any, settings: Settings, memory: Memory | None = None) -> None:
-        self._model, self._tokenizer, self._memory = model, tokenizer, memory
+    def __init__(self, loaded: Loaded, settings: Settings, memory: Memory | None = None) -> None:
+        self._model, self._tokenizer, self._memory = loaded.model, loaded.tokenizer, memory
         self._assistant = functools.partial(assistant_for, settings.draft_bits, draft_tokens=settings.draft_tokens)
-        text = model.config.get_text_config(decoder=True)
-        self.positions = getattr(text, "max_position_embeddings", 0) or getattr(text, "max_seq_len", 0) or _NO_POSITIONS
-        self._steady_until = min(Limits.of(model.config).switches, default=FAR)
+        self.positions = loaded.positions or _NO_POSITIONS
         if settings.prompt_cache_bytes:
-            model.generation_config.cache_implementation = None
+            self._model.generation_config.cache_implementation = None
         self._reusable, self._cache = self._warm_up(), None
         if settings.prompt_cache_bytes and self._reusable:
-            self._cache = PromptCache(settings.prompt_cache_bytes, self._steady_until)
+            self._cache = PromptCache(settings.prompt_cache_bytes, self._model.config)
         elif settings.prompt_cache_bytes:
             warn_once("the prompt cache cannot keep this model's kind of state, so every prompt is read in full")
 
@@ -70,14 +62,14 @@ class Worker:
         for prompt in job.prompts:
             cache = self._cache
             if cache is None and self._reusable and job.n > 1:  # The choices share their prompt in any case.
-                cache = PromptCache(FAR, self._steady_until)
+                cache = PromptCache(FAR, self._model.config)
             for number in range(job.n):
                 if gone.is_set():
                     raise Abandoned
                 past, length = cache.find(job.cache_key, prompt) if cache else (None, 0)
                 job.cached_tokens += 0 if number else length
                 reader = Reader(job, prompt, self._tokenizer, self._model.config)
-                endings = listed(job.options.get("eos_token_id", self._model.generation_config.eos_token_id))
+                endings = as_list(job.options.get("eos_token_id", self._model.generation_config.eos_token_id))
                 output = self._answer(job, prompt, past, _Choice(job, reader, endings, send, gone))
                 # Each entry holds the whole prompt, so a large `n` would push everything else out.
                 if cache and not number and (job.may_cache or cache is not self._cache):
@@ -104,7 +96,8 @@ class Worker:
 
     def _generate(self, prompt: list[int], **options: Any) -> Any:
         ids = torch.tensor([prompt], device=self._model.device)
-        options |= _FIXED | {"attention_mask": torch.ones_like(ids), "return_dict_in_generate": True}
+        # The reader applies stop strings itself, because it must also leave them out of the text.
+        options |= {"attention_mask": torch.ones_like(ids), "return_dict_in_generate": True, "stop_strings": None}
         return self._model.generate(ids, tokenizer=self._tokenizer, **options)
 
     def _warm_up(self) -> bool:

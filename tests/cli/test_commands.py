@@ -16,7 +16,7 @@ from anpd.cli.files import read_text
 from anpd.cli.generate import Printer
 from anpd.cli.main import main
 from anpd.cli.prompts import BUILT_IN, read_prompts
-from anpd.cli.terminal import UserError
+from anpd.errors import UserError
 from anpd.ngram.memory import corpus_of
 
 PROMPTS = [
@@ -225,8 +225,8 @@ def test_a_character_is_held_back_until_it_is_whole(capsys):
             return bytes(ids).decode(errors="replace")
 
     printer = Printer(Bytes())
-    for byte in "é\x1b]0;€".encode():
-        printer.show(byte)
+    for byte in "\0é\x1b]0;€".encode():  # The first stands for the prompt.
+        printer.put(torch.tensor([byte]))
     printer.end()
     assert capsys.readouterr().out == "é\\x1b]0;€\n"
 

@@ -18,13 +18,15 @@ import zoo
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from anpd import ignored
+from anpd.frontend.models import Loaded
+from anpd.frontend.prompt_cache import PromptCache
 from anpd.serving.job import Delta, Job
 from anpd.serving.reading import Reader
 
 pytest.importorskip("anpd.serving.reading", exc_type=ImportError, reason="this transformers cannot serve")
 
+
 from anpd.serving import responses, server, worker
-from anpd.serving.prompt_cache import PromptCache
 from anpd.serving.template import Template
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # of the older completions
@@ -72,7 +74,7 @@ def build(name="llama"):
 
 @contextlib.contextmanager
 def serving(model, megabytes=0, key=None, file=None):
-    service = server.Server("m", model, byte_tokenizer(), worker.Settings(8, None, megabytes << 20), file, key)
+    service = server.Server("m", Loaded(model, byte_tokenizer()), worker.Settings(8, None, megabytes << 20), file, key)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         ready, url = threading.Event(), f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
         thread = threading.Thread(target=service.run, args=(listener, ready.set), daemon=True)
@@ -423,7 +425,7 @@ def test_the_cache_stays_within_its_bytes_by_dropping_the_least_recently_used(mo
         cache.keep(None, ids, model(torch.tensor([ids]), use_cache=True)[zoo.CACHE])
         assert cache.size <= 6000
 
-    cache = PromptCache(6000, POSITIONS)  # A token takes 264 bytes.
+    cache = PromptCache(6000, model.config)  # A token takes 264 bytes.
     keep([1] * 10)
     keep([2] * 10)
     cache.find(None, [1] * 11)

@@ -9,12 +9,13 @@ from numpy.typing import NDArray
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from anpd.ignored import warn_once
+from anpd.model.limits import FAR, Limits
 
 
 def can_keep(cache: Any) -> bool:
     """Other layers cannot be cut back, and some models read several new tokens as if such a state were empty."""
-    kinds = {type(layer) for layer in cache.layers} if type(cache) is DynamicCache else {None}
-    return kinds <= {DynamicLayer, DynamicSlidingWindowLayer} and cache.get_seq_length() > 0
+    classes = {type(layer) for layer in cache.layers} if type(cache) is DynamicCache else {None}
+    return classes <= {DynamicLayer, DynamicSlidingWindowLayer} and cache.get_seq_length() > 0
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -38,8 +39,8 @@ class PromptCache:
     Beyond `most_tokens` a model may rotate its keys in another way, so nothing longer is kept or served.
     """
 
-    def __init__(self, most_bytes: int, most_tokens: int) -> None:
-        self._most_bytes, self._most_tokens = most_bytes, most_tokens
+    def __init__(self, most_bytes: int, config: Any) -> None:
+        self._most_bytes, self._most_tokens = most_bytes, min(Limits.of(config).switches, default=FAR)
         self._entries: list[_Entry] = []  # the least recently used first
 
     @property
