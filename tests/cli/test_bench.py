@@ -1,0 +1,60 @@
+"""`anpd bench`."""
+
+import json
+import sys
+import textwrap
+
+import pytest
+from commands import PROMPTS, bench
+
+from anpd.cli import contenders
+from anpd.cli.main import main
+
+
+@pytest.mark.parametrize("extra", [[], ["--temperature", "0.3", "--only", "anpd"], ["--batch-size", "2"]])
+def test_bench(folder, prompts, tmp_path, capsys, extra):
+    saved = tmp_path / "out.json"
+    assert main(["bench", folder, "--prompts", prompts, "--json", str(saved), "--draft-tokens", "9", *extra]) == 0
+    summary, printed = json.loads(saved.read_text())["summary"], capsys.readouterr().out
+    if not extra:
+        assert list(summary) == ["plain", *contenders.NAMES, "anpd-9"]
+        assert list(summary["anpd"]["categories"]) == [record["category"] for record in PROMPTS]
+        assert summary["no-draft"]["tokens_per_pass"] == summary["plain"]["tokens_per_pass"] == 1
+    assert all(figures["same"] == figures["runs"] for name, figures in summary.items() if name != "lookup")
+    assert summary["anpd-9"]["tokens_per_pass"] > summary["plain"]["tokens_per_pass"]
+    assert "Tokens a pass" in printed and "\x1b" not in printed and "[red]" in printed
+
+
+def test_bench_with_a_llama_server_reports_where_it_differs(folder, prompts, tmp_path, capsys):
+    server, saved = tmp_path / "llama-server", tmp_path / "out.json"
+    server.write_text(
+        f"#!{sys.executable}\n"
+        + textwrap.dedent("""
+        import json, sys
+        from http.server import BaseHTTPRequestHandler, HTTPServer
+
+        class Handler(BaseHTTPRequestHandler):
+            def reply(self, body):
+                self.send_response(200)
+                self.end_headers()
+                self.wfile.write(json.dumps(body).encode())
+
+            def do_GET(self):
+                self.reply({"status": "ok"})
+
+            def do_POST(self):
+                asked = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+                self.reply({"tokens": [1] * asked["n_predict"], "timings": {"draft_n_accepted": 6}})
+
+        HTTPServer(("127.0.0.1", int(sys.argv[sys.argv.index("--port") + 1])), Handler).serve_forever()
+        """)
+    )
+    server.chmod(0o755)
+    flags = "--llama-server", str(server), "--gguf", prompts
+    assert bench(folder, prompts, tmp_path, "--max-new-tokens", "8", *flags)["llama.cpp"]["runs"] == 2
+    run = json.loads(saved.read_text())["runs"][2]
+    assert (run["contender"], run["tokens"], run["passes"], run["first_difference"]) == ("llama.cpp", 8, 2, 0)
+    assert run["logit_gap"] > 0
+    server.write_text("#!/bin/sh\necho unknown flag; exit 1\n")
+    assert main(["bench", folder, *flags]) == 2
+    assert "unknown flag" in capsys.readouterr().err

@@ -1,0 +1,37 @@
+"""Loading the model that a command or the server names."""
+
+import json
+
+import pytest
+import transformers
+import zoo
+from commands import save_model
+
+from anpd.errors import UserError
+from anpd.frontend import models
+
+
+@pytest.mark.parametrize("has_accelerate", [False, True])
+@pytest.mark.parametrize("name", ["llama", "bart"])
+def test_a_loaded_model_gives_one_answer_whatever_its_config_asks(tmp_path, monkeypatch, name, has_accelerate):
+    monkeypatch.setattr(transformers.utils, "is_accelerate_available", lambda: has_accelerate)
+    folder = save_model(tmp_path, name, max_position_embeddings=100)
+    settings = {"num_beams": 2, "num_return_sequences": 2, "return_dict_in_generate": True, "output_scores": True}
+    (tmp_path / "generation_config.json").write_text(json.dumps(settings | {"decoder_start_token_id": 1}))
+    loaded = models.load(folder, "auto", "cpu")
+    assert loaded.positions == 100
+    assert len(loaded.model.generate(**loaded.inputs(["one"], 3), **loaded.options(3, 0))) == 1
+
+
+def test_a_model_that_has_no_text_only_class_is_loaded_whole(tmp_path):
+    vision = {"model_type": "clip_vision_model", "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    vision |= {"num_attention_heads": 2, "image_size": 8, "patch_size": 4}
+    config = transformers.LlavaConfig(vision_config=vision, text_config=zoo.SIZES | {"model_type": "llama"})
+    transformers.LlavaForConditionalGeneration(config).save_pretrained(tmp_path)
+    loaded = models.load(str(tmp_path), "auto", "cpu", zoo.tokenizer())
+    assert loaded.model.generate(**loaded.inputs(["one"], 3), **loaded.options(3, 0)).shape == (1, 6)
+
+
+def test_a_missing_device_is_named_before_anything_is_loaded():
+    with pytest.raises(UserError, match=r"'abacus' is not available: .* Try --device cpu"):
+        models.load("./nowhere", "auto", "abacus")

@@ -1,0 +1,121 @@
+"""A server within the test's process, OpenAI's client for it, and the model run the slow way as the reference."""
+
+import contextlib
+import socket
+import threading
+from collections import Counter
+from typing import Literal
+
+import openai
+import pydantic
+import pytest
+import torch
+import transformers
+import zoo
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from anpd.frontend.models import Loaded
+
+both_ways = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+POSITIONS, END = 2000, 256
+TEMPLATE = (
+    "{% for m in messages if m.role in ('system', 'user', 'assistant') %}{{ m.role }}:{{ m.content }};{% endfor %}"
+    "assistant:"
+)
+PROMPT = "user:one and two;assistant:"
+
+
+class Place(pydantic.BaseModel):
+    town: Literal["Oslo", "Köln"]
+
+
+class Trip(pydantic.BaseModel):
+    destination: Place
+    by_train: bool
+
+
+TOOLS = [openai.pydantic_function_tool(Trip, name="book"), openai.pydantic_function_tool(Place, name="look_up")]
+
+
+def byte_tokenizer(template=TEMPLATE):
+    """A token's id is its byte."""
+    shown = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    hidden = [byte for byte in range(256) if byte not in shown]
+    vocabulary = {chr(byte): byte for byte in shown} | {chr(256 + i): byte for i, byte in enumerate(hidden)}
+    backend = Tokenizer(models.BPE(vocabulary, []))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="<|im_end|>", chat_template=template
+    )
+
+
+def build(name="llama"):
+    model = zoo.build(name, torch.float32, vocab_size=END + 1, max_position_embeddings=POSITIONS, eos_token_id=END)
+    with torch.no_grad():  # Left to itself it then writes printable ASCII, and does not end.
+        head = model.get_output_embeddings()
+        head.bias = torch.nn.Parameter(torch.tensor([0.0 if 32 <= i < 127 else -60.0 for i in range(END + 1)]))
+    return model
+
+
+@contextlib.contextmanager
+def serving(model, megabytes=0, key=None, file=None):
+    pytest.importorskip("anpd.serving.reading", exc_type=ImportError, reason="this transformers cannot serve")
+    from anpd.serving import server, worker
+
+    service = server.Server("m", Loaded(model, byte_tokenizer()), worker.Settings(8, None, megabytes << 20), file, key)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        ready, url = threading.Event(), f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
+        thread = threading.Thread(target=service.run, args=(listener, ready.set), daemon=True)
+        thread.start()
+        assert ready.wait(120)
+        http = openai.DefaultHttpxClient(trust_env=False)
+        try:
+            with openai.OpenAI(base_url=url, api_key=key or "-", max_retries=0, http_client=http) as client:
+                yield client
+        finally:
+            service.stop()
+            thread.join()
+
+
+def turns(*texts):
+    return [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(texts)]
+
+
+def ask(client, stream=False, **options):
+    """A stream is put together by OpenAI's own helper."""
+    options = {"model": "m", "messages": turns("one and two"), "max_tokens": 30} | options
+    if not stream:
+        return client.chat.completions.create(**options)
+    with client.chat.completions.stream(**options, stream_options={"include_usage": True}) as events:
+        return events.until_done().current_completion_snapshot
+
+
+def text(client, stream=False, **options):
+    return ask(client, stream, **options).choices[0].message.content
+
+
+@torch.no_grad()
+def slowly(model, prompt=PROMPT, count=30, frequency=0.0, presence=0.0, temperature=0.0):
+    """The answer, and the log-probabilities at each of its places."""
+    answer, rows = [], []
+    for _ in range(count):
+        logits = model(torch.tensor([[*prompt.encode(), *answer]])).logits[0, -1]
+        rows.append(logits.log_softmax(-1))
+        for token, uses in Counter(answer).items():
+            logits[token] -= uses * frequency + presence
+        answer.append(int((logits / temperature).softmax(-1)[None].multinomial(1) if temperature else logits.argmax()))
+    return bytes(answer).decode(), rows
+
+
+def respond(client, stream, **options):
+    if not stream:
+        return client.responses.parse(model="m", **options)
+    with client.responses.stream(model="m", **options) as events:
+        *earlier, last = events
+    assert last.type == f"response.{last.response.status}"
+    assert "".join(e.delta for e in earlier if e.type == "response.output_text.delta") == last.response.output_text
+    return last.response
+
+
+def schema(content):
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": content}}}
