@@ -6,8 +6,7 @@ import time
 from argparse import Namespace
 from collections.abc import Callable
 from statistics import median
-from typing import Any
-from unittest import mock
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -17,48 +16,49 @@ from anpd import __version__
 from anpd.assistants import NGramAssistant
 from anpd.cli import random_models
 from anpd.cli.terminal import say
-from anpd.errors import UserError, summary
+from anpd.errors import UserError, explained, summary
 from anpd.frontend import models
 
 _WIDTH, _ROUNDS, _ANSWER = 16, 24, 64
 _TOLERANCE = 0.1  # of the logits' spread. Half precision stays below it, and a wrong mask or position does not.
+_GRAPHS = "ANPD_CUDA_GRAPHS"
+
+
+class _Row(NamedTuple):
+    seconds: float
+    notes: str = ""
+    passed: bool = True
 
 
 def check_gpu(args: Namespace) -> None:
     device = torch.device(models.usable_device(args.device or "cuda"))
-    try:
+    with explained(f"{args.size} does not fit on {device}", "Try --size llama-1b.", torch.OutOfMemoryError):
         model = random_models.build(args.size, args.dtype, str(device))
-    except torch.OutOfMemoryError as error:
-        raise UserError(f"{args.size} does not fit on {device}. Try --size llama-1b.") from error
-    ids = torch.randint(model.config.vocab_size, (1, args.context), generator=torch.Generator().manual_seed(0)).to(
-        device
-    )
+    generator = torch.Generator().manual_seed(0)
+    ids = torch.randint(model.config.vocab_size, (1, args.context), generator=generator).to(device)
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     say(f"{hardware}; {args.size}, {args.dtype}, {args.context} tokens of context")
     say(f"anpd {__version__}, torch {torch.__version__}, transformers {transformers.__version__}\n")
     say("| What | ms | Over plain | Notes |\n| --- | --- | --- | --- |")
-    times: list[float] = []
-    right = [
-        _row("A step of plain `generate`", times, lambda: _plain(model, ids)),
-        _row("The same with a static cache", times, lambda: _plain(model, ids, cache_implementation="static")),
-        _row(f"A pass of {_WIDTH} tokens", times, lambda: _assisted(model, ids, "0")),
-        _row("The same with ANPD_CUDA_GRAPHS=1", times, lambda: _assisted(model, ids, "1")),
-    ]
-    if not all(right[2:]):
+    plain = _report("A step of plain `generate`", None, lambda: _plain(model, ids))
+    _report("The same with a static cache", plain, lambda: _plain(model, ids, cache_implementation="static"))
+    eager = _report(f"A pass of {_WIDTH} tokens", plain, lambda: _assisted(model, ids, "0"))
+    graphed = _report(f"The same with {_GRAPHS}=1", plain, lambda: _assisted(model, ids, "1"))
+    if not (eager.passed and graphed.passed):
         raise UserError("A check of anpd failed. Please report this table.")
 
 
-def _row(what: str, times: list[float], measure: Callable[[], tuple[float, str, bool]]) -> bool:
+def _report(what: str, plain: _Row | None, measure: Callable[[], _Row]) -> _Row:
+    """Measure one row of the table and print it, with its time relative to the `plain` row."""
     try:
-        seconds, notes, right = measure()
+        row = measure()
     except Exception as error:  # The other rows are still worth reporting.
-        seconds, notes, right = float("nan"), f"FAILED: {summary(error)}", False
-    times.append(seconds)
-    say(f"| {what} | {seconds * 1e3:.2f} | {seconds / times[0]:.2f}x | {notes} |")
-    return right
+        row = _Row(float("nan"), f"FAILED: {summary(error)}", passed=False)
+    say(f"| {what} | {row.seconds * 1e3:.2f} | {row.seconds / (plain or row).seconds:.2f}x | {row.notes} |")
+    return row
 
 
-def _plain(model: Any, ids: Tensor, **options: Any) -> tuple[float, str, bool]:
+def _plain(model: Any, ids: Tensor, **options: Any) -> _Row:
     stamps: list[float] = []
 
     def stamp(ids: Tensor, *_: object, **__: object) -> Tensor:
@@ -69,11 +69,14 @@ def _plain(model: Any, ids: Tensor, **options: Any) -> tuple[float, str, bool]:
     model.generate(
         ids, attention_mask=torch.ones_like(ids), max_new_tokens=_ROUNDS, stopping_criteria=[stamp], **options
     )
-    return median(after - before for before, after in itertools.pairwise(stamps[3:])), "", True
+    return _Row(median(after - before for before, after in itertools.pairwise(stamps[3:])))
 
 
-def _assisted(model: Any, ids: Tensor, graphs: str) -> tuple[float, str, bool]:
-    with mock.patch.dict(os.environ, ANPD_CUDA_GRAPHS=graphs):
+def _assisted(model: Any, ids: Tensor, graphs: str) -> _Row:
+    """Time anpd's passes, and compare an answer's logits with those of one plain forward call over all of it."""
+    before = os.environ.get(_GRAPHS, "")  # An empty value means the same as no value.
+    os.environ[_GRAPHS] = graphs
+    try:
         seconds, _ = random_models.time_passes(model, ids, [_WIDTH], _ROUNDS)
         # An answer with some wrong tokens makes for drafts that are accepted and drafts that are not.
         options = {"attention_mask": torch.ones_like(ids), "max_new_tokens": _ANSWER, "no_repeat_ngram_size": 2}
@@ -81,6 +84,8 @@ def _assisted(model: Any, ids: Tensor, graphs: str) -> tuple[float, str, bool]:
         expected[::7] = [1] * len(expected[::7])
         assistant = NGramAssistant(draft_tokens=_WIDTH - 1, prediction=expected)
         ours = model.generate(ids, **options, return_dict_in_generate=True, output_logits=True, assistant=assistant)
+    finally:
+        os.environ[_GRAPHS] = before
     with torch.no_grad():
         exact = model(ours.sequences[:, :-1], logits_to_keep=_ANSWER).logits[0].float()
     error = float(((torch.cat(ours.logits) - exact).norm(dim=-1) / (exact - exact.mean()).norm(dim=-1)).max())
@@ -92,4 +97,4 @@ def _assisted(model: Any, ids: Tensor, graphs: str) -> tuple[float, str, bool]:
         *filter(None, (stats.reason, *stats.slowed_by)),
     ]
     captured = graphs == "0" or not ids.is_cuda or stats.backend == "cuda-graph"
-    return steady, "; ".join(notes), error <= _TOLERANCE and captured
+    return _Row(steady, "; ".join(notes), error <= _TOLERANCE and captured)
