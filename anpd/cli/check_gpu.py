@@ -31,7 +31,7 @@ class _Row(NamedTuple):
 
 
 def check_gpu(args: Namespace) -> None:
-    device = torch.device(models.usable_device(args.device or "cuda"))
+    device = torch.device(models.usable_device(args.device))
     with explained(f"{args.size} does not fit on {device}", "Try --size llama-1b.", torch.OutOfMemoryError):
         model = random_models.build(args.size, args.dtype, str(device))
     generator = torch.Generator().manual_seed(0)

@@ -1,6 +1,7 @@
 """Parse the command line, and turn what the user can fix into one message."""
 
 import argparse
+import functools
 import math
 import os
 import sys
@@ -10,33 +11,25 @@ from typing import Any
 
 from anpd import __version__
 from anpd.assistants import BITS, MOST_DRAFT_TOKENS
-from anpd.cli import (
-    bench,
-    chat,
-    check_gpu,
-    contenders,
-    generate,
-    learn,
-    llama_server,
-    random_models,
-    serve,
-    train_heads,
-)
+from anpd.cli import bench, chat, check_gpu, generate, learn, llama_server, random_models, serve, train_heads
+from anpd.cli.contenders import NAMES
 from anpd.cli.terminal import harmless, say
 from anpd.errors import UserError
 
 
-def _number(kind: type, least: int, most: float = math.inf, word: str = "") -> Callable[[str], object]:
+def _number(cls: type, least: int, most: float = math.inf, word: str = "") -> Callable[[str], object]:
+    """Make a parser for numbers of class `cls` from `least` to `most`. It also takes `word`, such as "auto"."""
+
     def parse(text: str) -> object:
         if word and text == word:
             return word
         try:
-            if least <= (value := kind(text)) <= most and math.isfinite(value):
+            if least <= (value := cls(text)) <= most and math.isfinite(value):
                 return value
         except (ValueError, OverflowError):
             pass
         span = f"of {least} or more" if most == math.inf else f"from {least} to {most}"
-        wanted = f"{word + ' or ' if word else ''}a {'whole ' if kind is int else ''}number {span}"
+        wanted = f"{word + ' or ' if word else ''}a {'whole ' if cls is int else ''}number {span}"
         raise argparse.ArgumentTypeError(f"give {wanted}, not '{harmless(text)}'")
 
     return parse
@@ -48,8 +41,48 @@ def _bits(text: str) -> object:
     return bits
 
 
-_COUNT, _DRAFT_TOKENS = _number(int, 1), _number(int, 0, MOST_DRAFT_TOKENS, "auto")
+_COUNT, _DRAFT_TOKENS, _MEGABYTES = _number(int, 1), _number(int, 0, MOST_DRAFT_TOKENS, "auto"), _number(int, 1, 2**20)
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
+_Run = Callable[[argparse.Namespace], None]
+
+
+def _add(parser: argparse.ArgumentParser, *names: str, help: str = "", **options: Any) -> None:
+    """Add an argument. Its help ends with its default, and shows a path as FILE and a number as N."""
+    if "type" in options:
+        options.setdefault("metavar", "FILE" if options["type"] is Path else "N")
+    if "default" in options:
+        help = f"{help}; default: %(default)s".removeprefix("; ")
+    parser.add_argument(*names, help=help, **options)
+
+
+def _command(commands: Any, run: _Run, summary: str) -> Callable[..., None]:
+    """Add a command that is named after `run`. Return the function that adds its arguments."""
+    parser = commands.add_parser(run.__name__.replace("_", "-"), help=summary, description=summary)
+    parser.set_defaults(run=run)
+    return functools.partial(_add, parser)
+
+
+def _model_command(commands: Any, run: _Run, summary: str, new_tokens: int | None = None) -> Callable[..., None]:
+    """Add a command that loads a model, with the arguments that several of these commands share."""
+    add = _command(commands, run, summary)
+    optional = {"nargs": "?", "default": generate.DEMO_MODEL} if run is generate.demo else {}
+    add("model", metavar="MODEL", help="a model's folder, or its name on the Hugging Face Hub", **optional)
+    add("--dtype", choices=_DTYPES, default="auto", help="auto is float32 on a CPU, and the model's dtype elsewhere")
+    add("--device", help="default: cuda if there is a GPU, else cpu")
+    if run is not serve.serve:
+        add("--seed", type=_number(int, 0, 2**31 - 1), default=0, help="the seed for sampling")
+    if new_tokens:
+        add("--max-new-tokens", type=_COUNT, default=new_tokens)
+        add("--temperature", type=_number(float, 0), default=0.0, metavar="T", help="0 is greedy")
+    if run in (learn.learn, train_heads.train_heads):
+        add("files", nargs="*", type=Path, help="text, code, chat logs, or folders of them")
+    else:
+        what = "also time drafting" if run is bench.bench else "on a CPU, draft"
+        add("--draft-bits", type=_bits, metavar="BITS", help=f"{what} with a copy of the model: auto, 4, 6 or 8")
+    if run in (generate.generate, chat.chat, serve.serve):
+        add("--draft-tokens", type=_DRAFT_TOKENS, default="auto", help="the most drafted tokens in one pass")
+        add("--memory", type=Path, help="a memory to start from, if it exists, and to update")
+    return add
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -59,112 +92,54 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"anpd {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
 
-    def command(run: Callable[[argparse.Namespace], None], summary: str, tokens: int = 128) -> Any:
-        own = commands.add_parser(run.__name__.replace("_", "-"), help=summary, description=summary)
-        own.set_defaults(run=run)
-        add = own.add_argument
-        if run is generate.demo:
-            add("model", nargs="?", default=generate.DEMO_MODEL, metavar="MODEL", help="default: %(default)s")
-        else:
-            add("model", metavar="MODEL", help="a model's folder, or its name on the Hugging Face Hub")
-        add("--dtype", choices=_DTYPES, default="auto", help="default: float32 on a CPU, else the model's")
-        add("--device", help="default: cuda if there is one, else cpu")
-        if run is not serve.serve:
-            add("--seed", type=_number(int, 0, 2**31 - 1), default=0, metavar="N", help="for sampling; default: 0")
-        if tokens:
-            add("--max-new-tokens", type=_COUNT, default=tokens, metavar="N", help="default: %(default)s")
-            add("--temperature", type=_number(float, 0), default=0.0, metavar="T", help="default: 0, greedy")
-        if run not in (learn.learn, train_heads.train_heads):
-            what = "also time drafting" if run is bench.bench else "on a CPU, draft"
-            add("--draft-bits", type=_bits, metavar="BITS", help=f"{what} with a copy of the model: auto, 4, 6 or 8")
-        if run in (generate.generate, chat.chat, serve.serve):
-            add("--draft-tokens", type=_DRAFT_TOKENS, default="auto", metavar="N", help="default: auto")
-            add(
-                "--memory",
-                type=Path,
-                metavar="FILE",
-                help="a memory to start from, if it exists, and to update",
-            )
-        return add
+    _model_command(commands, generate.demo, "answer one prompt plainly, then with anpd", 128)
 
-    command(generate.demo, "answer one prompt plainly, then with anpd")
-
-    add = command(generate.generate, "stream an answer, with drafted tokens in colour")
+    add = _model_command(commands, generate.generate, "stream an answer, with drafted tokens in colour", 128)
     add("prompt", metavar="PROMPT")
-    add("--prediction", type=Path, metavar="FILE", help="what the answer will probably look like")
+    add("--prediction", type=Path, help="what the answer will probably look like")
 
-    command(chat.chat, "chat with a model", tokens=512)
+    _model_command(commands, chat.chat, "chat with a model", 512)
 
-    add = command(serve.serve, "serve a model through OpenAI's API", tokens=0)
-    add("--host", default="127.0.0.1", help="default: %(default)s, this machine only")
-    add("--port", type=_number(int, 0, 65535), default=8000, metavar="N", help="default: 8000; 0 picks a free one")
+    add = _model_command(commands, serve.serve, "serve a model through OpenAI's API")
+    add("--host", default="127.0.0.1", help="the default admits only clients on this machine")
+    add("--port", type=_number(int, 0, 65535), default=8000, help="0 picks a free port")
     add("--api-key", metavar="KEY", help="the key that clients must send; default: $ANPD_API_KEY, or none")
     add("--prompt-cache", action="store_true", help="keep conversations in RAM, so that a later turn starts sooner")
-    add(
-        "--prompt-cache-megabytes",
-        type=_number(int, 1, 2**20),
-        metavar="N",
-        help=f"that cache's limit; default: {serve.CACHE_MEGABYTES}",
-    )
+    add("--prompt-cache-megabytes", type=_MEGABYTES, help=f"the prompt cache's limit; default: {serve.CACHE_MEGABYTES}")
 
-    add = command(learn.learn, "fill a memory from files, or else from what the model says", tokens=0)
-    add("files", nargs="*", type=Path, metavar="FILE", help="text, code, chat logs, or folders of them")
-    add(
-        "-o",
-        "--output",
-        type=Path,
-        required=True,
-        metavar="FILE",
-        help="the memory; it is added to if it exists",
-    )
-    add("--tokens", type=_COUNT, default=learn.TOKENS, metavar="N", help="to generate; default: %(default)s")
-    add("--max-megabytes", type=_number(int, 1, 2**20), metavar="N", help="the memory's limit; default: 256")
+    add = _model_command(commands, learn.learn, "fill a memory from files, or else from the model's answers")
+    add("-o", "--output", type=Path, required=True, help="the memory; an existing one is added to")
+    add("--tokens", type=_COUNT, default=learn.TOKENS, help="how many to generate if there are no files")
+    add("--max-megabytes", type=_MEGABYTES, help="the memory's limit; default: 256")
 
-    add = command(train_heads.train_heads, "train Medusa heads on files, or else on what the model says", tokens=0)
-    add("files", nargs="*", type=Path, metavar="FILE", help="text, code, chat logs, or folders of them")
+    add = _model_command(commands, train_heads.train_heads, "train Medusa heads on files or on the model's answers")
     add("-o", "--output", type=Path, required=True, metavar="DIR", help="the folder for the heads")
-    add("--tokens", type=_COUNT, default=train_heads.TOKENS, metavar="N", help="to train on; default: %(default)s")
-    add("--heads", type=_number(int, 1, 16), default=train_heads.HEADS, metavar="N", help="default: %(default)s")
+    add("--tokens", type=_COUNT, default=train_heads.TOKENS, help="how many to train on")
+    add("--heads", type=_number(int, 1, 16), default=train_heads.HEADS)
 
-    add = command(bench.bench, "time anpd against plain decoding and others")
+    add = _model_command(commands, bench.bench, "time anpd against plain decoding and others", 128)
+    add("--prompts", type=Path, help='JSON Lines with "prompt" and "category", or one prompt on each line')
+    add("--per-category", type=_COUNT, help="use the first N prompts of each category")
+    add("--only", nargs="+", choices=NAMES, help="the contenders to run beside plain")
+    add("--draft-tokens", type=_DRAFT_TOKENS, action="append", help="also time drafts of this size")
     add(
-        "--prompts",
-        type=Path,
-        metavar="FILE",
-        help='JSON Lines with "prompt" and "category", or a prompt a line',
-    )
-    add("--per-category", type=_COUNT, metavar="N", help="use the first N prompts of each category")
-    add("--only", nargs="+", choices=contenders.NAMES, help="the contenders to run beside plain")
-    add("--draft-tokens", type=_DRAFT_TOKENS, action="append", metavar="N", help="also time drafts of this size")
-    add(
-        "--memory", type=Path, nargs="?", const=True, metavar="FILE",
-        help="also time anpd with this memory, which is left as it is; with no FILE, one carried across the prompts",
+        "--memory", type=Path, nargs="?", const=True,
+        help="also time anpd with this memory, which is not changed; with no FILE, all prompts share a new memory",
     )  # fmt: skip
-    add(
-        "--draft-model", metavar="MODEL", help="also time drafting with this smaller model, by anpd and by transformers"
-    )
-    add(
-        "--layer-skip",
-        type=_number(int, 0),
-        nargs="*",
-        metavar="N",
-        help="also time skipping these layers; default: chosen",
-    )
+    add("--draft-model", metavar="MODEL", help="also time drafting with this model, in anpd and in transformers")
+    add("--layer-skip", type=_number(int, 0), nargs="*", help="also time skipping these layers; with no N, anpd picks")
     add("--heads", metavar="DIR", help="also time these Medusa heads")
-    add("--batch-size", type=_COUNT, default=1, metavar="N", help="prompts in one call; default: 1")
-    add("--json", type=Path, metavar="FILE", help="save every measurement")
+    add("--batch-size", type=_COUNT, default=1, help="prompts in one call")
+    add("--json", type=Path, help="save every measurement")
     add("--llama-server", type=Path, metavar="PATH", help="also time this llama.cpp server; needs --gguf")
-    add("--gguf", type=Path, action="append", metavar="FILE", help="the same weights for llama.cpp; may be repeated")
-    add("--llama-args", default=llama_server.NGRAM_DRAFTS, metavar="'ARGS'", help="default: %(default)s")
+    add("--gguf", type=Path, action="append", help="the same weights for llama.cpp; may be repeated")
+    add("--llama-args", default=llama_server.NGRAM_DRAFTS, metavar="'ARGS'")
 
-    summary = "check and time anpd on a GPU, with random weights and no download"
-    own = commands.add_parser("check-gpu", help=summary, description=summary)
-    own.set_defaults(run=check_gpu.check_gpu)
-    add = own.add_argument
-    add("--size", choices=random_models.MODELS, default="llama-8b", help="default: %(default)s, which needs 20 GB")
-    add("--dtype", choices=_DTYPES[1:], default="bfloat16", help="default: %(default)s")
-    add("--device", help="default: cuda")
-    add("--context", type=_number(int, 1, 100_000), default=1000, metavar="N", help="tokens; default: %(default)s")
+    add = _command(commands, check_gpu.check_gpu, "check and time anpd on a GPU, with random weights and no download")
+    add("--size", choices=random_models.MODELS, default="llama-8b", help="the default needs 20 GB")
+    add("--dtype", choices=_DTYPES[1:], default="bfloat16")
+    add("--device", default="cuda")
+    add("--context", type=_number(int, 1, 100_000), default=1000, help="tokens in the prompt")
     return parser
 
 
