@@ -5,12 +5,12 @@ import contextlib
 import functools
 import json
 import queue
-import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterable
+from threading import Event
 from typing import Any
 
-from fastapi import FastAPI, Request
+from fastapi import FastAPI, HTTPException, Request
 from fastapi.responses import Response, StreamingResponse
 
 from anpd.errors import summary
@@ -21,19 +21,15 @@ from anpd.serving.planner import Planner
 from anpd.serving.worker import Abandoned, Worker, log
 
 Tasks = queue.SimpleQueue[Callable[[], None]]  # for the generating thread
-_Form = completions.Chat | completions.Completion | responses.Response
+_Endpoint = completions.Chat | completions.Completion | responses.Response
+_Item = Delta | HTTPException | None  # what the generating thread sends; None ends the answer
 _NOT_JSON = "The body is not a JSON object. Send one, in UTF-8, with the header Content-Type: application/json."
 _NO_PATH = "There is no such path. Use /v1/chat/completions, /v1/completions, /v1/responses, /v1/models or /health."
 
 
-class _Failed(Exception):
-    def __init__(self, response: Response) -> None:
-        self.response = response
-
-
 def build(name: str, planner: Planner, worker: Worker, tasks: Tasks, history: responses.History) -> FastAPI:
     app, started = FastAPI(openapi_url=None, redirect_slashes=False), int(time.time())
-    forms: dict[str, Callable[..., _Form]] = {
+    endpoints: dict[str, Callable[..., _Endpoint]] = {
         "/v1/chat/completions": completions.Chat,
         "/v1/completions": completions.Completion,
         "/v1/responses": functools.partial(responses.Response, history=history),
@@ -45,22 +41,19 @@ def build(name: str, planner: Planner, worker: Worker, tasks: Tasks, history: re
         if isinstance(body.get("model"), str) and body["model"] != name:
             return refusal(404, f"This server has one model, {name!r}. Name that one, or none.")
         try:
-            form = await asyncio.to_thread(forms[request.scope["path"]], body, planner, name)
+            endpoint = await asyncio.to_thread(endpoints[request.scope["path"]], body, planner, name)
         except ValueError as error:
             return refusal(400, str(error))
         except Exception as error:  # A chat template raises what it likes.
             return refusal(400, f"The request is malformed ({summary(error)}). Compare it with OpenAI's API.")
-        deltas = _deltas(form.job, worker, tasks, request.scope[GONE], live=bool(body.get("stream")))
+        deltas = _deltas(endpoint.job, worker, tasks, request.scope[GONE], streamed=bool(body.get("stream")))
         if body.get("stream"):
-            return StreamingResponse(_stream(form, deltas), media_type="text/event-stream")
-        try:
-            async for delta in deltas:
-                list(form.add(delta))
-        except _Failed as failure:
-            return failure.response
-        return Response(json.dumps(form.whole()), media_type="application/json")
+            return StreamingResponse(_stream(endpoint, deltas), media_type="text/event-stream")
+        async for delta in deltas:
+            list(endpoint.add(delta))
+        return Response(json.dumps(endpoint.whole()), media_type="application/json")
 
-    for path in forms:
+    for path in endpoints:
         app.post(path)(generate)
 
     @app.get("/v1/models")
@@ -72,9 +65,8 @@ def build(name: str, planner: Planner, worker: Worker, tasks: Tasks, history: re
         return {"status": "ok"}
 
     app.add_exception_handler(404, lambda *_: refusal(404, _NO_PATH))
-    app.add_exception_handler(
-        405, lambda *_: refusal(405, "That method does not fit this path. Ask for text with POST.")
-    )
+    app.add_exception_handler(405, lambda *_: refusal(405, "This path takes another method. Ask for text with POST."))
+    app.exception_handler(HTTPException)(lambda _, failure: refusal(failure.status_code, failure.detail))
     return app
 
 
@@ -86,43 +78,43 @@ async def _json_object(request: Request) -> dict[str, Any] | None:
     return None
 
 
-async def _deltas(job: Job, worker: Worker, tasks: Tasks, gone: threading.Event, live: bool) -> AsyncIterator[Delta]:
-    """Unless `live`, they come all at once, so that this thread takes no time from the model."""
-    loop, arrived, held = asyncio.get_running_loop(), asyncio.Queue[Delta | _Failed | None](), list[Delta]()
+async def _deltas(job: Job, worker: Worker, tasks: Tasks, gone: Event, streamed: bool) -> AsyncIterator[Delta]:
+    """Unless `streamed`, they come all at once, so that this thread takes no time from the model."""
+    loop, arrived, held = asyncio.get_running_loop(), asyncio.Queue[_Item](), list[Delta]()
 
-    def send(item: Delta | _Failed | None) -> None:
+    def send(item: _Item) -> None:
         with contextlib.suppress(RuntimeError):  # The server may have stopped.
             loop.call_soon_threadsafe(arrived.put_nowait, item)
 
     def task() -> None:
         try:
-            worker.run(job, send if live else held.append, gone)
+            worker.run(job, send if streamed else held.append, gone)
             send(None)
         except Abandoned:
             pass
         except ValueError as error:
-            send(_Failed(refusal(400, str(error))))
+            send(HTTPException(400, str(error)))
         except Exception as error:  # The next request may still succeed.
             log(f"a request failed with {type(error).__name__}")
-            send(_Failed(refusal(500, f"Generating failed: {summary(error)}")))
+            send(HTTPException(500, f"Generating failed: {summary(error)}"))
 
     tasks.put(task)
     while (item := await arrived.get()) is not None:
-        if isinstance(item, _Failed):
+        if isinstance(item, HTTPException):
             raise item
         yield item
     for delta in held:
         yield delta
 
 
-async def _stream(form: _Form, deltas: AsyncIterator[Delta]) -> AsyncIterator[bytes]:
-    yield _events(form.begin())
+async def _stream(endpoint: _Endpoint, deltas: AsyncIterator[Delta]) -> AsyncIterator[bytes]:
+    yield _events(endpoint.begin())
     try:
         async for delta in deltas:
-            yield _events(form.add(delta))
-        yield _events(form.end())
-    except _Failed as failure:
-        yield b"data: %s\n\n" % failure.response.body
+            yield _events(endpoint.add(delta))
+        yield _events(endpoint.end())
+    except HTTPException as failure:
+        yield b"data: %s\n\n" % refusal(failure.status_code, failure.detail).body
 
 
 def _events(events: Iterable[dict[str, Any] | str]) -> bytes:

@@ -4,67 +4,71 @@ import inspect
 import json
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
 from anpd.ignored import warn_once
 
-_Rule = tuple[str, Callable[[Any], bool]]  # what is wanted, and the test of it
 _LARGEST = 1e30  # Beyond it, a logit could overflow.
 
 
-def _all(value: Any, kind: type) -> bool:
-    return isinstance(value, list) and all(type(item) is kind for item in value)
+class _Rule(NamedTuple):
+    wanted: str  # completes the refusal's "Give ..."
+    accepts: Callable[[Any], bool]
+
+
+def is_list_of(value: Any, cls: type) -> bool:
+    return isinstance(value, list) and all(type(item) is cls for item in value)
 
 
 def _whole(least: int, most: int) -> _Rule:
-    return f"a whole number from {least} to {most}", lambda v: type(v) is int and least <= v <= most
+    return _Rule(f"a whole number from {least} to {most}", lambda v: type(v) is int and least <= v <= most)
 
 
 def _number(least: int, most: int) -> _Rule:
-    return f"a number from {least} to {most}", lambda v: type(v) in (int, float) and least <= v <= most
+    return _Rule(f"a number from {least} to {most}", lambda v: type(v) in (int, float) and least <= v <= most)
 
 
-_OBJECT: _Rule = "an object", lambda v: isinstance(v, dict)
-_STRING: _Rule = "a string", lambda v: isinstance(v, str)
-_FLAG: _Rule = "true or false", lambda v: isinstance(v, bool)
-_NUMBER: _Rule = "a number", lambda v: type(v) in (int, float) and abs(v) < _LARGEST
-_COUNT: _Rule = "a whole number of 1 or more", lambda v: type(v) is int and v >= 1
-_WHOLE: _Rule = "a whole number of at most 64 bits", lambda v: type(v) is int and -(2**63) <= v < 2**63
-_IDS: _Rule = "a token id, or a list of them", lambda v: type(v) is int or _all(v, int)
-_STOP: _Rule = "a string, or up to 64 strings", lambda v: isinstance(v, str) or (_all(v, str) and len(v) <= 64)
+_OBJECT = _Rule("an object", lambda v: isinstance(v, dict))
+_STRING = _Rule("a string", lambda v: isinstance(v, str))
+_FLAG = _Rule("true or false", lambda v: isinstance(v, bool))
+_NUMBER = _Rule("a number", lambda v: type(v) in (int, float) and abs(v) < _LARGEST)
+_COUNT = _Rule("a whole number of 1 or more", lambda v: type(v) is int and v >= 1)
+_WHOLE = _Rule("a whole number of at most 64 bits", lambda v: type(v) is int and -(2**63) <= v < 2**63)
+_IDS = _Rule("a token id, or a list of them", lambda v: type(v) is int or is_list_of(v, int))
+_STOP = _Rule("a string, or up to 64 strings", lambda v: isinstance(v, str) or (is_list_of(v, str) and len(v) <= 64))
 
-_BIASES: _Rule = (
+_BIASES = _Rule(
     'an object such as {"15": -100}, from token ids to numbers',
-    lambda v: isinstance(v, dict) and all(key.isdecimal() and _NUMBER[1](bias) for key, bias in v.items()),
+    lambda v: isinstance(v, dict) and all(key.isdecimal() and _NUMBER.accepts(bias) for key, bias in v.items()),
 )
 
 _SHARED = {
-    "temperature": ("a number of 0 or more", lambda v: _NUMBER[1](v) and v >= 0),
+    "temperature": _Rule("a number of 0 or more", lambda v: _NUMBER.accepts(v) and v >= 0),
     **dict.fromkeys(("top_p", "min_p"), _number(0, 1)),
     **dict.fromkeys(("model", "generation_config", "prompt_cache_key"), _STRING),
     **dict.fromkeys(("frequency_penalty", "presence_penalty"), _number(-2, 2)),
     **{"top_k": _whole(-1, 2**31), "seed": _WHOLE, "stop": _STOP, "logit_bias": _BIASES},
-    "repetition_penalty": ("a number above 0", lambda v: _NUMBER[1](v) and v > 0),
+    "repetition_penalty": _Rule("a number above 0", lambda v: _NUMBER.accepts(v) and v > 0),
     **{"stream": _FLAG, "stream_options": _OBJECT},
 }
-_CHOICES = "auto", "none", "required"
-_TURNS = {
-    "tools": ("a list of objects", lambda v: _all(v, dict)),
-    "tool_choice": ('"auto", "none", "required" or an object', lambda v: v in _CHOICES or isinstance(v, dict)),
+_MODES = "auto", "none", "required"
+_DIALOGUE = {
+    "tools": _Rule("a list of objects", lambda v: is_list_of(v, dict)),
+    "tool_choice": _Rule('"auto", "none", "required" or an object', lambda v: v in _MODES or isinstance(v, dict)),
     **{"parallel_tool_calls": _FLAG, "chat_template_kwargs": _OBJECT, "top_logprobs": _whole(0, 20)},
 }
-_SEVERAL = {"n": _whole(1, 128), "max_tokens": _COUNT}
-_LATER: _Rule = "anything", lambda _: True  # checked where it is read
+_CHOICES = {"n": _whole(1, 128), "max_tokens": _COUNT}
+_ANY = _Rule("anything", lambda _: True)  # checked where it is read
 
 # The fields that each path honours. The first is required.
-CHAT = {"messages": _LATER, **_SHARED, **_TURNS, **_SEVERAL, "max_completion_tokens": _COUNT, "logprobs": _FLAG}
-CHAT |= {"response_format": _OBJECT, "prediction": _LATER}
-COMPLETIONS = {"prompt": _LATER, **_SHARED, **_SEVERAL, "logprobs": _whole(0, 20), "echo": _FLAG}
-RESPONSES = {"input": _LATER, **_SHARED, **_TURNS, "max_output_tokens": _COUNT, "text": _OBJECT, "store": _FLAG}
+CHAT = {"messages": _ANY, **_SHARED, **_DIALOGUE, **_CHOICES, "max_completion_tokens": _COUNT, "logprobs": _FLAG}
+CHAT |= {"response_format": _OBJECT, "prediction": _ANY}
+COMPLETIONS = {"prompt": _ANY, **_SHARED, **_CHOICES, "logprobs": _whole(0, 20), "echo": _FLAG}
+RESPONSES = {"input": _ANY, **_SHARED, **_DIALOGUE, "max_output_tokens": _COUNT, "text": _OBJECT, "store": _FLAG}
 RESPONSES |= {"instructions": _STRING, "previous_response_id": _STRING, "metadata": _OBJECT}
-RESPONSES |= {"include": ("a list of strings", lambda v: _all(v, str))}
+RESPONSES |= {"include": _Rule("a list of strings", lambda v: is_list_of(v, str))}
 
 # `generation_config` becomes arguments of `generate`, and some others, such as `custom_generate`, load code.
 _SETTINGS = {
@@ -77,12 +81,12 @@ _SETTINGS = {
 _NOT_VARIABLES = {*inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters, "processor_kwargs"}
 
 
-def checked(body: dict[str, Any], honoured: dict[str, _Rule], openais: Any) -> dict[str, Any]:
+def checked(body: dict[str, Any], honoured: dict[str, _Rule], openai_type: Any) -> dict[str, Any]:
     """The fields that are `honoured` and not null. Raises ValueError, with the cause and the cure.
 
-    `openais` is the request's type in the `openai` package. Its other fields are allowed, and logged.
+    `openai_type` is the request's type in the `openai` package. Its other fields are allowed, and logged.
     """
-    if unknown := sorted(body.keys() - honoured.keys() - openais.__annotations__.keys() - {"cache_prompt"}):
+    if unknown := sorted(body.keys() - honoured.keys() - openai_type.__annotations__.keys() - {"cache_prompt"}):
         raise ValueError(f"Unexpected fields in the request: {', '.join(unknown)[:200]}. Leave them out.")
     for name, value in body.items():
         if lone := re.search("[\ud800-\udfff]", json.dumps(value, ensure_ascii=False)):
@@ -93,7 +97,7 @@ def checked(body: dict[str, Any], honoured: dict[str, _Rule], openais: Any) -> d
     if (needed := next(iter(honoured))) not in body:
         raise ValueError(f"The request has no {needed}. Add that field.")
     _check_types(body, honoured, "")
-    if body.get("generation_config") is not None:
+    if "generation_config" in body:
         _check_settings(body["generation_config"])
     if taken := sorted(_NOT_VARIABLES & set(body.get("chat_template_kwargs") or ())):
         raise ValueError(f"chat_template_kwargs may hold the template's variables only. Leave out {taken[0]}.")
@@ -101,21 +105,23 @@ def checked(body: dict[str, Any], honoured: dict[str, _Rule], openais: Any) -> d
 
 
 def check_messages(messages: Any) -> None:
-    if not (messages and _all(messages, dict) and all(isinstance(m.get("role"), str) for m in messages)):
+    if not (messages and is_list_of(messages, dict) and all(isinstance(m.get("role"), str) for m in messages)):
         raise ValueError('messages is not a list of messages. Give [{"role": "user", "content": "..."}].')
-    for content in (message.get("content") for message in messages):
-        if not (content is None or isinstance(content, str) or (_all(content, dict) and all(map(_is_text, content)))):
-            raise ValueError('This server takes text only. Give content as a string, or as {"type": "text"} parts.')
+    if not all(message.get("content") is None or is_text(message["content"]) for message in messages):
+        raise ValueError('This server takes text only. Give content as a string, or as {"type": "text"} parts.')
 
 
-def _is_text(part: dict[str, Any]) -> bool:
-    return part.get("type") in ("text", "input_text", "output_text") and isinstance(part.get("text"), str)
+def is_text(content: Any, types: tuple[str, ...] = ("text", "input_text", "output_text")) -> bool:
+    """Whether `content` is a string, or a list of parts such as {"type": "text", "text": "..."}."""
+    if is_list_of(content, dict):
+        return all(part.get("type") in types and isinstance(part.get("text"), str) for part in content)
+    return isinstance(content, str)
 
 
 def _check_types(values: dict[str, Any], rules: dict[str, _Rule], place: str) -> None:
-    for name, (wanted, holds) in rules.items():
-        if values.get(name) is not None and not holds(values[name]):
-            raise ValueError(f"{name}{place} is {json.dumps(values[name])[:60]}. Give {wanted}.")
+    for name, rule in rules.items():
+        if values.get(name) is not None and not rule.accepts(values[name]):
+            raise ValueError(f"{name}{place} is {json.dumps(values[name])[:60]}. Give {rule.wanted}.")
 
 
 def _check_settings(text: str) -> None:

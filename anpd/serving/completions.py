@@ -20,13 +20,15 @@ _MOST_CHOICES = 2048
 class _Choices:
     """What the two paths share."""
 
-    prefix: str
-    kinds: tuple[str, str]  # of the whole answer, and of a chunk
+    id_prefix: str
+    whole_type: str  # the field "object" of a whole answer
+    chunk_type: str  # the field "object" of a streamed chunk
     job: Job
 
     def __init__(self, body: Json, planner: Planner, model: str) -> None:
         self._planner, self._wants_usage = planner, bool(body.get("stream_options", {}).get("include_usage"))
-        self._head: Json = {"id": f"{self.prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
+        self._id = f"{self.id_prefix}-{uuid.uuid4().hex}"
+        self._common: Json = {"id": self._id, "created": int(time.time()), "model": model}
         self._sent: dict[int, Delta] = {}  # all so far, by choice
 
     def begin(self) -> Iterator[Json]:
@@ -35,16 +37,16 @@ class _Choices:
     def add(self, delta: Delta) -> Iterator[Json]:
         choice = self._choice(delta, self._sent.get(delta.choice), "delta")
         self._sent.setdefault(delta.choice, Delta(choice=delta.choice)).add(delta)
-        yield self._head | {"object": self.kinds[1], "choices": [choice]}
+        yield self._common | {"object": self.chunk_type, "choices": [choice]}
 
     def end(self) -> Iterator[Json | str]:
         if self._wants_usage:
-            yield self._head | {"object": self.kinds[1], "choices": [], "usage": self._usage()}
+            yield self._common | {"object": self.chunk_type, "choices": [], "usage": self._usage()}
         yield "[DONE]"
 
     def whole(self) -> Json:
         choices = [self._choice(delta, None, "message") for delta in self._sent.values()]
-        return self._head | {"object": self.kinds[0], "choices": choices, "usage": self._usage()}
+        return self._common | {"object": self.whole_type, "choices": choices, "usage": self._usage()}
 
     def _choice(self, delta: Delta, before: Delta | None, field: str) -> Json:
         raise NotImplementedError
@@ -60,7 +62,7 @@ class _Choices:
 
 
 class Chat(_Choices):
-    prefix, kinds = "chatcmpl", ("chat.completion", "chat.completion.chunk")
+    id_prefix, whole_type, chunk_type = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def __init__(self, body: Json, planner: Planner, model: str) -> None:
         body = checks.checked(body, checks.CHAT, chat_create_params.CompletionCreateParamsStreaming)
@@ -88,17 +90,17 @@ class Chat(_Choices):
         if delta.reasoning:
             message["reasoning_content"] = delta.reasoning
         for index, call in enumerate(delta.calls, 0 if before is None else len(before.calls)):
-            name = f"call_{self._head['id'][-20:]}_{delta.choice}_{index}"
-            entry = {"id": name, "type": "function", "function": call._asdict()}
+            call_id = f"call_{self._id[-20:]}_{delta.choice}_{index}"
+            entry = {"id": call_id, "type": "function", "function": call._asdict()}
             message.setdefault("tool_calls", []).append(entry | ({"index": index} if field == "delta" else {}))
         logprobs = None
         if self.job.top_logprobs is not None and (delta.scores or field == "message"):
-            logprobs = {"content": [scored(score, self._planner) for score in delta.scores], "refusal": None}
+            logprobs = {"content": [logprob_entry(score, self._planner) for score in delta.scores], "refusal": None}
         return {"index": delta.choice, field: message, "logprobs": logprobs, "finish_reason": delta.finish}
 
 
 class Completion(_Choices):
-    prefix, kinds = "cmpl", ("text_completion", "text_completion")
+    id_prefix, whole_type, chunk_type = "cmpl", "text_completion", "text_completion"
 
     def __init__(self, body: Json, planner: Planner, model: str) -> None:
         body = checks.checked(body, checks.COMPLETIONS, completion_create_params.CompletionCreateParamsStreaming)
@@ -117,7 +119,7 @@ class Completion(_Choices):
         if self.job.top_logprobs is not None:
             offset = len(prompt) + (0 if before is None else len(before.text))
             logprobs = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": list[Any]()}
-            for entry in (scored(score, self._planner) for score in delta.scores):
+            for entry in (logprob_entry(score, self._planner) for score in delta.scores):
                 top = {other["token"]: other["logprob"] for other in (*entry["top_logprobs"], entry)}
                 for column, value in zip(logprobs.values(), (entry["token"], entry["logprob"], top, offset)):
                     column.append(value)
@@ -126,7 +128,7 @@ class Completion(_Choices):
         return {"index": delta.choice, "text": text, "logprobs": logprobs, "finish_reason": delta.finish}
 
 
-def scored(score: Scored, planner: Planner) -> Json:
+def logprob_entry(score: Scored, planner: Planner) -> Json:
     def entry(token: int, logprob: float) -> Json:
         spelling = planner.grammars.spell(token)
         return {"token": spelling.decode(errors="backslashreplace"), "logprob": logprob, "bytes": list(spelling)}
@@ -135,10 +137,7 @@ def scored(score: Scored, planner: Planner) -> Json:
 
 
 def _prompts(field: Any) -> list[Any]:
-    def is_prompt(value: Any) -> bool:
-        return isinstance(value, str) or (isinstance(value, list) and all(type(token) is int for token in value))
-
-    prompts = [field] if is_prompt(field) else field
-    if not (isinstance(prompts, list) and all(map(is_prompt, prompts))):
+    prompts = field if isinstance(field, list) and not checks.is_list_of(field, int) else [field]
+    if not all(isinstance(prompt, str) or checks.is_list_of(prompt, int) for prompt in prompts):
         raise ValueError("prompt is not text. Give a string, a list of token ids, or a list of either.")
     return prompts

@@ -16,8 +16,8 @@ GONE = "anpd.gone"  # in a request's scope: a `threading.Event`, set once nobody
 
 def refusal(status: int, message: str) -> Response:
     """In OpenAI's form, and in ASCII, since the message may quote what cannot be encoded."""
-    kind = "invalid_request_error" if status < 500 else "server_error"
-    error = {"message": message, "type": kind, "param": None, "code": "invalid_api_key" if status == 401 else None}
+    category = "invalid_request_error" if status < 500 else "server_error"
+    error = {"message": message, "type": category, "param": None, "code": "invalid_api_key" if status == 401 else None}
     return Response(json.dumps({"error": error}), status, media_type="application/json")
 
 
@@ -70,7 +70,7 @@ class Gate:
             hang_up.cancel()
 
     def _admits(self, authorization: str) -> bool:
-        scheme, _, key = authorization.partition(" ")
         if self._key is None:
             return True
+        scheme, _, key = authorization.partition(" ")
         return scheme.lower() == "bearer" and hmac.compare_digest(key.strip().encode(), self._key.encode())

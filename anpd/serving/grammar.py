@@ -15,29 +15,29 @@ from anpd.ignored import warn_once
 _MOST_BYTES = 256 << 10  # of the schemas of one request, so that a refusal is quick
 # With one fixed layout, more text is forced and so drafted, and a model cannot lose itself in white space.
 _LAYOUT: Any = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
-_LOOSE: Any = {"lenient": True, "coerce_one_of": True}
+_LENIENT: Any = {"lenient": True, "coerce_one_of": True}
 
 
 class Grammars:
-    def __init__(self, tokenizer: Any, vocabulary: int, endings: list[int]) -> None:
-        self._tokenizer, self._tokens, self._why_none = tokenizer, None, ""
+    def __init__(self, tokenizer: Any, vocabulary: int, end_tokens: list[int]) -> None:
+        self._tokenizer, self._tokens, self._failure = tokenizer, None, ""
         try:
             size = max(vocabulary, len(tokenizer))
-            self._tokens = llguidance.hf.from_tokenizer(tokenizer, size, endings or None)
+            self._tokens = llguidance.hf.from_tokenizer(tokenizer, size, end_tokens or None)
         except ValueError as error:
-            self._why_none = first_line(error)
+            self._failure = first_line(error)
 
     def matcher(self, schemas: dict[str, Any]) -> LLMatcher | None:
         """For JSON that fits any of `schemas`, whose keys say where in the request they are."""
         if self._tokens is None:
-            warn_once(f"schemas are not enforced, as llguidance cannot read the tokenizer ({self._why_none})")
+            warn_once(f"schemas are not enforced, as llguidance cannot read the tokenizer ({self._failure})")
             return None
         if len(json.dumps(schemas)) > _MOST_BYTES:
             raise ValueError(f"The schemas are larger than {_MOST_BYTES >> 10} KiB. Shorten them.")
         matchers = [self._compile(schema, place) for place, schema in schemas.items()]
         if len(matchers) == 1:
             return matchers[0]
-        parts = {str(i): moved(schema, f"/$defs/{i}") for i, schema in enumerate(schemas.values())}
+        parts = {str(i): relocated(schema, f"/$defs/{i}") for i, schema in enumerate(schemas.values())}
         return self._compile({"anyOf": [{"$ref": f"#/$defs/{i}"} for i in parts], "$defs": parts}, "the tools")
 
     def spell(self, token: int) -> bytes:
@@ -48,7 +48,7 @@ class Grammars:
 
     def _compile(self, schema: Any, place: str) -> LLMatcher:
         assert self._tokens is not None
-        for options in (_LAYOUT, _LAYOUT | _LOOSE):
+        for options in (_LAYOUT, _LAYOUT | _LENIENT):
             grammar = LLMatcher.grammar_from_json_schema(json.dumps(schema), overrides=options)
             matcher = LLMatcher(self._tokens, grammar, log_level=0)
             if not matcher.is_error():
@@ -58,13 +58,13 @@ class Grammars:
         raise ValueError(f"The schema of {place} is not valid: {_cause(matcher)}. Correct it.")
 
 
-def moved(schema: Any, path: str) -> Any:
+def relocated(schema: Any, path: str) -> Any:
     """`schema`, with references that still hold when it lies at `path` within another."""
     if isinstance(schema, list):
-        return [moved(item, path) for item in schema]
+        return [relocated(item, path) for item in schema]
     if not isinstance(schema, dict) or isinstance(schema.get("$id"), str):  # An $id is the root of what it holds.
         return schema
-    result = {key: moved(value, path) for key, value in schema.items()}
+    result = {key: relocated(value, path) for key, value in schema.items()}
     if isinstance(target := schema.get("$ref"), str) and target[:2] in ("#", "#/"):
         result["$ref"] = f"#{path}{target[1:]}"
     return result

@@ -19,9 +19,9 @@ class Planner:
     def __init__(self, loaded: Loaded, positions: int) -> None:
         self.tokenizer, self._positions, self._defaults = loaded.tokenizer, positions, loaded.model.generation_config
         self._vocabulary = loaded.model.config.get_text_config(decoder=True).vocab_size
-        self._endings = loaded.end_tokens or as_list(self.tokenizer.eos_token_id)
+        self._end_tokens = loaded.end_tokens or as_list(self.tokenizer.eos_token_id)
         self._template = Template(self.tokenizer)
-        self.grammars = Grammars(self.tokenizer, self._vocabulary, self._endings)
+        self.grammars = Grammars(self.tokenizer, self._vocabulary, self._end_tokens)
 
     def chat(self, body: dict[str, Any], messages: Any, answer_format: Any) -> Job:
         if isinstance(messages, list) and len(messages) > self._positions:  # Rendering so many would take seconds.
@@ -35,7 +35,7 @@ class Planner:
         if must_call or schema is not None:
             schemas = {f"the tool {tools.name_of(tool)[:64]!r}": tools.call_schema(tool) for tool in offered}
             job.matcher = self.grammars.matcher(schemas | ({} if must_call else {"the response format": schema}))
-            job.options["eos_token_id"] = self._endings  # the tokens that the grammar allows at its end
+            job.options["eos_token_id"] = self._end_tokens  # the tokens that the grammar allows at its end
             if job.options.pop("min_new_tokens", None):
                 warn_once("min_new_tokens has no effect under a schema, which decides where an answer may end")
         return job
@@ -109,14 +109,14 @@ class Planner:
 
 
 def _schema(form: Any) -> dict[str, Any] | None:
-    kind = form.get("type") if isinstance(form, dict) else form
-    if form is None or kind == "text":
+    format_type = form.get("type") if isinstance(form, dict) else form
+    if form is None or format_type == "text":
         return None
-    if kind not in ("json_object", "json_schema"):
-        raise ValueError(f"The response format has the type {json.dumps(kind)[:60]}. {_FORMATS}")
+    if format_type not in ("json_object", "json_schema"):
+        raise ValueError(f"The response format has the type {json.dumps(format_type)[:60]}. {_FORMATS}")
     holder = form.get("json_schema", form)  # The Responses API does not nest it.
     schema = holder.get("schema") if isinstance(holder, dict) else holder
-    if schema is None and (kind == "json_object" or "name" in (holder or ())):
+    if schema is None and (format_type == "json_object" or "name" in (holder or ())):
         return {"type": "object"}
     if not isinstance(schema, dict):
         raise ValueError(f"The schema of the response format is missing, or not an object. {_FORMATS}")

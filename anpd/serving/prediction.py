@@ -3,24 +3,18 @@
 from collections.abc import Sequence
 from typing import Any
 
-_FORM = (
-    'Give {"type": "content", "content": TEXT}, where TEXT is a string or a list of {"type": "text", "text": "..."}.'
-)
+from anpd.serving.checks import is_text
+
+_FORM = 'Give {"type": "content", "content": X}, where X is a string or a list of {"type": "text", "text": "..."}.'
 
 
 def predicted_text(field: Any) -> str:
     if not isinstance(field, dict) or field.get("type") != "content":
         raise ValueError(f'prediction is not an object of type "content". {_FORM}')
-    content = field.get("content")
-    if isinstance(content, str):
-        return content
-    if isinstance(content, list) and all(_is_text(part) for part in content):
-        return "".join(part["text"] for part in content)
-    raise ValueError(f"The prediction's content is not text. {_FORM}")
-
-
-def _is_text(part: Any) -> bool:
-    return isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)
+    content: Any = field.get("content")
+    if not is_text(content, types=("text",)):
+        raise ValueError(f"The prediction's content is not text. {_FORM}")
+    return content if isinstance(content, str) else "".join(part["text"] for part in content)
 
 
 def counts(prediction: Sequence[int], answer: Sequence[int]) -> dict[str, int]:

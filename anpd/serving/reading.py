@@ -25,9 +25,9 @@ class Reader:
 
     def __init__(self, job: Job, prompt: list[int], tokenizer: Any, config: Any) -> None:
         text = TextStream(tokenizer, [] if job.is_chat else prompt[-_CONTEXT:])
-        free = job.is_chat and job.matcher is None
-        parser = build_response_parser(tokenizer, config, prompt, tools=job.tools or None) if free else None
-        self._source = _Json(text, job) if parser is None else _Native(text, parser)
+        unconstrained = job.is_chat and job.matcher is None
+        parser = build_response_parser(tokenizer, config, prompt, tools=job.tools or None) if unconstrained else None
+        self._source = _JsonCalls(text, job) if parser is None else _NativeCalls(text, parser)
         self._job, self._held, self._sent, self._called = job, "", 0, False
         self._scores: list[tuple[int, Scored]] = []  # each with the place where its text begins
         self.stopped = False
@@ -59,17 +59,17 @@ class Reader:
         return delta
 
 
-class _Json:
+class _JsonCalls:
     """Plain text, unless all of it, up to any stop string, is calls in the JSON form."""
 
     def __init__(self, text: TextStream, job: Job) -> None:
         self._text, self._job, self._held = text, job, ""
         self._names = {tools.opening(name): name for name in map(tools.name_of, job.tools)}
-        self._openings = [_squeezed(opening) for opening in self._names]
+        self._openings = [_without_spaces(opening) for opening in self._names]
 
     def read(self, token: int) -> Delta:
         self._held += self._text.add(token)
-        start = _squeezed(self._held[:_LONGEST_OPENING])
+        start = _without_spaces(self._held[:_LONGEST_OPENING])
         if not any(opening.startswith(start[: len(opening)]) for opening in self._openings):
             text, self._held, self._names, self._openings = self._held, "", {}, []
             return Delta(text)
@@ -103,7 +103,7 @@ class _Json:
         return calls[:1] if self._job.one_call else calls
 
 
-class _Native:
+class _NativeCalls:
     """The model's own form of reasoning and calls. From a call that is malformed, the rest is given as text."""
 
     def __init__(self, text: TextStream, parser: Any) -> None:
@@ -145,5 +145,5 @@ class _Native:
         return delta
 
 
-def _squeezed(text: str) -> str:
+def _without_spaces(text: str) -> str:
     return "".join(text.split())

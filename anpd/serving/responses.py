@@ -12,7 +12,7 @@ from openai.types.responses.response_create_params import ResponseCreateParamsSt
 
 from anpd.ignored import warn_once
 from anpd.serving import checks
-from anpd.serving.completions import Json, scored
+from anpd.serving.completions import Json, logprob_entry
 from anpd.serving.job import Delta
 from anpd.serving.planner import Planner
 
@@ -32,11 +32,11 @@ class History:
         self._most_bytes, self._size = most_bytes, 0
         self._kept: dict[str, bytes] = {}  # the oldest first
 
-    def find(self, key: str | None, name: str) -> list[Json]:
+    def find(self, key: str | None, response_id: str) -> list[Json]:
         if not self._most_bytes:
             warn_once("previous_response_id has no effect, as no text is kept; start the server with --prompt-cache")
             return []
-        kept_key, items = json.loads(self._kept.get(name, b"[null, null]"))
+        kept_key, items = json.loads(self._kept.get(response_id, b"[null, null]"))
         if items is None or kept_key != key:
             raise ValueError(
                 "previous_response_id names no response that is kept under this prompt_cache_key. "
@@ -44,9 +44,9 @@ class History:
             )
         return items
 
-    def keep(self, key: str | None, name: str, items: list[Json]) -> None:
-        self._kept[name] = json.dumps([key, items]).encode()
-        self._size += len(self._kept[name])
+    def keep(self, key: str | None, response_id: str, items: list[Json]) -> None:
+        self._kept[response_id] = json.dumps([key, items]).encode()
+        self._size += len(self._kept[response_id])
         while self._size > self._most_bytes:
             self._size -= len(self._kept.pop(next(iter(self._kept))))
 
@@ -66,7 +66,7 @@ class Response:
             warn_once("text.verbosity, and anything but logprobs in include, are not supported, and have no effect")
         self._output: list[Json] = []
         self._response: Json = {name: body.get(name, default) for name, default in _ECHOED.items()} | {
-            "id": _name("resp"), "object": "response", "created_at": int(time.time()), "model": model,
+            "id": _new_id("resp"), "object": "response", "created_at": int(time.time()), "model": model,
             "status": "in_progress", "output": self._output, "error": None, "incomplete_details": None, "usage": None,
         }  # fmt: skip
         self._numbers = itertools.count()
@@ -79,11 +79,9 @@ class Response:
         if delta.reasoning:
             yield from self._write("reasoning", delta.reasoning, [])
         if delta.text or delta.scores or (delta.finish and not (self._output or delta.calls)):
-            yield from self._write("message", delta.text, [scored(score, self._planner) for score in delta.scores])
+            yield from self._write("message", delta.text, [logprob_entry(s, self._planner) for s in delta.scores])
         for call in delta.calls:
-            yield from self._open(
-                {"type": "function_call", "call_id": _name("call"), "name": call.name, "arguments": ""}
-            )
+            yield from self._open("function_call", call_id=_new_id("call"), name=call.name, arguments="")
             self._output[-1]["arguments"] = call.arguments
             yield self._item_event("function_call_arguments.delta", delta=call.arguments)
         if delta.finish:
@@ -103,23 +101,23 @@ class Response:
         usage |= {"total_tokens": sum(usage.values()), "input_tokens_details": {"cached_tokens": job.cached_tokens}}
         return self._response | {"usage": usage | {"output_tokens_details": {"reasoning_tokens": job.reasoning_tokens}}}
 
-    def _write(self, kind: str, text: str, logprobs: list[Json]) -> Iterator[Json]:
-        is_message = kind == "message"
-        if not self._output or self._output[-1]["type"] != kind:
+    def _write(self, item_type: str, text: str, logprobs: list[Json]) -> Iterator[Json]:
+        is_message = item_type == "message"
+        if not self._output or self._output[-1]["type"] != item_type:
             extra: Json = {"role": "assistant"} if is_message else {"summary": []}
-            yield from self._open({"type": kind, "content": [], **extra})
-            part: Json = {"type": _PARTS[kind], "text": ""}
+            yield from self._open(item_type, content=[], **extra)
+            part: Json = {"type": _PARTS[item_type], "text": ""}
             part |= {"annotations": [], "logprobs": []} if is_message else {}
             self._output[-1]["content"].append(part)
             yield self._item_event("content_part.added", content_index=0, part=part)
         written = self._output[-1]["content"][0]
         written["text"] += text
         written.get("logprobs", []).extend(logprobs)
-        yield self._item_event(f"{_PARTS[kind]}.delta", content_index=0, delta=text, logprobs=logprobs)
+        yield self._item_event(f"{_PARTS[item_type]}.delta", content_index=0, delta=text, logprobs=logprobs)
 
-    def _open(self, item: Json) -> Iterator[Json]:
+    def _open(self, item_type: str, **fields: Any) -> Iterator[Json]:
         yield from self._close("completed")
-        self._output.append(item | {"id": _name("item"), "status": "in_progress"})
+        self._output.append({"type": item_type, **fields, "id": _new_id("item"), "status": "in_progress"})
         yield self._event("output_item.added", output_index=len(self._output) - 1, item=self._output[-1])
 
     def _close(self, status: str) -> Iterator[Json]:
@@ -136,21 +134,21 @@ class Response:
             yield self._item_event("content_part.done", content_index=0, part=part)
         yield self._event("output_item.done", output_index=len(self._output) - 1, item=item)
 
-    def _item_event(self, kind: str, **fields: Any) -> Json:
-        return self._event(kind, item_id=self._output[-1]["id"], output_index=len(self._output) - 1, **fields)
+    def _item_event(self, event_type: str, **fields: Any) -> Json:
+        return self._event(event_type, item_id=self._output[-1]["id"], output_index=len(self._output) - 1, **fields)
 
-    def _event(self, kind: str, **fields: Any) -> Json:
-        return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **copy.deepcopy(fields)}
+    def _event(self, event_type: str, **fields: Any) -> Json:
+        return {"type": f"response.{event_type}", "sequence_number": next(self._numbers), **copy.deepcopy(fields)}
 
 
-def _name(prefix: str) -> str:
+def _new_id(prefix: str) -> str:
     return f"{prefix}_{uuid.uuid4().hex}"
 
 
 def _items(given: Any) -> list[Json]:
     if isinstance(given, str):
         return [{"role": "user", "content": given}]
-    if not (isinstance(given, list) and all(isinstance(item, dict) for item in given)):
+    if not checks.is_list_of(given, dict):
         raise ValueError("input is neither text nor items. Give a string, or a list of objects.")
     is_content = given and given[0].get("type") in ("text", "input_text", "input_image", "input_file")
     return [{"role": "user", "content": given}] if is_content else given
@@ -158,22 +156,22 @@ def _items(given: Any) -> list[Json]:
 
 def _messages(items: list[Json]) -> list[Json]:
     messages: list[Json] = []
-    thought: Json = {}  # for the assistant's next message
+    reasoning: Json = {}  # for the assistant's next message
     for item in items:
-        kind = item.get("type")
-        if kind == "reasoning":
-            thought = {"reasoning_content": "".join(part["text"] for part in item.get("content") or ())}
+        item_type = item.get("type")
+        if item_type == "reasoning":
+            reasoning = {"reasoning_content": "".join(part["text"] for part in item.get("content") or ())}
             continue
         if "role" in item:
-            messages.append({"role": item["role"], "content": item.get("content"), **thought})
-        elif kind == "function_call":
+            messages.append({"role": item["role"], "content": item.get("content"), **reasoning})
+        elif item_type == "function_call":
             if not messages or messages[-1]["role"] != "assistant":
-                messages.append({"role": "assistant", **thought})
+                messages.append({"role": "assistant", **reasoning})
             function = {"name": item["name"], "arguments": item["arguments"]}
             messages[-1].setdefault("tool_calls", []).append({"id": item["call_id"], "function": function})
-        elif kind == "function_call_output":
+        elif item_type == "function_call_output":
             messages.append({"role": "tool", "tool_call_id": item["call_id"], "content": item["output"]})
         else:
-            raise ValueError(f"input has an item of type {str(kind)[:60]!r}. Give messages and function calls only.")
-        thought = {}
+            raise ValueError(f"An input item has the type {str(item_type)[:60]!r}. Give messages and function calls.")
+        reasoning = {}
     return messages

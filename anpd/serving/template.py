@@ -8,7 +8,7 @@ from anpd.serving import checks, tools
 
 Message = dict[str, Any]
 _MARK = "anpd_mark"
-_ASKING = {"role": "user", "content": "a"}
+_QUESTION = {"role": "user", "content": "a"}
 _KEPT = "name", "tool_call_id", "reasoning_content"
 
 
@@ -16,11 +16,11 @@ class Template:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         function = {"name": _MARK, "description": "a", "parameters": {"type": "object", "properties": {}}}
-        self._has_tools = self._shows([_ASKING], tools=[{"type": "function", "function": function}])
-        self._has_system = self._shows([{"role": "system", "content": _MARK}, _ASKING])
+        self._has_tools = self._prints_mark([_QUESTION], tools=[{"type": "function", "function": function}])
+        self._has_system = self._prints_mark([{"role": "system", "content": _MARK}, _QUESTION])
         # Many templates print any role, but the model has only learnt those that the template names.
-        self._has_developer = "developer" in str(tokenizer.chat_template) and self._shows(
-            [{"role": "developer", "content": _MARK}, _ASKING]
+        self._has_developer = "developer" in str(tokenizer.chat_template) and self._prints_mark(
+            [{"role": "developer", "content": _MARK}, _QUESTION]
         )
 
     def render(self, given: Any, offered: list[tools.Tool], variables: dict[str, Any]) -> str:
@@ -55,7 +55,7 @@ class Template:
     def _apply(self, messages: list[Message], **options: Any) -> str:
         return self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **options)
 
-    def _shows(self, messages: list[Message], **options: Any) -> bool:
+    def _prints_mark(self, messages: list[Message], **options: Any) -> bool:
         try:
             return _MARK in self._apply(messages, **options)
         except Exception:  # A template raises what it likes.

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from anpd.ignored import warn_once
-from anpd.serving.grammar import moved
+from anpd.serving.grammar import relocated
 
 Tool = dict[str, Any]  # {"type": "function", "function": {"name": ..., "parameters": ...}}
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
@@ -36,7 +36,7 @@ def call_schema(tool: Tool) -> dict[str, Any]:
     parameters = tool["function"].get("parameters") or _NO_ARGUMENTS
     if not isinstance(parameters, dict):
         raise ValueError(f"The parameters of the tool {name_of(tool)[:64]!r} are not an object. Give a JSON schema.")
-    arguments = moved({"type": "object"} | parameters, "/properties/arguments")
+    arguments = relocated({"type": "object"} | parameters, "/properties/arguments")
     properties = {"name": {"const": name_of(tool)}, "arguments": arguments}
     return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
 

@@ -24,7 +24,8 @@ from anpd.serving.grammar import GrammarProcessor
 from anpd.serving.job import Delta, Job
 from anpd.serving.reading import Reader
 
-_NO_POSITIONS = 1 << 17  # the limit for a model that has none
+_DEFAULT_POSITIONS = 1 << 17  # the limit for a model that has none
+_Send = Callable[[Delta], None]
 
 
 @dataclass(frozen=True)
@@ -44,16 +45,16 @@ class Worker:
     def __init__(self, loaded: Loaded, settings: Settings, memory: Memory | None = None) -> None:
         self._model, self._tokenizer, self._memory = loaded.model, loaded.tokenizer, memory
         self._assistant = functools.partial(assistant_for, settings.draft_bits, draft_tokens=settings.draft_tokens)
-        self.positions = loaded.positions or _NO_POSITIONS
+        self.positions = loaded.positions or _DEFAULT_POSITIONS
         if settings.prompt_cache_bytes:
             self._model.generation_config.cache_implementation = None
         self._reusable, self._cache = self._warm_up(), None
         if settings.prompt_cache_bytes and self._reusable:
             self._cache = PromptCache(settings.prompt_cache_bytes, self._model.config)
         elif settings.prompt_cache_bytes:
-            warn_once("the prompt cache cannot keep this model's kind of state, so every prompt is read in full")
+            warn_once("the prompt cache cannot keep this model's type of state, so every prompt is read in full")
 
-    def run(self, job: Job, send: Callable[[Delta], None], gone: threading.Event) -> None:
+    def run(self, job: Job, send: _Send, gone: threading.Event) -> None:
         """Raises Abandoned soon after `gone` is set."""
         if job.seed is None:
             torch.seed()  # An earlier request's seed must not decide this answer.
@@ -69,8 +70,8 @@ class Worker:
                 past, length = cache.find(job.cache_key, prompt) if cache else (None, 0)
                 job.cached_tokens += 0 if number else length
                 reader = Reader(job, prompt, self._tokenizer, self._model.config)
-                endings = as_list(job.options.get("eos_token_id", self._model.generation_config.eos_token_id))
-                output = self._answer(job, prompt, past, _Choice(job, reader, endings, send, gone))
+                end_tokens = as_list(job.options.get("eos_token_id", self._model.generation_config.eos_token_id))
+                output = self._answer(job, prompt, past, _Choice(job, reader, end_tokens, send, gone))
                 # Each entry holds the whole prompt, so a large `n` would push everything else out.
                 if cache and not number and (job.may_cache or cache is not self._cache):
                     cache.keep(job.cache_key, output.sequences[0].tolist(), output.get(CACHE_NAME))
@@ -112,10 +113,8 @@ class Worker:
 class _Choice:
     """One answer under way. It is a stopping criterion, since that sees each token in time to end the answer."""
 
-    def __init__(
-        self, job: Job, reader: Reader, endings: list[int], send: Callable[[Delta], None], gone: threading.Event
-    ) -> None:
-        self._reader, self._endings, self._send, self._gone = reader, endings, send, gone
+    def __init__(self, job: Job, reader: Reader, end_tokens: list[int], send: _Send, gone: threading.Event) -> None:
+        self._reader, self._end_tokens, self._send, self._gone = reader, end_tokens, send, gone
         self._number, self._tokens, self._ended = len(job.answers), list[int](), False
         job.answers.append(self._tokens)
         self._logprobs = None if job.top_logprobs is None else logits.Logprobs(job.top_logprobs)
@@ -128,7 +127,7 @@ class _Choice:
             raise Abandoned
         if not (self._ended or self._reader.stopped):
             self._tokens.append(token := int(input_ids[0, -1]))
-            self._ended = token in self._endings
+            self._ended = token in self._end_tokens
             score = self._logprobs.of(token) if self._logprobs and not self._ended else None
             self._pass_on(self._reader.read(token, score))
         return input_ids.new_full((1,), self._reader.stopped, dtype=torch.bool)
