@@ -34,7 +34,7 @@ class Assistant:
         self._make_drafter = make_drafter
         self._chains_only = False
         self.draft_tokens = draft_tokens
-        self._latest, self._own = Stats(), threading.local()
+        self._latest, self._per_thread = Stats(), threading.local()
 
     @property
     def draft_tokens(self) -> DraftTokens:
@@ -52,22 +52,22 @@ class Assistant:
     @property
     def stats(self) -> Stats:
         """The calling thread's last call; if it made none, the latest that any thread finished."""
-        return getattr(self._own, "stats", self._latest)
+        return getattr(self._per_thread, "stats", self._latest)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(draft_tokens={self.draft_tokens!r})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_own"}
+        return {name: value for name, value in vars(self).items() if name != "_per_thread"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _own=threading.local())
+        vars(self).update(state, _per_thread=threading.local())
 
     def _drafter_maker(self) -> Callable[[], Drafter]:
         return self._make_drafter
 
     def _report(self, stats: Stats) -> None:
-        self._latest = self._own.stats = stats
+        self._latest = self._per_thread.stats = stats
 
 
 class NGramAssistant(Assistant):
@@ -104,8 +104,8 @@ class NGramAssistant(Assistant):
         Texts.check_tokenizer(self.tokenizer)
         if self.memory is not None:
             if not isinstance(self.memory, Memory):
-                kind = type(self.memory).__name__
-                raise TypeError(f"memory must be a Memory, not {kind}. Pass Memory() or Memory.load(path).")
+                given = type(self.memory).__name__
+                raise TypeError(f"memory must be a Memory, not {given}. Pass Memory() or Memory.load(path).")
             corpus_of(self.memory).bind(self.tokenizer)
         return functools.partial(NGramDrafter, Texts("prediction", self.prediction), self.memory, self.tokenizer)
 
@@ -163,5 +163,5 @@ def request_for(assistant: object) -> Request:
         elif hasattr(assistant, "draft"):
             cure = "Wrap a drafter's class: assistant=anpd.Assistant(YourDrafter)."
         raise TypeError(f"assistant= takes an anpd assistant, not {given}. {cure}")
-    fixed = None if assistant.draft_tokens == "auto" else assistant.draft_tokens
-    return Request(assistant._drafter_maker(), fixed, assistant._chains_only, assistant._report)
+    size = None if assistant.draft_tokens == "auto" else assistant.draft_tokens
+    return Request(assistant._drafter_maker(), size, assistant._chains_only, assistant._report)

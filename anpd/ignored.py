@@ -14,18 +14,13 @@ IN_CONFIG = (
 )
 IN_BATCH = "generate_batch has a decoding loop of its own; call generate(assistant=...) on a padded batch"
 
-_USE_DRAFT_TOKENS = "give the assistant draft_tokens= instead"
-# Settings of transformers' own assisted loop, and what takes their place.
+# Settings of transformers' own assisted decoding, each with the advice that its warning gives.
+_STOCK_SIZES = "num_assistant_tokens", "num_assistant_tokens_schedule", "assistant_confidence_threshold"
 _STOCK_SETTINGS = {
-    "num_assistant_tokens": _USE_DRAFT_TOKENS,
-    "num_assistant_tokens_schedule": _USE_DRAFT_TOKENS,
-    "assistant_confidence_threshold": _USE_DRAFT_TOKENS,
+    **dict.fromkeys(_STOCK_SIZES, "give the assistant draft_tokens= instead"),
     "assistant_tokenizer": "give both tokenizers to DraftModelAssistant instead",
-    "assistant_ensemble_weight": "leave it out",
-    "assistant_lookbehind": "leave it out",
-    "target_lookbehind": "leave it out",
-    "max_matching_ngram_size": "leave it out",
-    "speculation_type": "leave it out",
+    **dict.fromkeys(("assistant_ensemble_weight", "assistant_lookbehind", "target_lookbehind"), "leave it out"),
+    **dict.fromkeys(("max_matching_ngram_size", "speculation_type"), "leave it out"),
 }
 
 

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -26,18 +26,18 @@ class _CostlyAssistant(Assistant):
         self._calibration = Calibration()
         self._drafter_maker()  # A wrong setting fails here, and not in the first call.
 
-    def _costly(self, calibration: Calibration) -> CostlyDrafter:
+    def _costly_drafter(self, calibration: Calibration) -> CostlyDrafter:
         raise NotImplementedError
 
     def _new_drafter(self) -> Drafter:
         # How well the drafter does is kept for "auto", as costs are. A fixed size must repeat exactly.
-        drafter = self._costly(self._calibration if self.draft_tokens == "auto" else Calibration())
+        drafter = self._costly_drafter(self._calibration if self.draft_tokens == "auto" else Calibration())
         return JoinedDrafter(drafter) if self.ngrams else drafter
 
     def _drafter_maker(self) -> Callable[[], Drafter]:
         if not isinstance(self.ngrams, bool):
             raise TypeError(f"ngrams is {self.ngrams!r}. Give True, or False to draft without the n-gram table.")
-        self._costly(self._calibration)
+        self._costly_drafter(self._calibration)
         return self._new_drafter
 
 
@@ -60,7 +60,7 @@ class DraftModelAssistant(_CostlyAssistant):
         self.model, self.draft_tokenizer, self.tokenizer = model, draft_tokenizer, tokenizer
         super().__init__(draft_tokens, ngrams)
 
-    def _costly(self, calibration: Calibration) -> CostlyDrafter:
+    def _costly_drafter(self, calibration: Calibration) -> CostlyDrafter:
         # Imported late, as the loop is: a transformers that we do not support must not break `import anpd`.
         from anpd.drafters.draft_model import DraftModelDrafter
 
@@ -84,7 +84,7 @@ class LayerSkipAssistant(_CostlyAssistant):
         self.skip = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else skip
         super().__init__(draft_tokens, ngrams)
 
-    def _costly(self, calibration: Calibration) -> CostlyDrafter:
+    def _costly_drafter(self, calibration: Calibration) -> CostlyDrafter:
         from anpd.drafters.layer_skip import LayerSkipDrafter
 
         if self.skip is None:
@@ -99,6 +99,11 @@ class LayerSkipAssistant(_CostlyAssistant):
         return LayerSkipDrafter(calibration, skip)
 
 
+class _Placement(NamedTuple):
+    device: torch.device
+    dtype: torch.dtype
+
+
 class MedusaAssistant(_CostlyAssistant):
     """Drafts a tree with Medusa heads, from a folder, a weights file or a name on the Hugging Face Hub."""
 
@@ -108,13 +113,15 @@ class MedusaAssistant(_CostlyAssistant):
         if not isinstance(heads, str | os.PathLike):
             raise TypeError(f"heads must be a folder or a Hub name, not a {type(heads).__name__}. Pass the path.")
         self._heads = checkpoint.load(heads)
-        self._copies: dict[tuple[torch.device, torch.dtype], Heads] = {}
+        self._copies: dict[_Placement, Heads] = {}
         super().__init__(draft_tokens, ngrams)
 
-    def _costly(self, calibration: Calibration) -> CostlyDrafter:
+    def _costly_drafter(self, calibration: Calibration) -> CostlyDrafter:
         return MedusaDrafter(calibration, self._heads, self._placed)
 
     def _placed(self, device: torch.device, dtype: torch.dtype) -> Heads:
-        heads = self._copies.get((device, dtype)) or self._heads.to(device, dtype)
-        self._copies = {(device, dtype): heads}
+        """The heads on `device` and in `dtype`. Only the latest copy is kept, to save memory."""
+        placement = _Placement(device, dtype)
+        heads = self._copies.get(placement) or self._heads.to(device, dtype)
+        self._copies = {placement: heads}
         return heads

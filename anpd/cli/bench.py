@@ -6,6 +6,7 @@ import json
 import platform
 import re
 from argparse import Namespace
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,8 @@ from anpd.frontend import models
 from anpd.kernels import selection
 
 _WARM_UP = "Count to twenty in words: one, two, three, four, five, six, seven, eight, nine, ten. " * 3
+_Lineup = dict[str, Contender]  # by name
+_Call = dict[str, Any]  # arguments for `generate`
 
 
 def bench(args: Namespace) -> None:
@@ -49,25 +52,26 @@ def bench(args: Namespace) -> None:
     options = loaded.options(args.max_new_tokens, args.temperature)
     batches = [prompts[at : at + args.batch_size] for at in range(0, len(prompts), args.batch_size)]
     calls = [loaded.inputs([p.text for p in batch], args.max_new_tokens) | options for batch in batches]
-    field = contenders.in_process(loaded, names, sizes, args.draft_bits)
-    small = models.load(args.draft_model, args.dtype, args.device) if args.draft_model else None
+    lineup = contenders.in_process(loaded, names, sizes, args.draft_bits)
+    draft = models.load(args.draft_model, args.dtype, args.device) if args.draft_model else None
     with shown_to_user(ValueError, OSError):
-        field |= contenders.costly(loaded, small, args.layer_skip, args.heads, sizes[-1])
+        lineup |= contenders.model_drafters(loaded, draft, args.layer_skip, args.heads, sizes[-1])
     saved = memories.load(args.memory, loaded.tokenizer) if isinstance(args.memory, Path) else None
     setup = _setup(args, loaded)
-    runs: list[Run] = []
     with contextlib.ExitStack() as stack:
         for name, server in servers.items():
             context = max(call["input_ids"].shape[1] for call in calls) + args.max_new_tokens + 256
             top_k = loaded.model.generation_config.top_k or 50
-            field[name] = stack.enter_context(llama_server.serve(server, context, top_k))
+            lineup[name] = stack.enter_context(llama_server.serve(server, context, top_k))
         say("Warming up.", "dim", stderr=True)
         warm_up = _WARM_UP[: max(len(prompt.text) for prompt in prompts)]  # no longer than what is known to fit
-        _warm_up(field, loaded.inputs([warm_up] * len(batches[0]), 1) | options)
+        _warm_up(lineup, loaded.inputs([warm_up] * len(batches[0]), 1) | options)
         if args.memory:  # It joins now, so that the warm-up's text stays out of it.
-            field["memory"] = contenders.remembering(loaded, saved, sizes[-1])
+            lineup["memory"] = contenders.with_memory(loaded, saved, sizes[-1])
+        runs: list[Run] = []
         try:
-            _race(field, batches, calls, args.seed, runs)
+            for finished in _measure(lineup, batches, calls, args.seed):
+                runs += finished
         finally:  # What was measured before a Ctrl-C is still worth having.
             if runs:
                 report.show(setup, runs)
@@ -75,32 +79,27 @@ def bench(args: Namespace) -> None:
                 _save(args.json, setup, runs)
 
 
-def _warm_up(field: dict[str, Contender], call: dict[str, Any]) -> None:
-    for name in list(field):
+def _warm_up(lineup: _Lineup, call: _Call) -> None:
+    for name in list(lineup):
         try:
-            field[name](call | {"max_new_tokens": min(32, call["max_new_tokens"])}, 0)
+            lineup[name](call | {"max_new_tokens": min(32, call["max_new_tokens"])}, 0)
         except (ValueError, RuntimeError) as error:
             if name not in contenders.STOCK:  # such as heads that do not fit
                 raise UserError(f"{name} cannot run. {error}") from error
             say(f"Stock {contenders.STOCK[name]} fails here, and is left out: {error}", "dim", stderr=True)
-            del field[name]
+            del lineup[name]
 
 
-def _race(
-    field: dict[str, Contender],
-    batches: list[list[Prompt]],
-    calls: list[dict[str, Any]],
-    seed: int,
-    runs: list[Run],
-) -> None:
-    names = list(field)
+def _measure(lineup: _Lineup, batches: list[list[Prompt]], calls: list[_Call], seed: int) -> Iterator[list[Run]]:
+    """Yield the runs of each batch. The contenders take turns at going first."""
+    names = list(lineup)
     with Progress("runs", len(batches) * len(names)) as progress:
         for index, (batch, call) in enumerate(zip(batches, calls)):
             answers, turn = {}, index % len(names)
             for name in names[turn:] + names[:turn]:
-                answers[name] = field[name](call, seed + index)
+                answers[name] = lineup[name](call, seed + index)
                 progress.advance(1)
-            runs += [_compare(batch, name, answers[name], answers[PLAIN]) for name in names]
+            yield [_compare(batch, name, answers[name], answers[PLAIN]) for name in names]
 
 
 def _compare(batch: list[Prompt], name: str, answer: Answer, plain: Answer) -> Run:

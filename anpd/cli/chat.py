@@ -59,6 +59,7 @@ def chat(args: Namespace) -> None:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401  (gives `input` line editing)
         say("Ctrl-C stops an answer, /new forgets the conversation, and Ctrl-D ends.", "dim", stderr=True)
+    recoverable = (KeyboardInterrupt, UserError) if interactive else ()  # A script's chat ends at the first error.
     with memories.saving(file):
         while True:
             try:
@@ -70,11 +71,8 @@ def chat(args: Namespace) -> None:
                     conversation = Chat(loaded, memory, args)
                 elif message:
                     conversation.answer(message)
-            except KeyboardInterrupt:
-                if not interactive:
-                    raise
-                say("Stopped; that turn is forgotten.", "dim", stderr=True)
-            except UserError as error:
-                if not interactive:
-                    raise
-                say(f"{error} /new starts afresh.", "red", stderr=True)
+            except recoverable as error:
+                if isinstance(error, UserError):
+                    say(f"{error} /new starts afresh.", "red", stderr=True)
+                else:
+                    say("Stopped; that turn is forgotten.", "dim", stderr=True)

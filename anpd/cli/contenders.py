@@ -46,29 +46,30 @@ def in_process(loaded: Loaded, names: list[str], sizes: list[Any], bits: Any) ->
     return chosen | ({"low-bit": _contender(loaded, QuantizedAssistant(bits))} if bits else {})
 
 
-def costly(
-    loaded: Loaded, small: Loaded | None, skip: list[int] | None, heads: str | None, size: Any
+def model_drafters(
+    loaded: Loaded, draft: Loaded | None, skip: list[int] | None, heads: str | None, size: Any
 ) -> dict[str, Contender]:
     """Each drafter that was asked for, alone and with the n-gram table."""
     makers: dict[str, Callable[..., Assistant]] = {}
-    field = {}
-    if small:
-        sizes = {side.model.config.get_text_config().vocab_size for side in (loaded, small)}
-        foreign = {"assistant_tokenizer": small.tokenizer} if len(sizes) > 1 else {}
-        own = copy.deepcopy(small.model) if foreign else small.model  # transformers may prune it in place.
-        field["stock-draft"] = _contender(loaded, assistant_model=own, **foreign)
-        makers["draft"] = functools.partial(DraftModelAssistant, small.model, draft_tokenizer=small.tokenizer)
+    lineup = {}
+    if draft:
+        sizes = {side.model.config.get_text_config().vocab_size for side in (loaded, draft)}
+        other_tokenizer = {"assistant_tokenizer": draft.tokenizer} if len(sizes) > 1 else {}
+        # With another tokenizer, transformers may prune the draft model in place, so it gets a copy.
+        stock_draft = copy.deepcopy(draft.model) if other_tokenizer else draft.model
+        lineup["stock-draft"] = _contender(loaded, assistant_model=stock_draft, **other_tokenizer)
+        makers["draft"] = functools.partial(DraftModelAssistant, draft.model, draft_tokenizer=draft.tokenizer)
     if skip is not None:
         makers["skip"] = functools.partial(LayerSkipAssistant, skip or None)
     if heads is not None:
         makers["medusa"] = functools.partial(MedusaAssistant, heads)
     for name, make in makers.items():
         for suffix, ngrams in (("", False), ("+ngrams", True)):
-            field[name + suffix] = _contender(loaded, make(draft_tokens=size, ngrams=ngrams))
-    return field
+            lineup[name + suffix] = _contender(loaded, make(draft_tokens=size, ngrams=ngrams))
+    return lineup
 
 
-def remembering(loaded: Loaded, saved: Memory | None, size: Any) -> Contender:
+def with_memory(loaded: Loaded, saved: Memory | None, size: Any) -> Contender:
     """Each prompt starts from a copy of `saved`. With none, one memory is carried from prompt to prompt."""
     carried = Memory()
 

@@ -37,7 +37,7 @@ def read_all(files: list[Path], tokenizer: Any) -> Iterator[list[str]]:
     for file in files:
         texts = []
         try:
-            texts = _texts_in(file, tokenizer)
+            texts = _texts_of_file(file, tokenizer)
         except NotText:
             binary += 1
         except UserError as error:
@@ -48,24 +48,24 @@ def read_all(files: list[Path], tokenizer: Any) -> Iterator[list[str]]:
     say(f"Read {len(files) - binary - unreadable} of {len(files)} files; {skipped}.")
 
 
-def _texts_in(path: Path, tokenizer: Any) -> list[str]:
+def _texts_of_file(path: Path, tokenizer: Any) -> list[str]:
     text = read_text(path)
+    records: list[Any] = [text]
     if path.suffix.lower() in (".jsonl", ".ndjson"):
-        return [found for record in _unlisted(_sound_records(path, text)) for found in _texts_of(record, tokenizer)]
-    if path.suffix.lower() == ".json":  # a chat log, or else a file like any other
+        records = _flattened(_readable_records(path, text))
+    elif path.suffix.lower() == ".json":  # Unless it is a chat log, a JSON file is learnt as plain text.
         with contextlib.suppress(UserError):
-            records = _unlisted([record for _, record in json_records(path, text)])
-            if records and all(_turns(record) for record in records):
-                return [found for record in records for found in _texts_of(record, tokenizer)]
-    return [text]
+            parsed = _flattened([record for _, record in json_records(path, text)])
+            records = parsed if parsed and all(map(_turns, parsed)) else records
+    return [found for record in records for found in _texts_of_record(record, tokenizer)]
 
 
-def _unlisted(records: list[Any]) -> list[Any]:
+def _flattened(records: list[Any]) -> list[Any]:
     """An array of records stands for its items, unless it is itself the turns of one conversation."""
     return [item for r in records for item in (r if isinstance(r, list) and not _turns(r) else [r])]
 
 
-def _sound_records(path: Path, text: str) -> list[Any]:
+def _readable_records(path: Path, text: str) -> list[Any]:
     """A log that was cut short or has a bad line still holds its other records."""
     try:
         return [record for _, record in json_records(path, text)]
@@ -74,7 +74,7 @@ def _sound_records(path: Path, text: str) -> list[Any]:
         for line in lines:
             with contextlib.suppress(ValueError, RecursionError):
                 records.append(json.loads(line.lstrip("\ufeff"), strict=False))
-        if not any(isinstance(record, dict) or _turns(record) for record in _unlisted(records)):
+        if not any(isinstance(record, dict) or _turns(record) for record in _flattened(records)):
             raise
         say(f"Skipped {len(lines) - len(records)} bad line(s). The first: {error}", "yellow", stderr=True)
         return records
@@ -91,13 +91,11 @@ def _turns(record: Any) -> list[dict[str, str]]:
     return [{"role": _SPEAKERS.get(role, role), "content": text} for role, text in zip(roles, contents) if text]
 
 
-def _texts_of(record: Any, tokenizer: Any) -> list[str]:
+def _texts_of_record(record: Any, tokenizer: Any) -> list[str]:
     turns = _turns(record)
     if turns and tokenizer.chat_template:
-        try:
+        with contextlib.suppress(Exception):  # A template may raise any error at a role that it does not know.
             return [tokenizer.apply_chat_template(turns, tokenize=False)]
-        except Exception:  # A template raises what it likes at roles that it does not know.
-            pass
     return [turn["content"] for turn in turns] or list(_strings(record))
 
 

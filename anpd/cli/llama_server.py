@@ -20,8 +20,8 @@ from anpd.cli.terminal import harmless
 from anpd.errors import UserError, explained
 
 NGRAM_DRAFTS = "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 10"
-_PATIENCE = 600  # seconds, for loading and for one answer
-_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+_TIMEOUT = 600  # seconds, for loading and for one answer
+_without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def commands(server: Path | None, ggufs: list[Path], extra: str) -> dict[str, list[str]]:
@@ -71,7 +71,7 @@ def serve(start: list[str], context: int, top_k: int) -> Iterator[Contender]:
         with explained(f"Cannot run {start[0]}", "Give a llama-server built for this machine.", OSError):
             process = subprocess.Popen([*start, *settings.split()], stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         try:
-            deadline = time.monotonic() + _PATIENCE
+            deadline = time.monotonic() + _TIMEOUT
             while not _is_up(url):
                 if process.poll() is not None or time.monotonic() > deadline:
                     log.seek(0)
@@ -86,9 +86,8 @@ def serve(start: list[str], context: int, top_k: int) -> Iterator[Contender]:
 
 def _ask(url: str, body: Any = None) -> Any:
     data = None if body is None else json.dumps(body).encode()
-    with _direct.open(
-        urllib.request.Request(url, data, {"Content-Type": "application/json"}), timeout=_PATIENCE
-    ) as reply:
+    request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
+    with _without_proxy.open(request, timeout=_TIMEOUT) as reply:
         return json.load(reply)
 
 

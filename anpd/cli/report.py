@@ -47,10 +47,10 @@ def summary(runs: Sequence[Run]) -> dict[str, Any]:
     """For each contender, its figures over all prompts and for each category."""
     result = {}
     for name in dict.fromkeys(run.contender for run in runs):
-        own = [run for run in runs if run.contender == name]
-        groups = {run.category: [other for other in own if other.category == run.category] for run in own}
+        selected = [run for run in runs if run.contender == name]
+        groups = {run.category: [other for other in selected if other.category == run.category] for run in selected}
         result[name] = {
-            **_figures(own),
+            **_figures(selected),
             "categories": {key: _figures(group) for key, group in groups.items()},
         }
     return result
@@ -79,7 +79,7 @@ def show(setup: dict[str, Any], runs: Sequence[Run]) -> None:
         console().print(table)
 
     if setup["temperature"] and any(name.startswith(("draft", "llama.cpp")) for name in figures):
-        say("A draft model and llama.cpp use a seed in their own ways, so their sampled output differs.", "dim")
+        say("A draft model and llama.cpp use a seed in their selected ways, so their sampled output differs.", "dim")
     for run in runs:
         if run.logit_gap is not None and not setup["temperature"]:
             where = f"{run.contender}, prompt {run.prompt}"

@@ -40,8 +40,7 @@ class Progress:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._bar.console.is_terminal:
-            self._bar.stop()
+        self._bar.live.stop()
 
     def advance(self, count: int) -> None:
         self.done = min(self.done + count, self._total)

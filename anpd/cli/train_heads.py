@@ -63,7 +63,7 @@ def _check_folder(folder: Path) -> None:
     check_writable(nearest / checkpoint.WEIGHTS)
 
 
-class _Listener:
+class _Recorder:
     """A drafter that guesses nothing, and keeps each token with the hidden state that led to it."""
 
     wants_hidden_state = True
@@ -82,21 +82,21 @@ class _Listener:
 
 
 def _from_model(loaded: models.Loaded, tokens: int) -> Iterator[Passage]:
-    listeners: list[_Listener] = []
+    recorders: list[_Recorder] = []
 
-    def listen() -> _Listener:
-        listeners.append(_Listener())
-        return listeners[-1]
+    def new_recorder() -> _Recorder:
+        recorders.append(_Recorder())
+        return recorders[-1]
 
-    assistant = Assistant(listen, draft_tokens=0)
+    assistant = Assistant(new_recorder, draft_tokens=0)
     for call in self_talk.requests(loaded, min(_ROWS, 1 + tokens // _ANSWER_TOKENS), _ANSWER_TOKENS):
         # A row that ended early would cost as much as the others, and teach nothing.
         loaded.model.generate(**call, min_new_tokens=_ANSWER_TOKENS, assistant=assistant)
-        heard = [listener for listener in listeners if len(listener.states) > 1]
-        if not heard:
+        useful = [recorder for recorder in recorders if len(recorder.states) > 1]
+        if not useful:
             raise UserError(f"The model's hidden states cannot be read ({assistant.stats.reason}). Give it files.")
-        yield from ((torch.tensor(listener.ids), torch.stack(listener.states)) for listener in heard)
-        listeners.clear()
+        yield from ((torch.tensor(recorder.ids), torch.stack(recorder.states)) for recorder in useful)
+        recorders.clear()
 
 
 def _from_files(loaded: models.Loaded, files: list[Path], seed: int) -> Iterator[Passage]:

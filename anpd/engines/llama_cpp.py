@@ -22,8 +22,6 @@ class DraftModel:
     def __init__(self, draft_tokens: int = 48, *, least_chance: float = 0.1) -> None:
         if isinstance(draft_tokens, bool) or not isinstance(draft_tokens, int) or not 0 <= draft_tokens <= 1024:
             raise ValueError(f"draft_tokens is {draft_tokens!r}. Give a whole number from 0 to 1024.")
-        if isinstance(least_chance, bool) or not isinstance(least_chance, int | float) or not 0 <= least_chance <= 1:
-            raise ValueError(f"least_chance is {least_chance!r}. Give a number from 0 to 1, such as 0.1.")
         self._chains = Chains(1, _LONGEST_TEXT, draft_tokens, least_chance)
 
     def __call__(self, input_ids: NDArray[np.intc], /, **kwargs: Any) -> NDArray[np.intc]:

@@ -52,8 +52,6 @@ def chains_for(config: Any, least_chance: float) -> Chains:
     if not isinstance(options, dict) or not set(options) <= {"memory", "least_chance"}:
         raise ValueError(f"additional_config has {options!r} for anpd. Write it like {_EXAMPLE}; both are optional.")
     least_chance = options.get("least_chance", least_chance)
-    if isinstance(least_chance, bool) or not isinstance(least_chance, int | float) or not 0 <= least_chance <= 1:
-        raise ValueError(f"anpd's least_chance is {least_chance!r}. Give a number from 0 to 1, such as 0.1.")
     memory = None if options.get("memory") is None else _load(options["memory"], model)
     rows = config.scheduler_config.max_num_seqs
     return Chains(rows, model.max_model_len, draft_tokens, least_chance, model.get_vocab_size(), memory)

@@ -18,8 +18,8 @@ class Speculator(BaseSpeculator):
         self._states, self._device = req_states, device
         self._width = vllm_config.speculative_config.num_speculative_tokens
         self._tokens = np.zeros(req_states.all_token_ids.gpu.shape, np.int32)
-        self._known = np.zeros(len(self._tokens), np.int64)
-        self._backs = torch.arange(-1 - self._width, 0, device=device)
+        self._copied = np.zeros(len(self._tokens), np.int64)
+        self._last_offsets = torch.arange(-1 - self._width, 0, device=device)
 
     def init_cudagraph_manager(self, cudagraph_mode: Any) -> None:
         """Nothing here runs in a graph."""
@@ -28,7 +28,7 @@ class Speculator(BaseSpeculator):
         """Nothing here runs in a graph."""
 
     def add_request(self, req_index: int, new_req_data: Any) -> None:
-        self._known[req_index] = 0
+        self._copied[req_index] = 0
         self._chains.recheck(req_index)
 
     def propose(
@@ -40,26 +40,26 @@ class Speculator(BaseSpeculator):
         if dummy_run or not requests:
             return torch.zeros(requests, self._width, dtype=torch.int64, device=self._device)
         slots = input_batch.idx_mapping_np[:requests]
-        sampled = self._catch_up(slots, input_batch.idx_mapping[:requests].long(), num_sampled[:requests])
-        lengths = np.zeros_like(self._known)
-        lengths[slots] = self._known[slots] * sampled
+        sampled = self._copy_new_tokens(slots, input_batch.idx_mapping[:requests].long(), num_sampled[:requests])
+        lengths = np.zeros_like(self._copied)
+        lengths[slots] = self._copied[slots] * sampled
         chains = self._chains.draft(self._tokens, lengths)
         drafts = self._tokens[slots, np.maximum(lengths[slots] - 1, 0), None].repeat(self._width, 1)
         for row, slot in enumerate(slots.tolist()):
             drafts[row, : len(chains[slot])] = chains[slot]
         return torch.from_numpy(drafts).to(self._device, torch.int64)
 
-    def _catch_up(self, slots: np.ndarray, device_slots: Tensor, num_sampled: Tensor) -> np.ndarray:
+    def _copy_new_tokens(self, slots: np.ndarray, device_slots: Tensor, num_sampled: Tensor) -> np.ndarray:
         """Copy what is new, in one transfer unless a request is too. Returns which rows sampled a token."""
         tokens, totals = self._states.all_token_ids.gpu, self._states.total_len.gpu[device_slots, None]
         totals = totals.clamp(max=tokens.shape[1])
-        positions = (totals + self._backs).clamp(min=0)
+        positions = (totals + self._last_offsets).clamp(min=0)
         parts = totals, num_sampled[:, None].to(totals.dtype), tokens[device_slots[:, None], positions]
         fetched = torch.cat(parts, dim=1).cpu().numpy()
         lengths, ends = fetched[:, 0], fetched[:, 2:]
-        for row in np.flatnonzero(lengths - self._known[slots] > ends.shape[1]):
-            missing = slots[row], slice(self._known[slots[row]], lengths[row])
+        for row in np.flatnonzero(lengths - self._copied[slots] > ends.shape[1]):
+            missing = slots[row], slice(self._copied[slots[row]], lengths[row])
             self._tokens[missing] = tokens[missing].cpu().numpy()
         self._tokens[slots[:, None], np.maximum(lengths[:, None] + np.arange(-ends.shape[1], 0), 0)] = ends
-        self._known[slots] = lengths
+        self._copied[slots] = lengths
         return fetched[:, 1] > 0

@@ -1,5 +1,6 @@
 """Read the published layouts of Medusa heads, and write the smallest of them."""
 
+import functools
 import json
 import os
 import re
@@ -28,18 +29,17 @@ _CURE = "Give the folder or Hub name of Medusa heads, or make some with `anpd tr
 def load(source: str | os.PathLike[str]) -> Heads:
     """`source` is a folder, a weights file or a name on the Hub."""
     name = os.path.expanduser(source)
-    if os.path.isfile(name):
-        if not name.endswith((".safetensors", ".pt", ".pth", ".bin", ".index.json")):
-            raise ValueError(f"{name} is not a weights file. {_CURE}")
-        find = _finder(str(Path(name).parent))
-        path: Path | None = Path(name)
-    else:
-        find = _finder(name)
-        path = next(filter(None, map(find, _FILES)), None)
+    is_file = os.path.isfile(name)
+    if is_file and not name.endswith((".safetensors", ".pt", ".pth", ".bin", ".index.json")):
+        raise ValueError(f"{name} is not a weights file. {_CURE}")
+    if not (is_file or os.path.isdir(name) or re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)):
+        raise FileNotFoundError(f"There is no folder {name}. {_CURE}")
+    find = functools.partial(_find, str(Path(name).parent) if is_file else name)
+    path = Path(name) if is_file else next(filter(None, map(find, _FILES)), None)
     if path is None:
         raise ValueError(f"{name} holds neither {WEIGHTS}, {_FILES[1]} nor a whole model. {_CURE}")
     try:
-        tensors = {key: tensor for part in _parts(path, find) for key, tensor in _read(part).items()}
+        tensors = {key: tensor for part in _shards(path, find) for key, tensor in _read(part).items()}
     except Exception as error:  # JSON, safetensors and the restricted unpickler each raise their own kinds.
         raise ValueError(
             f"Cannot read {path}: it is damaged, or holds more than weights ({type(error).__name__}). "
@@ -51,10 +51,10 @@ def load(source: str | os.PathLike[str]) -> Heads:
 def save(heads: Heads, folder: Path) -> None:
     """For heads that project through the model's own output layer."""
     tensors = {
-        f"{head}.{block}.linear.{kind}": tensor.detach().cpu()
+        f"{head}.{block}.linear.{name}": tensor.detach().cpu()
         for head, blocks in enumerate(heads.blocks)
         for block, pair in enumerate(blocks)
-        for kind, tensor in zip(("weight", "bias"), pair)
+        for name, tensor in zip(("weight", "bias"), pair)
     }
     config = {
         "base_model_name_or_path": heads.base_model,
@@ -67,23 +67,16 @@ def save(heads: Heads, folder: Path) -> None:
     write_atomically(folder / CONFIG, json.dumps(config, indent=2).encode() + b"\n")
 
 
-def _finder(name: str) -> Callable[[str], Path | None]:
-    if os.path.isdir(name):
-        return lambda file: Path(name, file) if Path(name, file).is_file() else None
-    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
-        raise FileNotFoundError(f"There is no folder {name}. {_CURE}")
-
-    def download(file: str) -> Path | None:
-        try:
-            found = cached_file(name, file, _raise_exceptions_for_missing_entries=False)
-        except (OSError, ValueError) as error:
-            raise FileNotFoundError(f"{name} is no folder, and cannot be fetched from the Hub. {_CURE}") from error
-        return Path(found) if found else None
-
-    return download
+def _find(place: str, file: str) -> Path | None:
+    """The path of `file` in a folder, or in a repository on the Hub. None if there is no such file."""
+    try:
+        found = cached_file(place, file, _raise_exceptions_for_missing_entries=False)
+    except (OSError, ValueError) as error:
+        raise FileNotFoundError(f"There is no folder {place}, and the Hub cannot supply it. {_CURE}") from error
+    return Path(found) if found else None
 
 
-def _parts(path: Path, find: Callable[[str], Path | None]) -> list[Any]:
+def _shards(path: Path, find: Callable[[str], Path | None]) -> list[Any]:
     """Of a whole model, only the shards that hold heads."""
     if not path.name.endswith(".index.json"):
         return [path]

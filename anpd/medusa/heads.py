@@ -35,7 +35,7 @@ class Heads:
         return torch.stack(states)
 
     def to(self, device: torch.device, dtype: torch.dtype) -> "Heads":
-        blocks = [[(weight.to(device, dtype), bias.to(device, dtype)) for weight, bias in own] for own in self.blocks]
+        blocks = [[(weight.to(device, dtype), bias.to(device, dtype)) for weight, bias in head] for head in self.blocks]
         return Heads(blocks, [weight.to(device, dtype) for weight in self.projections], self.name, self.base_model)
 
     def check_fit(self, vocabulary: int, hidden_size: int, model_name: str) -> None:

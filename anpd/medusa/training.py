@@ -43,9 +43,9 @@ def train(heads: Heads, hidden: Tensor, targets: Tensor, projection: Tensor) -> 
     for step, batch in enumerate(order.split(_BATCH)[:steps]):
         wanted = targets[batch].T
         # The whole vocabulary would take ten times as long, and most of it is never a rival.
-        rivals = torch.cat((wanted[wanted != UNKNOWN], common, torch.randint(len(projection), (_RANDOM,)))).unique()
-        places = torch.searchsorted(rivals, wanted.contiguous()).where(wanted != UNKNOWN, UNKNOWN)
-        logits = heads.states(hidden[batch].to(device, torch.float32)) @ projection[rivals.to(device)].float().T
+        scored = torch.cat((wanted[wanted != UNKNOWN], common, torch.randint(len(projection), (_RANDOM,)))).unique()
+        places = torch.searchsorted(scored, wanted.contiguous()).where(wanted != UNKNOWN, UNKNOWN)
+        logits = heads.states(hidden[batch].to(device, torch.float32)) @ projection[scored.to(device)].float().T
         loss = F.cross_entropy(logits.flatten(0, 1), places.flatten().to(device), ignore_index=UNKNOWN)
         optimiser.param_groups[0]["lr"] = rate * min((step + 1) / 20, (1 + math.cos(math.pi * step / steps)) / 2)
         optimiser.zero_grad()

@@ -54,8 +54,10 @@ class Chains:
         vocabulary_size: int = 2**31,
         memory: Memory | None = None,
     ) -> None:
+        if isinstance(least_chance, bool) or not isinstance(least_chance, int | float) or not 0 <= least_chance <= 1:
+            raise ValueError(f"anpd's least_chance is {least_chance!r}. Give a number from 0 to 1, such as 0.1.")
         reach = min(1 << max(max_length - 1, 63).bit_length(), REACH)
-        self._limits = max_length, vocabulary_size, float(least_chance)
+        self._max_length, self._vocabulary_size, self._least_chance = max_length, vocabulary_size, float(least_chance)
         self._corpus = None if memory is None else corpus_of(memory)
         self._step = 1
         self._slots = np.zeros(rows, _SLOT)
@@ -81,14 +83,13 @@ class Chains:
             )
         self._step += 1
         buckets, remembered = NO_TABLE if self._corpus is None else self._corpus.table
-        max_length, vocabulary_size, least_chance = self._limits
         stride = len(self._tail) - LONGEST + 1
         _assign(tokens, lengths, self._slots, self._slot_of, self._copies, self._step, stride)
         _draft(
             tokens, lengths, self._slots, self._slot_of, self._copies, self._heads, self._links,
             buckets, remembered, PRIORS["chain"],
             self._tail, self._matches, self._tally, self.candidates, self.evidence,
-            max_length, vocabulary_size, least_chance, self._drafts, self._ends,
+            self._max_length, self._vocabulary_size, self._least_chance, self._drafts, self._ends,
         )  # fmt: skip
         ends = self._ends[: rows + 1].tolist()
         drafts = self._drafts[: ends[-1]].tolist()

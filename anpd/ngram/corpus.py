@@ -135,12 +135,8 @@ class Corpus:
 
     def replace_with(self, other: "Corpus") -> None:
         with self.lock:
-            self.table, self.tokens, self.max_bytes, self._used = (
-                other.table,
-                other.tokens,
-                other.max_bytes,
-                other._used,
-            )
+            self.table, self._used = other.table, other._used
+            self.tokens, self.max_bytes = other.tokens, other.max_bytes
 
     def _reserve(self, slots: int) -> None:
         buckets = self.table.buckets

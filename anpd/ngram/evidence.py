@@ -68,10 +68,10 @@ def _propose_counts(candidates: Record, evidence: Record, seen: Record, features
 
 @inner
 def _propose_guesses(
-    candidates: Record, evidence: Record, seen: Record, features: int, longest: bool, but: int
+    candidates: Record, evidence: Record, seen: Record, features: int, longest: bool, excluded: int
 ) -> bool:
     for rank in range(FOLLOWERS):
-        if seen.weights[rank] > 0 and seen.ids[rank] != but:
+        if seen.weights[rank] > 0 and seen.ids[rank] != excluded:
             feature = features + longest * 4 + (seen.total > 1) * 2 + (rank == 0)
             _propose(candidates, evidence, as_int(seen.ids[rank]), feature, math.sqrt(np.float64(seen.weights[rank])))
     return longest and not seen.total
@@ -94,12 +94,12 @@ def gather_for_tree(
 
     longest = as_bool(True)
     for source in range(GUESS_ORDER + 2):
-        key, but = key_of(guessed, recent, end, GUESS_ORDER - source), nothing
+        key, excluded = key_of(guessed, recent, end, GUESS_ORDER - source), nothing
         if source == GUESS_ORDER:  # what followed some other last token here, such as a rejected sibling
             key = key_of(as_int(SKIPPED), recent, end - 1, as_int(GUESS_ORDER - 1))
         elif source > GUESS_ORDER:  # what nearly came instead of the last token, and often comes next
-            key, but = key_of(guessed, recent, end - 1, as_int(GUESS_ORDER)), as_int(recent[end - 1])
-        longest = _propose_guesses(candidates, evidence, find(entries, key), _GUESSES + source * 8, longest, but)
+            key, excluded = key_of(guessed, recent, end - 1, as_int(GUESS_ORDER)), as_int(recent[end - 1])
+        longest = _propose_guesses(candidates, evidence, find(entries, key), _GUESSES + source * 8, longest, excluded)
 
     if len(buckets):
         longest = as_bool(True)
@@ -115,8 +115,9 @@ def gather_for_tree(
         n = cursor.length
         bucket = min(n, 4) - 1 + (n > 5) + (n > 8) + (n > 15) + (n > 31) + (n > 63)
         bucket += 9 * is_predicted(cursor, cursor.position)
-        kind = 0 if not is_near(cursor, cursor.position) else 1 if cursor.gap else 2  # elsewhere, resumed, unbroken
-        _propose(candidates, evidence, as_int(text[cursor.position]), _MATCH + bucket * 3 + kind, cursor.hit_rate)
+        # The place is 0 for a passage elsewhere, 1 for copying that resumed after a gap, and 2 for unbroken copying.
+        place = 0 if not is_near(cursor, cursor.position) else 1 if cursor.gap else 2
+        _propose(candidates, evidence, as_int(text[cursor.position]), _MATCH + bucket * 3 + place, cursor.hit_rate)
     if cursor.anchor and 0 < cursor.gap <= 8:  # The copying may resume after an insertion or a replacement.
         for skipped in range(min(3, len(text) - cursor.anchor)):
             feature = _RESUME + skipped * 4 + min(cursor.gap, 4) - 1 + 12 * is_predicted(cursor, cursor.anchor)

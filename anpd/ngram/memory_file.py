@@ -50,24 +50,24 @@ def read(path: str | os.PathLike[str]) -> Snapshot:
         head = file.read(4096)
     if not head:
         raise ValueError(f"{path} is empty. {_RELEARN}")
-    foreign = ValueError(f"{path} is not an anpd memory file. Give a file that Memory.save or `anpd learn` wrote.")
+    not_ours = ValueError(f"{path} is not an anpd memory file. Give a file that Memory.save or `anpd learn` wrote.")
     try:
         with safe_open(path, framework="np") as opened:
             metadata = opened.metadata() or {}
             if metadata.get("format") != _FORMAT:
-                raise foreign
+                raise not_ours
             _check_version(path, metadata)
             found = {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118
             count = found["key"].get_shape()[:1] if "key" in found else []
             layout = {name: (part.get_dtype(), part.get_shape()) for name, part in found.items()}
-            if not count or layout != {name: (kind, count + more) for name, (kind, more) in _TENSORS.items()}:
+            if not count or layout != {name: (dtype, count + shape) for name, (dtype, shape) in _TENSORS.items()}:
                 raise _damaged(path, "its tables have the wrong names, types or shapes")
             tensors = {name: opened.get_tensor(name) for name in found}
     except SafetensorError as error:
         # Our header is short: a small length, then JSON that names the format.
         if _FORMAT.encode() in head or (len(head) < 1024 and b"\0\0\0\0\0\0{".startswith(head[2:9])):
             raise ValueError(f"{path} is cut short or damaged ({error}). {_RELEARN}") from error
-        raise foreign from error
+        raise not_ours from error
     if metadata.get("checksum") != _checksum(tensors, metadata):
         raise _damaged(path, "its checksum is wrong")
     return _checked(path, tensors, metadata)
@@ -95,14 +95,14 @@ def _check_version(path: Path, metadata: dict[str, str]) -> None:
 def _checked(path: Path, tensors: dict[str, NDArray[np.int64]], metadata: dict[str, str]) -> Snapshot:
     """A right checksum only says that nothing changed since some program wrote the file."""
     keys, totals, weights = np.sort(tensors["key"]), tensors["total"], tensors["weights"]
-    sound = {
+    valid = {
         "keys": (keys & 1).all() and (keys[1:] != keys[:-1]).all(),
         "totals": ((totals > 0) & (totals <= MOST_SEEN)).all(),
         "token ids": (tensors["ids"] >= 0).all(),
         "weights": ((weights >= 0) & (weights <= totals[:, None] + 1)).all(),
     }
-    for name, is_sound in sound.items():
-        if not is_sound:
+    for name, is_valid in valid.items():
+        if not is_valid:
             raise _damaged(path, f"it holds impossible {name}")
     entries = np.zeros(len(keys), ENTRY)
     for name in _TENSORS.keys() - {"worth"}:

@@ -18,10 +18,10 @@ class Texts:
 
     def __init__(self, name: str, value: Any) -> None:
         self._name = name
-        value = _plain(value)
+        value = _on_host(value)
         several = isinstance(value, np.ndarray) and value.ndim == 2
         if isinstance(value, list) and value:
-            several = value[0] is None or isinstance(_plain(value[0]), str | list) or np.ndim(_plain(value[0])) > 0
+            several = value[0] is None or isinstance(_on_host(value[0]), str | list) or np.ndim(_on_host(value[0])) > 0
         self._rows = [self._checked(row) for row in (value if several else [value])]
 
     def __len__(self) -> int:
@@ -35,15 +35,15 @@ class Texts:
                 "Pass AutoTokenizer.from_pretrained(name)."
             )
 
-    def ids(self, index: int, tokenizer: Any, takers: str) -> NDArray[np.int64]:
-        """`takers` names where the user can pass a tokenizer."""
+    def ids(self, index: int, tokenizer: Any, where: str) -> NDArray[np.int64]:
+        """`where` names where the user can pass a tokenizer."""
         row = self._rows[index]
         if not isinstance(row, str):
             return row
         if tokenizer is None:
             raise ValueError(
                 f"{self._name} is text, and there is no tokenizer to turn it into ids. "
-                f"Pass tokenizer= to {takers}, or give token ids."
+                f"Pass tokenizer= to {where}, or give token ids."
             )
         row, pieces, start = row.encode(errors="replace").decode(), [], 0
         while start < len(row):
@@ -56,7 +56,7 @@ class Texts:
         return np.concatenate(pieces)
 
     def _checked(self, row: Any) -> str | NDArray[np.int64]:
-        row = [] if row is None else _plain(row)
+        row = [] if row is None else _on_host(row)
         if isinstance(row, str):
             return row or np.zeros(0, np.int64)
         try:
@@ -65,11 +65,9 @@ class Texts:
             ids = None
         if ids is None or ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
             odd = next((v for v in row if type(v) is not int), row[0]) if isinstance(row, list) else row
-            kind = (
-                f"an array of {odd.dtype}, shaped {odd.shape}," if isinstance(odd, np.ndarray) else type(odd).__name__
-            )
+            got = f"an array of {odd.dtype}, shaped {odd.shape}," if isinstance(odd, np.ndarray) else type(odd).__name__
             raise TypeError(
-                f"{self._name} must be text or a list of token ids, and {kind} is neither. "
+                f"{self._name} must be text or a list of token ids, and {got} is neither. "
                 "Pass a str, the ids, or a list of those."
             )
         outside = ids[(ids < 0) | (ids > _LARGEST_ID)]
@@ -78,7 +76,7 @@ class Texts:
         return ids.astype(np.int64)
 
 
-def _plain(value: Any) -> Any:
+def _on_host(value: Any) -> Any:
     if hasattr(value, "detach"):  # a torch tensor, on any device
         return value.detach().cpu().float().numpy() if value.is_floating_point() else value.cpu().numpy()
     return list(value) if isinstance(value, tuple | range) else value

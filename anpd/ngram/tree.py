@@ -104,14 +104,14 @@ class NgramTable:
         kept = zip(found["ids"].tolist(), found["weights"].tolist())
         return {token: int(times) for token, times in kept if times}, int(found["total"])
 
-    def remember(self, unsaid: int = 0) -> None:
+    def remember(self, retracted: int = 0) -> None:
         """Hand the prompt, the answer and the model's guesses to the memory. Until now they were ours alone.
 
-        The last `unsaid` tokens are left out, and so is every guess for their positions or later ones.
+        The last `retracted` tokens are left out, and so is every guess for their positions or later ones.
         """
         if self._corpus is not None:
-            end, guessed_for = max(self._length - unsaid, self._prompt_start), self._entries["guessed_for"]
-            kept = (guessed_for > 0) & (guessed_for < end) if unsaid else guessed_for > 0
+            end, guessed_for = max(self._length - retracted, self._prompt_start), self._entries["guessed_for"]
+            kept = (guessed_for > 0) & (guessed_for < end) if retracted else guessed_for > 0
             self._corpus.learn(self._text[self._prompt_start : end], self._entries[kept])
 
     def _state(self) -> tuple[Entries, Heads, Links, Entries, Entries, Weights, Entries, Entries, Entries, Entries]:
