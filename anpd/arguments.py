@@ -1,7 +1,8 @@
-"""Turn the numbers that `generate` tolerates into the Python numbers that the loop counts and indexes with.
+"""Convert `generate`'s numeric settings to Python numbers, which the decoding loop needs for counting and indexing.
 
-transformers only compares and adds most settings, so a float, a numpy number or a tensor works there. By now
-the processors are built, so nothing here can change what they do. The caller's objects are copied, not altered.
+transformers only compares and adds most settings, so it accepts a float, a numpy number or a tensor. The logits
+processors are already built when this runs, so their behaviour cannot change. The caller's objects are copied and never
+altered.
 """
 
 import copy
@@ -20,7 +21,7 @@ def _number(value: Any) -> float:
 
 
 def _count(value: Any) -> int:
-    """The first whole number that reaches `value`: a limit of 20.5 is met at 21, and infinity or NaN never."""
+    """Round `value` up, since a limit of 20.5 tokens is reached at 21. Infinity and NaN are never reached."""
     number = _number(value)
     return math.ceil(max(number, -_ENDLESS)) if number < _ENDLESS else _ENDLESS
 
@@ -30,7 +31,7 @@ _SAMPLING: _Conversions = {"top_k": _count, "temperature": _number, "top_p": _nu
 
 
 def with_python_numbers(kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The keyword arguments of `_sample`, with the same meaning."""
+    """Return `_sample`'s keyword arguments with their numbers converted. Their meaning stays the same."""
     config = kwargs["generation_config"]
     criteria = transformers.StoppingCriteriaList(
         _converted(each, {"max_length": _count}) if type(each) is transformers.MaxLengthCriteria else each

@@ -22,7 +22,7 @@ BITS = ("auto", 4, 6, 8)
 class Assistant:
     """Speeds up `generate` with any drafter. `make_drafter` is called once for each row of each call.
 
-    An assistant holds settings and stats, so one can serve many calls, models and threads.
+    An assistant holds only settings and stats, so one assistant can serve many calls, models and threads.
     """
 
     def __init__(self, make_drafter: Callable[[], Drafter], *, draft_tokens: DraftTokens = "auto") -> None:
@@ -38,7 +38,7 @@ class Assistant:
 
     @property
     def draft_tokens(self) -> DraftTokens:
-        """The most tokens that a pass checks for each row; "auto" weighs each draft against measured costs."""
+        """The most drafted tokens that a pass checks for each row. "auto" chooses by the passes' measured costs."""
         return self._draft_tokens
 
     @draft_tokens.setter
@@ -51,7 +51,7 @@ class Assistant:
 
     @property
     def stats(self) -> Stats:
-        """The calling thread's last call; if it made none, the latest that any thread finished."""
+        """The stats of this thread's last call. If this thread made no call, those of the latest call on any thread."""
         return getattr(self._per_thread, "stats", self._latest)
 
     def __repr__(self) -> str:
@@ -64,6 +64,7 @@ class Assistant:
         vars(self).update(state, _per_thread=threading.local())
 
     def _drafter_maker(self) -> Callable[[], Drafter]:
+        """Check the settings, which may have changed since the last call, and return a maker of drafters."""
         return self._make_drafter
 
     def _report(self, stats: Stats) -> None:
@@ -87,11 +88,11 @@ class NGramAssistant(Assistant):
     ) -> None:
         super().__init__(NGramDrafter, draft_tokens=draft_tokens)
         self.prediction, self.memory, self.tokenizer = prediction, memory, tokenizer
-        self._drafter_maker()  # A wrong setting fails here, and not in the first call.
+        self._drafter_maker()  # Check the settings now, so that a wrong one fails before the first call.
 
     @classmethod
     def paper(cls) -> "NGramAssistant":
-        """ANPD as published: counts only, orders 2 to 5, one chain of 7 tokens."""
+        """The method as the ANPD paper describes it: one chain of 7 tokens, from the counts of 2-grams to 5-grams."""
         assistant = cls(draft_tokens=7)
         assistant._chains_only = True
         return assistant
@@ -111,9 +112,9 @@ class NGramAssistant(Assistant):
 
 
 class QuantizedAssistant(NGramAssistant):
-    """On a CPU, the model drafts for itself with a copy of its weights in 4, 6 or 8 `bits`, and n-grams help the copy.
+    """On a CPU, drafts with a copy of the model's weights in 4, 6 or 8 `bits`. N-grams in turn draft for the copy.
 
-    The output is still the full model's. The copy is made on first use and freed with the model.
+    The output is still that of the full model. The copy is made on first use, and is freed with the model.
     """
 
     def __init__(
@@ -147,11 +148,12 @@ class QuantizedAssistant(NGramAssistant):
 
 
 def assistant_for(bits: Any, **settings: Any) -> NGramAssistant:
-    """What a command's `--draft-bits` asks for."""
+    """The assistant for a command's `--draft-bits`. If `bits` is None, only n-grams draft."""
     return NGramAssistant(**settings) if bits is None else QuantizedAssistant(bits, **settings)
 
 
 def request_for(assistant: object) -> Request:
+    """Turn the value of `assistant=` into the request for one call. Raise TypeError if it is not an assistant."""
     if not isinstance(assistant, Assistant):
         cure = "Pass assistant=anpd.NGramAssistant()."
         if isinstance(assistant, type) and issubclass(assistant, Assistant):

@@ -1,4 +1,4 @@
-"""Replace a file so that a kill or a full disk leaves the old one whole."""
+"""Replace a file in one step, so that a killed process or a full disk leaves the old file intact."""
 
 import contextlib
 import os
@@ -11,7 +11,7 @@ def write_atomically(path: Path, data: bytes) -> None:
     if path.exists() and not path.is_file() and not path.is_dir():  # A pipe or a device cannot be replaced.
         path.write_bytes(data)
         return
-    target = Path(os.path.realpath(path))  # A link stays a link.
+    target = Path(os.path.realpath(path))  # Replace a symbolic link's target, and not the link.
     partial = target.with_name(f".{target.name[:50]}.{secrets.token_hex(4)}.partial")
     try:
         with partial.open("xb") as file:
@@ -22,6 +22,7 @@ def write_atomically(path: Path, data: bytes) -> None:
             os.fsync(file.fileno())
         partial.replace(target)
     except OSError as error:
+        # Name the user's file in the error, and not the temporary one.
         raise OSError(error.errno, error.strerror, str(path)) from error
     finally:
         with contextlib.suppress(OSError):

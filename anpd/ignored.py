@@ -1,4 +1,7 @@
-"""Say so when a setting does nothing. A logged warning cannot raise, so such a program keeps running."""
+"""Warn when a setting has no effect.
+
+Warnings are logged. `warnings.warn` could be configured to raise, which would stop a program that otherwise works.
+"""
 
 import functools
 import logging
@@ -25,19 +28,22 @@ _STOCK_SETTINGS = {
 
 
 def misplaced(request_for: Callable[[object], Request], values: Iterable[object], reason: str) -> None:
-    """Warn of each value that is an assistant, and put `reason` in its stats."""
+    """For each of `values` that is an assistant, log `reason` and record it in that assistant's stats."""
     for value in values:
         if value is not None:
             try:
                 request = request_for(value)
-            except (TypeError, ValueError):  # A config may use the name for something else.
+            except (TypeError, ValueError):  # A config may use the name "assistant" for something else.
                 continue
             request.report(Stats(reason=reason))
             warn_once(reason)
 
 
 def stock_settings(kwargs: dict[str, Any]) -> None:
-    """Only keywords count, because a checkpoint's generation config may hold these through no wish of the user."""
+    """Warn of keywords that only transformers' own assisted decoding reads.
+
+    The generation config is not checked, since a checkpoint may come with these settings without the user's knowledge.
+    """
     for name, cure in _STOCK_SETTINGS.items():
         if kwargs.get(name) is not None:
             warn_once(f"{name}= does nothing with assistant=; {cure}")

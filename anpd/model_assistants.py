@@ -20,23 +20,27 @@ from anpd.ngram.text import Texts
 
 
 class _CostlyAssistant(Assistant):
+    """The base of assistants whose drafts take time to compute. With `ngrams`, the n-gram table drafts as well."""
+
     def __init__(self, draft_tokens: DraftTokens, ngrams: bool) -> None:
         super().__init__(NGramDrafter, draft_tokens=draft_tokens)
         self.ngrams = ngrams
         self._calibration = Calibration()
-        self._drafter_maker()  # A wrong setting fails here, and not in the first call.
+        self._drafter_maker()  # Check the settings now, so that a wrong one fails before the first call.
 
     def _costly_drafter(self, calibration: Calibration) -> CostlyDrafter:
         raise NotImplementedError
 
     def _new_drafter(self) -> Drafter:
-        # How well the drafter does is kept for "auto", as costs are. A fixed size must repeat exactly.
+        # With "auto", what was learnt about the drafter's accuracy is kept between calls. A fixed size starts afresh,
+        # so that the same call always gives the same drafts.
         drafter = self._costly_drafter(self._calibration if self.draft_tokens == "auto" else Calibration())
         return JoinedDrafter(drafter) if self.ngrams else drafter
 
     def _drafter_maker(self) -> Callable[[], Drafter]:
         if not isinstance(self.ngrams, bool):
             raise TypeError(f"ngrams is {self.ngrams!r}. Give True, or False to draft without the n-gram table.")
+        # Making a drafter checks the subclass's settings.
         self._costly_drafter(self._calibration)
         return self._new_drafter
 
@@ -44,8 +48,8 @@ class _CostlyAssistant(Assistant):
 class DraftModelAssistant(_CostlyAssistant):
     """Drafts with a smaller model, which is never altered.
 
-    Sampled output keeps its distribution, but not a seed's tokens. A model of another family needs its
-    `draft_tokenizer`, and the main model's `tokenizer` here or in `generate`.
+    Sampled output has the same distribution as without drafts, but a seed gives other tokens. A draft model from
+    another family needs its `draft_tokenizer`, and the main model's `tokenizer` either here or in `generate`.
     """
 
     def __init__(
@@ -61,7 +65,7 @@ class DraftModelAssistant(_CostlyAssistant):
         super().__init__(draft_tokens, ngrams)
 
     def _costly_drafter(self, calibration: Calibration) -> CostlyDrafter:
-        # Imported late, as the loop is: a transformers that we do not support must not break `import anpd`.
+        # This import is late so that an unsupported transformers cannot break `import anpd`.
         from anpd.drafters.draft_model import DraftModelDrafter
 
         if not (isinstance(self.model, torch.nn.Module) and hasattr(self.model, "generate")):
@@ -75,7 +79,7 @@ class DraftModelAssistant(_CostlyAssistant):
 
 
 class LayerSkipAssistant(_CostlyAssistant):
-    """The model drafts for itself without the layers in `skip`. By default they are chosen by a short trial."""
+    """Drafts with the model itself, leaving out the layers in `skip`. By default, a short trial chooses the layers."""
 
     def __init__(
         self, skip: Iterable[int] | None = None, *, draft_tokens: DraftTokens = "auto", ngrams: bool = True

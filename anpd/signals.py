@@ -1,4 +1,4 @@
-"""The signals that ask a process to end, and leave it time to save."""
+"""Handle the signals that ask a process to end but leave it time to save: SIGINT, SIGTERM and SIGHUP."""
 
 import contextlib
 import signal
@@ -11,7 +11,7 @@ POLITE = tuple(getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP")
 
 @contextlib.contextmanager
 def handling(handler: Callable[[int, object], None]) -> Iterator[None]:
-    """Send those signals to `handler` for a while. One that is ignored, as SIGHUP is under nohup, stays so."""
+    """Send those three signals to `handler` within the block. An ignored signal, as SIGHUP is under nohup, stays so."""
     allowed = POLITE if threading.current_thread() is threading.main_thread() else ()
     before = {number: signal.getsignal(number) for number in allowed}
     before = {number: old for number, old in before.items() if old not in (signal.SIG_IGN, None)}
@@ -26,7 +26,7 @@ def handling(handler: Callable[[int, object], None]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Hold Ctrl-C back until the end, for a few steps that must all happen or none."""
+    """Delay Ctrl-C until the block ends, for a few steps that must not be left half done."""
     handler = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(handler):
         yield

@@ -1,4 +1,7 @@
-"""`anpd bench`: run every contender on every prompt, interleaved, so that all meet the same machine."""
+"""`anpd bench`: time every contender on every prompt.
+
+The contenders alternate, so that a change in the machine's load affects them all alike.
+"""
 
 import contextlib
 import dataclasses
@@ -64,15 +67,16 @@ def bench(args: Namespace) -> None:
             top_k = loaded.model.generation_config.top_k or 50
             lineup[name] = stack.enter_context(llama_server.serve(server, context, top_k))
         say("Warming up.", "dim", stderr=True)
-        warm_up = _WARM_UP[: max(len(prompt.text) for prompt in prompts)]  # no longer than what is known to fit
+        # The real prompts are known to fit the model, so the warm-up prompt is cut to their length.
+        warm_up = _WARM_UP[: max(len(prompt.text) for prompt in prompts)]
         _warm_up(lineup, loaded.inputs([warm_up] * len(batches[0]), 1) | options)
-        if args.memory:  # It joins now, so that the warm-up's text stays out of it.
+        if args.memory:  # The memory joins after the warm-up, so that it does not learn the warm-up's text.
             lineup["memory"] = contenders.with_memory(loaded, saved, sizes[-1])
         runs: list[Run] = []
         try:
             for finished in _measure(lineup, batches, calls, args.seed):
                 runs += finished
-        finally:  # What was measured before a Ctrl-C is still worth having.
+        finally:  # The runs that finished before a Ctrl-C are still reported.
             if runs:
                 report.show(setup, runs)
             if runs and args.json:
@@ -80,11 +84,12 @@ def bench(args: Namespace) -> None:
 
 
 def _warm_up(lineup: _Lineup, call: _Call) -> None:
+    """Run each contender once. If transformers' own drafting fails, it is removed from `lineup`."""
     for name in list(lineup):
         try:
             lineup[name](call | {"max_new_tokens": min(32, call["max_new_tokens"])}, 0)
         except (ValueError, RuntimeError) as error:
-            if name not in contenders.STOCK:  # such as heads that do not fit
+            if name not in contenders.STOCK:  # For example, the Medusa heads may belong to another model.
                 raise UserError(f"{name} cannot run. {error}") from error
             say(f"Stock {contenders.STOCK[name]} fails here, and is left out: {error}", "dim", stderr=True)
             del lineup[name]
@@ -103,6 +108,7 @@ def _measure(lineup: _Lineup, batches: list[list[Prompt]], calls: list[_Call], s
 
 
 def _compare(batch: list[Prompt], name: str, answer: Answer, plain: Answer) -> Run:
+    """Describe `answer` beside plain decoding's answer: how much faster it was, and where it first differs."""
     difference = gap = None
     for row, (ours, theirs) in enumerate(zip(answer.rows, plain.rows)):
         if ours != theirs and difference is None:
@@ -127,6 +133,7 @@ def _compare(batch: list[Prompt], name: str, answer: Answer, plain: Answer) -> R
 
 
 def _setup(args: Namespace, loaded: models.Loaded) -> dict[str, Any]:
+    """Describe the model, the machine and the settings, for the report's heading and the JSON file."""
     device = loaded.model.device
     hardware = platform.processor() or platform.machine()
     with contextlib.suppress(OSError):

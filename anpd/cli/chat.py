@@ -19,6 +19,8 @@ from anpd.ngram.memory import Memory
 
 
 class Chat:
+    """One conversation: its messages so far, and the keys and values of its latest turn."""
+
     def __init__(self, loaded: models.Loaded, memory: Memory, args: Namespace) -> None:
         self._loaded, self._memory, self._args = loaded, memory, args
         self._turns: list[dict[str, str]] = []
@@ -57,9 +59,10 @@ def chat(args: Namespace) -> None:
     torch.manual_seed(args.seed)
     if interactive:
         with contextlib.suppress(ImportError):
-            import readline  # noqa: F401  (gives `input` line editing)
+            import readline  # noqa: F401  (Importing it gives `input` line editing.)
         say("Ctrl-C stops an answer, /new forgets the conversation, and Ctrl-D ends.", "dim", stderr=True)
-    recoverable = (KeyboardInterrupt, UserError) if interactive else ()  # A script's chat ends at the first error.
+    # With piped input, the first error ends the chat.
+    recoverable = (KeyboardInterrupt, UserError) if interactive else ()
     with memories.saving(file):
         while True:
             try:

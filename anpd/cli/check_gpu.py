@@ -20,7 +20,9 @@ from anpd.errors import UserError, explained, summary
 from anpd.frontend import models
 
 _WIDTH, _ROUNDS, _ANSWER = 16, 24, 64
-_TOLERANCE = 0.1  # of the logits' spread. Half precision stays below it, and a wrong mask or position does not.
+# The largest allowed error, as a share of the logits' spread around their mean. Rounding in half precision stays below
+# this, while a wrong mask or position exceeds it.
+_TOLERANCE = 0.1
 _GRAPHS = "ANPD_CUDA_GRAPHS"
 
 
@@ -59,10 +61,11 @@ def _report(what: str, plain: _Row | None, measure: Callable[[], _Row]) -> _Row:
 
 
 def _plain(model: Any, ids: Tensor, **options: Any) -> _Row:
+    """Time the steps of plain `generate`. The first few are left out, since they may include compiling."""
     stamps: list[float] = []
 
     def stamp(ids: Tensor, *_: object, **__: object) -> Tensor:
-        ids[0, -1].item()  # waits for the device
+        ids[0, -1].item()  # Reading a value waits for the device to finish.
         stamps.append(time.perf_counter())
         return ids.new_zeros(1, dtype=torch.bool)
 
@@ -78,7 +81,8 @@ def _assisted(model: Any, ids: Tensor, graphs: str) -> _Row:
     os.environ[_GRAPHS] = graphs
     try:
         seconds, _ = random_models.time_passes(model, ids, [_WIDTH], _ROUNDS)
-        # An answer with some wrong tokens makes for drafts that are accepted and drafts that are not.
+        # Predict the true answer with every seventh token wrong, so that some drafts are accepted and some are
+        # rejected.
         options = {"attention_mask": torch.ones_like(ids), "max_new_tokens": _ANSWER, "no_repeat_ngram_size": 2}
         expected = model.generate(ids, **options)[0, ids.shape[1] :].tolist()
         expected[::7] = [1] * len(expected[::7])

@@ -17,23 +17,24 @@ from anpd.ngram.memory import Memory
 
 PLAIN = "plain"
 NAMES = ("lookup", "paper", "no-draft", "anpd")
-STOCK = {"lookup": "prompt lookup", "stock-draft": "assisted decoding"}  # transformers' own, which may fail
+STOCK = {"lookup": "prompt lookup", "stock-draft": "assisted decoding"}  # transformers' own methods may fail.
 
 
 @dataclass(frozen=True)
 class Answer:
-    rows: list[list[int]]  # new tokens, up to and with the end-of-text token
+    rows: list[list[int]]  # each row's new tokens, including its end-of-text token
     seconds: float
     passes: int
-    logits: Any = None  # plain decoding's, one [rows, vocabulary] for each step
+    logits: Any = None  # only from plain decoding: one [rows, vocabulary] for each step
     reason: str | None = None  # why anpd did not draft as it was asked to
     slowed_by: tuple[str, ...] = ()
 
 
-Contender = Callable[[dict[str, Any], int], Answer]  # from `generate`'s arguments and a seed
+Contender = Callable[[dict[str, Any], int], Answer]  # takes `generate`'s arguments and a seed
 
 
 def in_process(loaded: Loaded, names: list[str], sizes: list[Any], bits: Any) -> dict[str, Contender]:
+    """Plain decoding, the contenders in `names`, one for each fixed draft size, and a low-bit copy if `bits` is set."""
     known = {
         "lookup": _contender(loaded, prompt_lookup_num_tokens=10),
         "paper": _contender(loaded, NGramAssistant.paper()),
@@ -49,7 +50,7 @@ def in_process(loaded: Loaded, names: list[str], sizes: list[Any], bits: Any) ->
 def model_drafters(
     loaded: Loaded, draft: Loaded | None, skip: list[int] | None, heads: str | None, size: Any
 ) -> dict[str, Contender]:
-    """Each drafter that was asked for, alone and with the n-gram table."""
+    """A draft model, layer skipping and Medusa heads, as far as asked for: each alone and with the n-gram table."""
     makers: dict[str, Callable[..., Assistant]] = {}
     lineup = {}
     if draft:
@@ -70,7 +71,7 @@ def model_drafters(
 
 
 def with_memory(loaded: Loaded, saved: Memory | None, size: Any) -> Contender:
-    """Each prompt starts from a copy of `saved`. With none, one memory is carried from prompt to prompt."""
+    """Each prompt starts from a copy of `saved`. If `saved` is None, all prompts share one new memory."""
     carried = Memory()
 
     def run(call: dict[str, Any], seed: int) -> Answer:
@@ -86,6 +87,7 @@ def _contender(loaded: Loaded, assistant: Assistant | None = None, **options: An
     def run(call: dict[str, Any], seed: int) -> Answer:
         calls: list[None] = []
         torch.manual_seed(seed)
+        # An assistant counts its own passes. Without one, a hook counts the model's forward calls.
         counting = nullcontext() if assistant else model.register_forward_pre_hook(lambda *_: calls.append(None))
         with counting:
             start = time.perf_counter()

@@ -12,11 +12,12 @@ from anpd.cli.terminal import say
 from anpd.errors import UserError
 
 _SPEAKERS = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
-_LABELS = {"id", "category", "role", "from", "type", "model"}  # fields that describe a record's text
+# These fields of a record describe its text, and are not learnt.
+_LABELS = {"id", "category", "role", "from", "type", "model"}
 
 
 def files_in(paths: Sequence[Path]) -> list[Path]:
-    """Each file once. Within folders, hidden files and folders are left out: .git, .venv, .env."""
+    """List the files under `paths`, each once. Within folders, hidden names such as .git and .env are left out."""
     found: dict[Path, Path] = {}
     for path in paths:
         if not path.exists():
@@ -32,7 +33,7 @@ def files_in(paths: Sequence[Path]) -> list[Path]:
 
 
 def read_all(files: list[Path], tokenizer: Any) -> Iterator[list[str]]:
-    """Each file's texts, or none if it is skipped. At the end it says how many were."""
+    """Yield a list of texts for each file, which is empty if the file is skipped. At the end, print the counts."""
     binary = unreadable = 0
     for file in files:
         texts = []
@@ -61,12 +62,12 @@ def _texts_of_file(path: Path, tokenizer: Any) -> list[str]:
 
 
 def _flattened(records: list[Any]) -> list[Any]:
-    """An array of records stands for its items, unless it is itself the turns of one conversation."""
+    """Replace each array of records by its items. An array of one conversation's turns stays whole."""
     return [item for r in records for item in (r if isinstance(r, list) and not _turns(r) else [r])]
 
 
 def _readable_records(path: Path, text: str) -> list[Any]:
-    """A log that was cut short or has a bad line still holds its other records."""
+    """Parse JSON Lines. If the log was cut short or has bad lines, return the records of its other lines."""
     try:
         return [record for _, record in json_records(path, text)]
     except UserError as error:
@@ -81,7 +82,7 @@ def _readable_records(path: Path, text: str) -> list[Any]:
 
 
 def _turns(record: Any) -> list[dict[str, str]]:
-    """The record as a conversation, in OpenAI's or ShareGPT's layout; empty if it is not one."""
+    """Read a record in OpenAI's or ShareGPT's layout as a conversation. For any other record, return no turns."""
     if isinstance(record, dict):
         record = record.get("messages") or record.get("conversations")
     if not isinstance(record, list) or not all(isinstance(t, dict) and {"role", "from"} & t.keys() for t in record):
@@ -100,6 +101,7 @@ def _texts_of_record(record: Any, tokenizer: Any) -> list[str]:
 
 
 def _strings(value: Any) -> Iterator[str]:
+    """Yield every string within a JSON value, except those in the fields that _LABELS names."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict):

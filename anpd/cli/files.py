@@ -1,4 +1,4 @@
-"""Read users' text files as they are really saved, and write results without losing what was there."""
+"""Read users' text files in any encoding, and check that a result can be written."""
 
 import json
 import os
@@ -12,29 +12,31 @@ import chardet
 from anpd.cli.terminal import say
 from anpd.errors import UserError, explained
 
-_BETWEEN_RECORDS = re.compile(r"[\s\ufeff\x1a]*")  # Joined files bring their byte-order marks along.
+# Files that were concatenated keep their byte-order marks and DOS end-of-file marks between records.
+_BETWEEN_RECORDS = re.compile(r"[\s\ufeff\x1a]*")
 
 
 class NotText(UserError):
-    pass
+    """The file is binary, or its encoding is unknown."""
 
 
 def read_text(path: Path) -> str:
-    """The text in the encoding that chardet finds. One that is not Unicode can only be inferred, so it is named."""
+    """Read a file in the encoding that chardet detects. If that is not Unicode, tell the user, as it may be wrong."""
     with explained(f"Cannot read {path}", "Check the path.", OSError):
         data = path.read_bytes()
-    # With the DOS, Mac and mainframe code pages among the candidates, short Windows-1252 texts are misread.
+    # Only the web's encodings are candidates. With the DOS, Mac and mainframe code pages too, chardet misreads short
+    # Windows-1252 texts.
     era = chardet.EncodingEra.MODERN_WEB
     found = chardet.detect(data, encoding_era=era, max_bytes=len(data) + 1, prefer_superset=True)
     if not (encoding := found["encoding"]) or "\0" in (text := data.decode(encoding, "replace")):
-        raise NotText(f"{path} is not a text file, or is in an encoding that cannot be told. Save it as UTF-8.")
+        raise NotText(f"{path} is not a text file, or its encoding cannot be detected. Save it as UTF-8.")
     if not (encoding.lower().startswith("utf") or text.isascii()):
         say(f"Reading {path} as {encoding}. If that is wrong, save it as UTF-8.", "yellow", stderr=True)
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def json_records(path: Path, text: str) -> Iterator[tuple[int, Any]]:
-    """Each JSON value in `text` with its line: JSON Lines, even if pretty-printed."""
+    """Yield each JSON value in `text` with the number of its first line. A value may span several lines."""
     decoder, at, line, counted = json.JSONDecoder(strict=False), 0, 1, 0
     while (gap := _BETWEEN_RECORDS.match(text, at)) and gap.end() < len(text):
         line, counted = line + text.count("\n", counted, gap.end()), gap.end()
@@ -49,7 +51,7 @@ def json_records(path: Path, text: str) -> Iterator[tuple[int, Any]]:
 
 
 def check_writable(path: Path) -> None:
-    """Fail now, and not after the work whose result goes there."""
+    """Refuse an output path that cannot be written, before the long work that would fill it."""
     if path.is_dir():
         raise UserError(f"{path} is a folder. Give a file name.")
     if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):

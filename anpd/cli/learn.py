@@ -1,4 +1,4 @@
-"""`anpd learn`: fill a memory from files, or from what the model says."""
+"""`anpd learn`: fill a memory from files, or from the model's answers to requests that it invents."""
 
 from argparse import Namespace
 from os.path import realpath
@@ -46,7 +46,8 @@ def _from_files(memory: Memory, files: list[Path], tokenizer: Any) -> None:
 
 def _from_model(memory: Memory, loaded: models.Loaded, tokens: int, seed: int) -> None:
     torch.manual_seed(seed)
-    # A fixed draft size, since each drafted node's guesses are learnt whether it is accepted or not.
+    # Always draft one token, even where "auto" would not: the memory learns the model's guesses at each drafted node,
+    # whether or not the node is accepted.
     assistant = NGramAssistant(memory=memory, draft_tokens=1)
     with Progress("tokens", tokens) as progress:
         for call in self_talk.requests(loaded, 8, _ANSWER_TOKENS):

@@ -20,12 +20,12 @@ from anpd.cli.terminal import harmless
 from anpd.errors import UserError, explained
 
 NGRAM_DRAFTS = "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 10"
-_TIMEOUT = 600  # seconds, for loading and for one answer
+_TIMEOUT = 600  # seconds allowed for loading the model, and for one answer
 _without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def commands(server: Path | None, ggufs: list[Path], extra: str) -> dict[str, list[str]]:
-    """For each file, a name and the start of the server's command line, checked."""
+    """Check the flags. For each GGUF file, return the contender's name and the start of the server's command line."""
     if server is None and not ggufs:
         return {}
     if server is None or not ggufs:
@@ -37,13 +37,14 @@ def commands(server: Path | None, ggufs: list[Path], extra: str) -> dict[str, li
         raise UserError(f"There is no file {missing[0]}. Make one with llama.cpp's convert_hf_to_gguf.py.")
     names = [f"llama.cpp {harmless(gguf.stem)}" for gguf in ggufs] if len(ggufs) > 1 else ["llama.cpp"]
     if len(set(names)) < len(names):
-        raise UserError("Two --gguf files have one name, so their results could not be told apart. Rename one.")
+        raise UserError("Two --gguf files have the same name, so their results would be confused. Rename one.")
     with explained("--llama-args cannot be split into arguments", "Check its quotes.", ValueError):
         return {name: [program, "--model", str(gguf), *shlex.split(extra)] for name, gguf in zip(names, ggufs)}
 
 
 @contextlib.contextmanager
 def serve(start: list[str], context: int, top_k: int) -> Iterator[Contender]:
+    """Start the server, wait until it answers, and yield a contender that calls it. Kill the server afterwards."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]

@@ -1,4 +1,4 @@
-"""Parse the command line, and turn what the user can fix into one message."""
+"""Parse the command line, run the command, and show any error that the user can fix as one message."""
 
 import argparse
 import functools
@@ -146,14 +146,16 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     args, rest = parser.parse_known_args(argv)
-    if "files" in args and not any(word.startswith("-") for word in rest):  # files that follow a flag
+    # argparse misses files that are named after a flag, as in `learn MODEL -o OUT FILE`.
+    if "files" in args and not any(word.startswith("-") for word in rest):
         args.files = [*args.files, *map(Path, rest)]
     elif rest:
         parser.error(f"unrecognized arguments: {harmless(' '.join(rest))}")
     if "run" not in args:
         parser.print_help()
         return 0
-    # A model writes more than some terminals can encode, and not all that is typed can be decoded.
+    # A model may write characters that the terminal cannot encode, and the input may hold bytes that cannot be decoded.
+    # Neither should end the command.
     for stream, errors in ((sys.stdout, "backslashreplace"), (sys.stdin, "replace")):
         if reconfigure := getattr(stream, "reconfigure", None):
             reconfigure(errors=errors)
@@ -165,7 +167,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         say("\nanpd: interrupted", stderr=True)
         return 130
-    except BrokenPipeError:  # as with `| head`
+    except BrokenPipeError:  # The reader has closed the pipe, as `| head` does.
+        # Python flushes standard output when it exits, which would fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except OSError as error:

@@ -19,7 +19,7 @@ def load(path: Path, tokenizer: Any) -> Memory:
 
 
 def open_to_update(path: Path, tokenizer: Any, max_bytes: int | None = None) -> SharedFile:
-    """For a command that will save to `path`. A file there that is no memory is refused, not overwritten."""
+    """Open or begin the memory in `path`, to save it later. If the file is not a memory, refuse it."""
     check_writable(path)
     with _reading(path):
         return SharedFile(path, tokenizer, max_bytes)
@@ -27,7 +27,10 @@ def open_to_update(path: Path, tokenizer: Any, max_bytes: int | None = None) -> 
 
 @contextlib.contextmanager
 def saving(file: SharedFile | None) -> Iterator[None]:
-    """Save when the block ends, even by an error or a polite signal. No signal cuts the saving short."""
+    """Save the memory when the block ends, even if an error, Ctrl-C, SIGTERM or SIGHUP ends it.
+
+    Those signals are ignored during the save.
+    """
     if file is None:
         yield
         return
@@ -37,7 +40,7 @@ def saving(file: SharedFile | None) -> Iterator[None]:
         nonlocal ending
         if ending:
             return
-        if number == signal.SIGINT:  # A chat goes on after Ctrl-C.
+        if number == signal.SIGINT:  # `ending` stays false, because a chat continues after Ctrl-C.
             raise KeyboardInterrupt
         ending = True
         raise SystemExit(128 + number)
@@ -47,7 +50,7 @@ def saving(file: SharedFile | None) -> Iterator[None]:
             try:
                 yield
             finally:
-                ending = True  # A signal that lands just before this line still leads to the save below.
+                ending = True  # If a signal raises just before this line, the outer `finally` still saves.
         finally:
             file.save()
 

@@ -20,7 +20,11 @@ class Prompt:
 
 
 def read_prompts(path: Path, per_category: int | None = None) -> list[Prompt]:
-    """JSON Lines or a JSON list, of objects with `prompt` or of strings; or plain text, a prompt a line."""
+    """Read the first `per_category` prompts of each category, or all of them.
+
+    The file is JSON Lines or a JSON list, of strings or of objects with "prompt". Otherwise it is plain text with one
+    prompt on each line.
+    """
     text = read_text(path)
     if path.suffix.lower() in (".csv", ".tsv"):
         raise UserError(f"{path} is a table. Save one prompt a line as .txt, or JSON Lines like {_EXAMPLE}.")

@@ -51,9 +51,10 @@ MODELS = {
 def build(name: str, dtype: str, device: str) -> Any:
     config = AutoConfig.for_model(**MODELS[name])
     with torch.device(device), torch.no_grad():
-        with no_init_weights():  # It would take minutes on a CPU.
+        with no_init_weights():  # The usual initialisation would take minutes on a CPU.
             model = AutoModelForCausalLM.from_config(config, dtype=dtype)
         model.tie_weights()
+        # One block of noise fills every weight. Vectors get 1 added, as a norm's weights are near 1.
         noise = (torch.randn(1_000_003, generator=torch.Generator(device).manual_seed(0)) * 0.02).to(model.dtype)
         for weight in model.parameters():
             for part in weight.view(-1).split(len(noise)):
@@ -63,7 +64,7 @@ def build(name: str, dtype: str, device: str) -> Any:
 
 
 def bytes_read(model: Any) -> int:
-    """The weights that one token needs."""
+    """The bytes of weights that a pass of one token reads. That leaves out unused experts and an untied embedding."""
     share = getattr(model.config, "num_experts_per_tok", 1) / getattr(model.config, "num_local_experts", 1)
     table = model.get_input_embeddings().weight
     weights = [w for w in model.parameters() if w is not table or w is model.get_output_embeddings().weight]
@@ -71,7 +72,7 @@ def bytes_read(model: Any) -> int:
 
 
 class _Stopwatch:
-    """A drafter that cycles through the widths with wrong guesses, and times each pass with its bookkeeping."""
+    """A drafter that drafts wrong tokens at each width in turn. It times each pass, including its bookkeeping."""
 
     top_guesses = 8
 
@@ -97,7 +98,10 @@ class _Stopwatch:
 def time_passes(
     model: Any, ids: torch.Tensor, widths: Sequence[int], rounds: int, between: Callable[[], object] = object
 ) -> tuple[dict[int, list[float]], Stats]:
-    """The seconds of each pass, by width. The first two of a width may include capturing and validating."""
+    """Return the seconds of each pass by width, and the call's stats. `between` is called before each round.
+
+    The first two passes of a width may be slow, since they capture the pass and validate its replay.
+    """
     seconds = defaultdict[int, list[float]](list)
     assistant = Assistant(lambda: _Stopwatch(widths, seconds, between), draft_tokens=max(1, max(widths) - 1))
     model.generate(

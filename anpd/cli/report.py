@@ -14,20 +14,22 @@ from anpd.cli.contenders import PLAIN
 from anpd.cli.terminal import console, harmless, say
 
 _TABLES = {"Speed-up": "{speed_up:.2f}x", "Tokens a pass": "{tokens_per_pass:.2f}", "Same output": "{same} of {runs}"}
-_COLUMNS = 4  # contenders in one table, so that it fits 80 characters
+_COLUMNS = 4  # at most so many contenders in one table, so that it fits 80 characters
 
 
 @dataclass(frozen=True)
 class Run:
+    """One contender's answer to one prompt, or to one batch."""
+
     prompt: str
     category: str
     contender: str
     tokens: int
     passes: int
     seconds: float
-    speed_up: float  # in tokens a second, over plain decoding of the same prompt
-    first_difference: int | None  # the first new token that is not plain decoding's
-    logit_gap: float | None  # between the two tokens there, in plain decoding's logits
+    speed_up: float  # tokens a second, divided by those of plain decoding on the same prompt
+    first_difference: int | None  # the index of the first new token that differs from plain decoding's
+    logit_gap: float | None  # how far apart the two differing tokens were in plain decoding's logits
     reason: str | None
     slowed_by: tuple[str, ...] = ()
 
@@ -88,6 +90,6 @@ def show(setup: dict[str, Any], runs: Sequence[Run]) -> None:
                 "dim",
             )
     for reason in dict.fromkeys(run.reason for run in runs if run.reason):
-        say(f"anpd held back: {reason}", "yellow")
+        say(f"anpd drafted less than it could: {reason}", "yellow")
     for cause in dict.fromkeys(cause for run in runs for cause in run.slowed_by):
         say(f"anpd was slowed: {cause}", "yellow")

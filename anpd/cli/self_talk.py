@@ -9,7 +9,7 @@ import torch
 from anpd.assistants import NGramAssistant
 from anpd.frontend.models import Loaded
 
-# The model finishes each of these into a request of its own.
+# The model completes each of these openings into a request.
 _OPENINGS = (
     "What", "Write a", "How", "Explain", "Who", "Why", "Can you", "When", "Describe", "I", "Where",
     "Write a Python function", "Give me", "Which", "If", "Compose",
@@ -17,7 +17,7 @@ _OPENINGS = (
 
 
 def requests(loaded: Loaded, rows: int, new_tokens: int) -> Iterator[dict[str, Any]]:
-    """Without end, `generate`'s arguments for a batch of invented requests, to be answered greedily."""
+    """Yield `generate`'s arguments for one batch of invented requests after another, to be answered greedily."""
     openings = itertools.cycle(_OPENINGS)
     while True:
         invented = _invent(loaded, list(itertools.islice(openings, rows)))
@@ -27,6 +27,7 @@ def requests(loaded: Loaded, rows: int, new_tokens: int) -> Iterator[dict[str, A
 def _invent(loaded: Loaded, openings: list[str]) -> list[str]:
     tokenizer, texts = loaded.tokenizer, openings
     if loaded.model.config.is_encoder_decoder:
+        # An encoder-decoder cannot continue its input, so three random tokens complete the opening.
         return [f"{opening} {tokenizer.decode(torch.randint(tokenizer.vocab_size // 4, (3,)))}" for opening in openings]
     if tokenizer.chat_template:
         turns = [[{"role": "user", "content": opening}] for opening in openings]

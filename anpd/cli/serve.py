@@ -25,6 +25,7 @@ def serve(args: Namespace) -> None:
     try:
         from anpd.serving import server, worker
     except ImportError as error:
+        # An ImportError's message ends with a file's path in brackets, which is left out.
         cause = str(error).split(" (/")[0]
         raise UserError(
             f"Cannot hook into the tool-call parser of transformers {transformers.__version__} ({cause}). "
@@ -50,7 +51,8 @@ def serve(args: Namespace) -> None:
         loaded = models.load(args.model, args.dtype, args.device, tokenizer)
         with explained(f"Cannot run {args.model!r}", "Check that it generates text, and check --device and --dtype."):
             service = server.Server(args.model, loaded, settings, file, key)
-        gc.freeze()  # Collections need not walk through torch and transformers while clients wait.
+        # Later garbage collections then skip torch's and transformers' many objects, which would delay clients.
+        gc.freeze()
         with memories.saving(file):
             service.run(listener, lambda: _announce(args.model, listener, key is not None))
 
@@ -59,14 +61,15 @@ def _listen(host: str, port: int) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family)
-    except (OSError, TypeError) as error:  # TypeError: a name that cannot be encoded
+    except (OSError, TypeError) as error:  # A host name that cannot be encoded raises TypeError.
         if getattr(error, "errno", None) == errno.EADDRINUSE:
             raise UserError(f"Port {port} is in use. Stop what is using it, or choose another with --port.") from error
         raise UserError(
             f"Cannot listen on {host}, port {port}: {first_line(error)}. "
             "Give --host an address of this machine, and --port a number above 1023."
         ) from error
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Tokens go out as they come.
+    # Send each token at once, without waiting to fill a packet.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
 
 

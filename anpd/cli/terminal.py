@@ -1,4 +1,4 @@
-"""Errors for the user, and printing text that we did not write."""
+"""Print untrusted text safely, and show progress."""
 
 import re
 import time
@@ -12,6 +12,7 @@ _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud8
 
 
 def harmless(text: str) -> str:
+    """Replace the characters that could control the terminal by their escape codes, so that they are only shown."""
     return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
 
 
@@ -24,7 +25,10 @@ def say(text: str, style: str | None = None, stderr: bool = False, end: str = "\
 
 
 class Progress:
-    """A bar on a terminal, and a line now and then in a log. It has no thread that could disturb a timing."""
+    """Shows a bar on a terminal, or writes a line every ten seconds to a log.
+
+    It starts no thread, since a thread could disturb a benchmark's timing.
+    """
 
     def __init__(self, unit: str, total: int) -> None:
         self.done, self._unit, self._total = 0, unit, total

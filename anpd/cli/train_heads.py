@@ -1,4 +1,4 @@
-"""`anpd train-heads`: train Medusa heads on a frozen model, from files or from what the model says."""
+"""`anpd train-heads`: train Medusa heads on a frozen model, from files or from the model's own answers."""
 
 import itertools
 import random
@@ -21,7 +21,7 @@ from anpd.medusa import checkpoint, training
 TOKENS, HEADS = 60_000, 3
 _ROWS, _ANSWER_TOKENS, _PASSAGE = 32, 128, 512
 
-Passage = tuple[Tensor, Tensor]  # token ids, and what the output layer read at each
+Passage = tuple[Tensor, Tensor]  # token ids, and the hidden state that the output layer read at each position
 
 
 def train_heads(args: Namespace) -> None:
@@ -53,7 +53,7 @@ def train_heads(args: Namespace) -> None:
 
 
 def _check_folder(folder: Path) -> None:
-    """Before the long work. The heads' config.json must not replace a model's."""
+    """Check the output folder before the long work. The heads' config.json must not replace a model's config.json."""
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} is a file. Name a folder for the heads.")
     config = folder / checkpoint.CONFIG
@@ -64,12 +64,12 @@ def _check_folder(folder: Path) -> None:
 
 
 class _Recorder:
-    """A drafter that guesses nothing, and keeps each token with the hidden state that led to it."""
+    """A drafter that guesses nothing. It records each token, and the hidden state from which the model chose it."""
 
     wants_hidden_state = True
 
     def start(self, context: Context) -> None:
-        self.ids = [0]  # stands for the token before the answer
+        self.ids = [0]  # The 0 is a placeholder for the prompt's last token.
         self.states: list[Tensor] = []
 
     def observe(self, result: Verified) -> None:
@@ -90,11 +90,11 @@ def _from_model(loaded: models.Loaded, tokens: int) -> Iterator[Passage]:
 
     assistant = Assistant(new_recorder, draft_tokens=0)
     for call in self_talk.requests(loaded, min(_ROWS, 1 + tokens // _ANSWER_TOKENS), _ANSWER_TOKENS):
-        # A row that ended early would cost as much as the others, and teach nothing.
+        # A row that ended early would take as long as the others and give no data, so none may end.
         loaded.model.generate(**call, min_new_tokens=_ANSWER_TOKENS, assistant=assistant)
         useful = [recorder for recorder in recorders if len(recorder.states) > 1]
         if not useful:
-            raise UserError(f"The model's hidden states cannot be read ({assistant.stats.reason}). Give it files.")
+            raise UserError(f"The model's hidden states cannot be read ({assistant.stats.reason}). Train on files.")
         yield from ((torch.tensor(recorder.ids), torch.stack(recorder.states)) for recorder in useful)
         recorders.clear()
 
@@ -102,7 +102,7 @@ def _from_model(loaded: models.Loaded, tokens: int) -> Iterator[Passage]:
 def _from_files(loaded: models.Loaded, files: list[Path], seed: int) -> Iterator[Passage]:
     model, length = loaded.model, min(_PASSAGE, loaded.positions or _PASSAGE)
     seen: list[Tensor] = []
-    random.Random(seed).shuffle(files)  # There may be more text than is wanted.
+    random.Random(seed).shuffle(files)  # The files may hold more text than is needed, so take a random sample of them.
     with model.get_output_embeddings().register_forward_pre_hook(lambda _, given: seen.append(given[0])):
         for text in itertools.chain.from_iterable(documents.read_all(files, loaded.tokenizer)):
             for ids in loaded.encode([text], templated=False)["input_ids"][0].split(length):
@@ -113,7 +113,7 @@ def _from_files(loaded: models.Loaded, files: list[Path], seed: int) -> Iterator
 
 
 def _examples(passages: Iterator[Passage], tokens: int, heads: int) -> tuple[Tensor, Tensor]:
-    """Hidden states, and what the heads should guess from each."""
+    """Collect up to `tokens` hidden states, and the tokens that the heads should guess from each."""
     hidden, targets = [], []
     with Progress("tokens", tokens) as progress:
         for ids, states in passages:

@@ -9,14 +9,15 @@ from anpd.ngram.chain import Chains
 
 __all__ = ["DraftModel"]
 
-_LONGEST_TEXT = 2**31 - 1  # llama-cpp-python cuts a draft to its own context.
+_LONGEST_TEXT = 2**31 - 1  # No limit is needed here, since llama-cpp-python cuts a draft to fit its context.
 
 
-# Llama only ever calls its draft model, so this needs no base class, and imports without the engine.
+# `Llama` only calls its draft model. So this class needs no base class, and can be imported without the engine.
 class DraftModel:
-    """For `Llama(path, draft_model=DraftModel(), logits_all=True)`. Give each Llama its own.
+    """Use it as `Llama(path, draft_model=DraftModel(), logits_all=True)`, with a new one for each `Llama`.
 
-    A draft has up to `draft_tokens`, and ends before its chance of being right falls under `least_chance`.
+    A draft has up to `draft_tokens` tokens. It ends before the chance that all of it is right falls below
+    `least_chance`.
     """
 
     def __init__(self, draft_tokens: int = 48, *, least_chance: float = 0.1) -> None:
@@ -28,5 +29,7 @@ class DraftModel:
         ids = np.asarray(input_ids)
         if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
             raise ValueError(f"input_ids is {ids.dtype}, shaped {ids.shape}. Give the token ids of one text.")
-        self._chains.recheck(0)  # Nothing signals a new request, and one text is quick to compare.
+        # The engine does not say when a new request begins, so compare the whole text each time. For one text that is
+        # quick.
+        self._chains.recheck(0)
         return np.array(self._chains.draft(ids[None], [len(ids)])[0], np.intc)

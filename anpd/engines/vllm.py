@@ -17,13 +17,13 @@ _EXAMPLE = '{"anpd": {"memory": "work.memory", "least_chance": 0.1}}'
 
 
 class Proposer:
-    """For `speculative_config={"method": "custom_class", "model": "anpd.engines.vllm.Proposer", ...}`."""
+    """Use it as `speculative_config={"method": "custom_class", "model": "anpd.engines.vllm.Proposer", ...}`."""
 
     def __init__(self, vllm_config: Any) -> None:
         if getattr(vllm_config.model_config, "enable_prompt_embeds", False):
             raise ValueError(
-                "anpd cannot draft with enable_prompt_embeds: vLLM leaves an earlier request's tokens where such a "
-                "prompt would stand, and does not say which rows those are. Turn off one or the other."
+                "anpd cannot draft with enable_prompt_embeds: in a row with such a prompt, vLLM leaves an earlier "
+                "request's tokens, and does not say which rows those are. Turn off anpd or enable_prompt_embeds."
             )
         self._chains = chains_for(vllm_config, _LEAST_CHANCE)
 
@@ -34,16 +34,16 @@ class Proposer:
         token_ids_cpu: NDArray[np.int32],
         slot_mappings: Any = None,
     ) -> list[list[int]]:
-        """A chain for each live row, and none for a row that sampled nothing, as in an unfinished prefill."""
+        """Draft a chain for each row. A row that sampled no token, as in an unfinished prefill, gets an empty chain."""
         sampled = np.fromiter(map(bool, sampled_token_ids), bool, len(sampled_token_ids))
         return self._chains.draft(token_ids_cpu, num_tokens_no_spec[: len(sampled)] * sampled)
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
-        """vLLM offers the target model, which n-grams do not need."""
+        """Do nothing. vLLM passes the main model here, but n-grams do not need it."""
 
 
 def chains_for(config: Any, least_chance: float) -> Chains:
-    """A drafter by vLLM's settings, and by ours in `additional_config`."""
+    """Build the drafter from vLLM's config. Its `additional_config` may name a memory, or override `least_chance`."""
     model, draft_tokens = config.model_config, config.speculative_config.num_speculative_tokens
     if not isinstance(draft_tokens, int) or draft_tokens < 1:
         raise ValueError(f"num_speculative_tokens is {draft_tokens!r}. Give 1 or more, such as 5.")
@@ -64,6 +64,8 @@ def _load(path: Any, model: Any) -> Memory:
         tokenizer = AutoTokenizer.from_pretrained(
             model.tokenizer, revision=model.tokenizer_revision, trust_remote_code=model.trust_remote_code
         )
-    except (OSError, ValueError):  # One of vLLM's own formats. Unchecked, a wrong memory only costs speed.
+    # The tokenizer may be in a format that only vLLM reads. The memory's vocabulary then goes unchecked, which is safe:
+    # a wrong memory only costs speed.
+    except (OSError, ValueError):
         tokenizer = None
     return Memory.load(path, tokenizer=tokenizer)

@@ -1,4 +1,7 @@
-"""The method "anpd" as vLLM 0.35's registry sees it. Every process imports this, so the speculator is apart."""
+"""The config of the method "anpd", for vLLM 0.35's registry.
+
+Every vLLM process imports this module. The speculator is in another module, which only the workers import.
+"""
 
 from typing import Any
 

@@ -1,7 +1,7 @@
-"""The plugin that every vLLM process loads as it starts, whether or not it will use anpd.
+"""The plugin that every vLLM process loads when it starts, whether or not it will use anpd.
 
-So it must not import anpd, and is installed outside the package, as `_anpd_vllm_plugin`. Besides the time
-that would take, vLLM 0.31 cannot start on a CPU without Triton once numba is loaded.
+This module must not import anpd: that would take time, and vLLM 0.31 cannot start on a CPU without Triton once numba is
+loaded. It is therefore installed outside the package, as `_anpd_vllm_plugin`.
 """
 
 import contextlib

@@ -1,4 +1,4 @@
-"""The method "anpd" in vLLM 0.35's model runner, which keeps tokens on the device and verifies full-length drafts."""
+"""The method "anpd" for vLLM 0.35's model runner, which keeps tokens on the device and takes full-length drafts."""
 
 from typing import Any
 
@@ -11,10 +11,11 @@ from anpd.engines.vllm import chains_for
 
 
 class Speculator(BaseSpeculator):
-    """Keeps a copy of each request's tokens on the host, by its slot, and drafts from that."""
+    """Keeps a copy of each request's tokens on the host, in the row of the request's slot, and drafts from the copy."""
 
     def __init__(self, vllm_config: Any, device: torch.device, req_states: Any) -> None:
-        self._chains = chains_for(vllm_config, least_chance=0)  # A shorter draft would save nothing here.
+        # vLLM always verifies a full-length draft here, so ending a draft early would save nothing.
+        self._chains = chains_for(vllm_config, least_chance=0)
         self._states, self._device = req_states, device
         self._width = vllm_config.speculative_config.num_speculative_tokens
         self._tokens = np.zeros(req_states.all_token_ids.gpu.shape, np.int32)
@@ -35,7 +36,7 @@ class Speculator(BaseSpeculator):
         self, input_batch: Any, attn_metadata: Any, slot_mappings: Any, last_hidden_states: Any,
         aux_hidden_states: Any, num_sampled: Tensor, *args: Any, dummy_run: bool = False, **kwargs: Any,
     ) -> Tensor:  # fmt: skip
-        """[requests, num_speculative_tokens]. A short chain is filled up with the request's last token."""
+        """Return the drafts as [requests, num_speculative_tokens]. A short chain is padded with its root token."""
         requests = input_batch.num_reqs
         if dummy_run or not requests:
             return torch.zeros(requests, self._width, dtype=torch.int64, device=self._device)
@@ -50,7 +51,11 @@ class Speculator(BaseSpeculator):
         return torch.from_numpy(drafts).to(self._device, torch.int64)
 
     def _copy_new_tokens(self, slots: np.ndarray, device_slots: Tensor, num_sampled: Tensor) -> np.ndarray:
-        """Copy what is new, in one transfer unless a request is too. Returns which rows sampled a token."""
+        """Copy each request's new tokens to the host, and return which rows sampled a token.
+
+        One transfer fetches the last few tokens of every request. A request that has more new tokens than that, such as
+        one that has just arrived, needs a transfer of its own.
+        """
         tokens, totals = self._states.all_token_ids.gpu, self._states.total_len.gpu[device_slots, None]
         totals = totals.clamp(max=tokens.shape[1])
         positions = (totals + self._last_offsets).clamp(min=0)

@@ -1,4 +1,4 @@
-"""Keep the keys and values of earlier requests, so that a prompt that begins like one is not read again."""
+"""Keep the keys and values of earlier requests, so that the model need not read a known prefix again."""
 
 import copy
 from dataclasses import dataclass
@@ -13,7 +13,11 @@ from anpd.model.limits import FAR, Limits
 
 
 def can_keep(cache: Any) -> bool:
-    """Other layers cannot be cut back, and some models read several new tokens as if such a state were empty."""
+    """Whether `cache` holds some tokens, and has only plain and sliding attention layers.
+
+    Other layers, such as recurrent ones, cannot be cut back to a prefix. Some models also ignore such a layer's state
+    when they are given several new tokens at once.
+    """
     classes = {type(layer) for layer in cache.layers} if type(cache) is DynamicCache else {None}
     return classes <= {DynamicLayer, DynamicSlidingWindowLayer} and cache.get_seq_length() > 0
 
@@ -21,22 +25,24 @@ def can_keep(cache: Any) -> bool:
 @dataclass(frozen=True, slots=True, eq=False)
 class _Entry:
     key: str | None
-    ids: NDArray[np.int64]  # the tokens that `cache` has seen
+    ids: NDArray[np.int64]  # the tokens whose keys and values are in `cache`
     cache: Any
     size: int  # bytes
-    whole: bool  # whether every layer still has all of them; a sliding one drops the oldest
+    whole: bool  # False once a sliding window has dropped the oldest tokens
 
     def usable(self, key: str | None, ids: NDArray[np.int64]) -> int:
-        """How many of the first of `ids` this can stand for."""
+        """How many leading tokens of `ids` this entry can serve. An entry that is not whole cannot be cut back."""
         length = min(len(ids), len(self.ids)) if key == self.key else 0
         same = int(np.append(ids[:length] == self.ids[:length], False).argmin())
         return same if self.whole or same == len(self.ids) else 0
 
 
 class PromptCache:
-    """A request works on a copy, so one that fails or is abandoned leaves no trace.
+    """Keeps caches up to `most_bytes` in all, and drops the least recently used first.
 
-    Beyond `most_tokens` a model may rotate its keys in another way, so nothing longer is kept or served.
+    A request works on a copy, so a request that fails or is abandoned changes nothing. Entries with different keys
+    never serve each other. Past a certain length, some models rotate all their keys differently (as with LongRoPE), so
+    nothing longer is kept or served.
     """
 
     def __init__(self, most_bytes: int, config: Any) -> None:
@@ -48,7 +54,10 @@ class PromptCache:
         return sum(entry.size for entry in self._entries)
 
     def find(self, key: str | None, prompt: list[int]) -> tuple[Any, int]:
-        """A cache of the longest known prefix, or None, and its length. The last token is left for the model."""
+        """Return a copy of the cache for the longest known prefix and that prefix's length, or (None, 0).
+
+        The prompt's last token is never served, because the model must run on it to give logits.
+        """
         ids = np.array(prompt[:-1], np.int64)
         best = max(self._entries, key=lambda entry: entry.usable(key, ids), default=None)
         if best is None or len(prompt) >= self._most_tokens or not (length := best.usable(key, ids)):
@@ -58,7 +67,7 @@ class PromptCache:
         return _copy(best.cache, len(best.ids) - length), length
 
     def keep(self, key: str | None, tokens: list[int], cache: Any) -> None:
-        """`cache` has seen the first of `tokens`, and is ours from now on."""
+        """Store `cache`, which holds a prefix of `tokens`. The caller must not use `cache` afterwards."""
         if not can_keep(cache) or len(tokens) > self._most_tokens:
             return
         ids = np.array(tokens[: cache.get_seq_length()], np.int64)
@@ -68,13 +77,14 @@ class PromptCache:
         if size > self._most_bytes:
             return warn_once("a request is too long for the prompt cache; raise --prompt-cache-megabytes")
         new = _Entry(key, ids, cache, size, all(layer.keys.shape[-2] == len(ids) for layer in layers))
+        # Drop the older entries that the new one can serve in full.
         self._entries = [old for old in self._entries if new.usable(old.key, old.ids) < len(old.ids)] + [new]
         while self.size > self._most_bytes:
             del self._entries[0]
 
 
 def _copy(cache: Any, dropped: int) -> Any:
-    """Without the last `dropped` tokens, which are not copied first."""
+    """Copy `cache` without its last `dropped` tokens. Cropping comes first, so that those tokens are never copied."""
     result = copy.copy(cache)
     result.layers = [copy.copy(layer) for layer in cache.layers]
     for layer in result.layers:

@@ -1,4 +1,4 @@
-"""Read the published layouts of Medusa heads, and write the smallest of them."""
+"""Read Medusa heads in any of their published layouts, and write them in the smallest layout."""
 
 import functools
 import json
@@ -21,13 +21,13 @@ _FILES = (
     WEIGHTS, "medusa_lm_head.pt",
     "model.safetensors.index.json", "model.safetensors", "pytorch_model.bin.index.json", "pytorch_model.bin",
 )  # fmt: skip
-_PREFIX = "medusa_head."  # in a whole model
+_PREFIX = "medusa_head."  # begins the heads' keys in the checkpoint of a whole model
 _KEY = re.compile(rf"({re.escape(_PREFIX)})?(\d{{1,3}}\.\d{{1,3}}\.(linear\.weight|linear\.bias|weight))")
 _CURE = "Give the folder or Hub name of Medusa heads, or make some with `anpd train-heads`."
 
 
 def load(source: str | os.PathLike[str]) -> Heads:
-    """`source` is a folder, a weights file or a name on the Hub."""
+    """Read the heads from `source`, which is a folder, a weights file or a name on the Hub."""
     name = os.path.expanduser(source)
     is_file = os.path.isfile(name)
     if is_file and not name.endswith((".safetensors", ".pt", ".pth", ".bin", ".index.json")):
@@ -40,7 +40,7 @@ def load(source: str | os.PathLike[str]) -> Heads:
         raise ValueError(f"{name} holds neither {WEIGHTS}, {_FILES[1]} nor a whole model. {_CURE}")
     try:
         tensors = {key: tensor for part in _shards(path, find) for key, tensor in _read(part).items()}
-    except Exception as error:  # JSON, safetensors and the restricted unpickler each raise their own kinds.
+    except Exception as error:  # JSON, safetensors and torch's unpickler each raise their own classes.
         raise ValueError(
             f"Cannot read {path}: it is damaged, or holds more than weights ({type(error).__name__}). "
             "Download or train the heads again."
@@ -49,7 +49,7 @@ def load(source: str | os.PathLike[str]) -> Heads:
 
 
 def save(heads: Heads, folder: Path) -> None:
-    """For heads that project through the model's own output layer."""
+    """Write heads that have no projections of their own, and so use the model's output layer."""
     tensors = {
         f"{head}.{block}.linear.{name}": tensor.detach().cpu()
         for head, blocks in enumerate(heads.blocks)
@@ -77,7 +77,7 @@ def _find(place: str, file: str) -> Path | None:
 
 
 def _shards(path: Path, find: Callable[[str], Path | None]) -> list[Any]:
-    """Of a whole model, only the shards that hold heads."""
+    """The files to read: `path` itself or, if it is a sharded model's index, only the shards that hold heads."""
     if not path.name.endswith(".index.json"):
         return [path]
     places = json.loads(path.read_bytes())["weight_map"]
@@ -87,14 +87,14 @@ def _shards(path: Path, find: Callable[[str], Path | None]) -> list[Any]:
 def _read(path: Path) -> dict[str, Tensor]:
     if path.suffix == ".safetensors":
         with safetensors.safe_open(path, "pt") as file:
-            # A copy, since the file may be replaced while the heads are in use.
+            # Clone each tensor, since it maps the file, which may be replaced while the heads are in use.
             return {key[2]: file.get_tensor(key[0]).clone() for key in map(_KEY.fullmatch, file.keys()) if key}
     state = torch.load(path, map_location="cpu", weights_only=True)
     return {key[2]: state[key[0]].detach().contiguous() for key in map(_KEY.fullmatch, state) if key}
 
 
 def _assemble(tensors: dict[str, Tensor], name: str, base_model: str) -> Heads:
-    """Heads are counted from the keys: published configs give wrong numbers."""
+    """Build the heads. Their number and depth come from the tensors' names, since published configs get them wrong."""
     if not tensors:
         raise ValueError(f"{name} holds no Medusa heads. {_CURE}")
     places = [(*map(int, key.split(".")[:2]), ".linear." in key) for key in tensors]
@@ -120,7 +120,7 @@ def _assemble(tensors: dict[str, Tensor], name: str, base_model: str) -> Heads:
 
 
 def _base_model(config: Path | None) -> str:
-    """It only goes into messages, so a config that cannot be read is no fault."""
+    """The base model's name, or "" if the config cannot be read. The name is only used in error messages."""
     try:
         return str(json.loads(config.read_bytes())["base_model_name_or_path"]) if config else ""
     except (OSError, ValueError, KeyError, TypeError):

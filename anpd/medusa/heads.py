@@ -1,4 +1,4 @@
-"""From the hidden state at position t, head k guesses token t + k + 2."""
+"""Medusa heads. From the hidden state at position t, head k (counted from 0) guesses the token at t + k + 2."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 @dataclass(frozen=True, eq=False)
 class Heads:
     blocks: list[list[tuple[Tensor, Tensor]]]  # for each head, its residual blocks' weights and biases
-    projections: list[Tensor]  # for each head, [vocabulary, hidden]; none if they use the model's own
+    projections: list[Tensor]  # for each head, [vocabulary, hidden]; empty if the model's output layer is used
     name: str = ""
     base_model: str = ""
 
@@ -25,7 +25,7 @@ class Heads:
         return (self.projections[0] if self.projections else self.blocks[0][0][0]).shape[1]
 
     def states(self, hidden: Tensor, linear: Linear = F.linear) -> Tensor:
-        """What each head projects: from [..., hidden] to [heads, ..., hidden]."""
+        """Run each head's residual blocks, from [..., hidden] to [heads, ..., hidden], but not its projection."""
         states = []
         for blocks in self.blocks:
             state = hidden

@@ -1,8 +1,9 @@
-"""Tokens so far in, a chain out, for many texts in one call: what an inference engine needs of a drafter.
+"""Draft one chain for each of many texts in one call, which is what an inference engine needs.
 
-Engines do not say which text is which, so an index is matched to its text by content. An index depends on
-its text alone, not on how that arrived, so keeping one only saves building it again. The scorer's weights
-never change here, since what one request taught them would show in the drafts of the next.
+Each text has a slot, which holds its index between calls. Engines do not say which text is which, so a text finds its
+slot by comparing tokens. An index depends only on its text, and not on the steps in which the text arrived, so keeping
+an index saves time and changes no draft. The scorer does not learn here, since one request would then influence the
+drafts of the next.
 """
 
 from itertools import pairwise
@@ -34,15 +35,17 @@ from anpd.ngram.index import (
 from anpd.ngram.memory import Memory, corpus_of
 from anpd.ngram.scorer import CANDIDATES, EVIDENCE, Weights, likeliest, score
 
-REACH = 1 << 15  # tokens back that a row's index covers, at most, so that its links fit 16 bits
-CHECKED = 256  # tokens compared a step to recognise a text that stayed in its row. Any other is compared whole.
-_SLOT = np.dtype([("length", np.int64), ("step", np.int64), ("row", np.int64)])  # as of its last use
+REACH = 1 << 15  # An index covers at most this many of a text's last tokens, so that its links fit in 16 bits.
+# A text that stayed in its row is recognised by its last CHECKED tokens. Any other text is compared in full.
+CHECKED = 256
+_SLOT = np.dtype([("length", np.int64), ("step", np.int64), ("row", np.int64)])  # recorded at the slot's last use
 
 
 class Chains:
-    """Drafts up to `draft_tokens` for each of up to `rows` texts, and never past `max_length` tokens in all.
+    """Drafts up to `draft_tokens` tokens for each of up to `rows` texts. No text and draft exceed `max_length`.
 
-    A chain ends before its chance of being right falls under `least_chance`. `memory` is only read.
+    A chain ends before the chance that all of it is right falls below `least_chance`. `memory` is read and never
+    changed.
     """
 
     def __init__(
@@ -62,18 +65,20 @@ class Chains:
         self._step = 1
         self._slots = np.zeros(rows, _SLOT)
         self._slot_of = np.zeros(rows, np.int64)
-        self._copies = np.zeros((rows, reach), np.int32)  # rings, only ever compared with
+        # a ring buffer of each slot's text, used only to recognise the text
+        self._copies = np.zeros((rows, reach), np.int32)
         self._heads = np.zeros((rows, LEVELS, reach // 2), np.int32)
         self._links = np.zeros((rows, reach, LEVELS), np.int16)
         self._tail = np.zeros(LONGEST + draft_tokens, np.int32)
         self._matches, self._tally = np.zeros(1, MATCHES), np.zeros(1, TALLY)
         self.candidates, self.evidence = np.zeros(1, CANDIDATES), np.zeros(1, EVIDENCE)
-        self._drafts = np.zeros(rows * draft_tokens, np.int32)  # end to end, which is quickest to turn into lists
+        # The rows' drafts lie one after another, which is the quickest layout to turn into lists.
+        self._drafts = np.zeros(rows * draft_tokens, np.int32)
         self._ends = np.zeros(rows + 1, np.int64)
-        self.draft(np.zeros((0, 0), np.int32), [])  # Compile now, not in someone's first request.
+        self.draft(np.zeros((0, 0), np.int32), [])  # Compile now, so that the first request does not wait.
 
     def draft(self, tokens: Tokens, lengths: ArrayLike) -> list[list[int]]:
-        """A chain to follow each tokens[row, :lengths[row]]. A row of length 0 is skipped."""
+        """Return a chain to follow each tokens[row, :lengths[row]]. A row of length 0 gets an empty chain."""
         tokens, lengths = np.require(tokens, np.int32, ["C", "W"]), np.array(lengths, np.int64)
         rows = len(lengths)
         if tokens.ndim != 2 or rows > min(len(tokens), len(self._slots)) or lengths.max(initial=0) > tokens.shape[1]:
@@ -96,17 +101,17 @@ class Chains:
         return [drafts[start:end] for start, end in pairwise(ends)]
 
     def recheck(self, row: int) -> None:
-        """Compare this row's next text whole, however much its end looks like that of the last."""
+        """Make the next call compare this row's text in full, even if it ends like the row's previous text."""
         self._slots["row"][self._slot_of[row]] = -1
 
 
 @inner
 def _continues(text: Tokens, copy: Tokens, known: int, checked: int, stride: int) -> bool:
-    """Whether `text` is at most one step on from the `known` tokens in `copy`, by the last `checked` of those."""
+    """Whether `text` extends the `known` tokens in `copy` by at most `stride`. Only the last `checked` are compared."""
     if not (known and 0 <= len(text) - known <= stride):
         return False
     end, start = known, max(known - min(checked, len(copy)), 0)
-    while end > start:  # In blocks that never straddle the ring's end, so that the comparison is vectorised.
+    while end > start:  # Compare in blocks that never wrap around the ring's end, so that the inner loop is vectorised.
         block = max(end - 1 & -min(256, len(copy)), start)
         ours, theirs, differ = text[block:end], copy[block & len(copy) - 1 :], False
         for at in range(len(ours)):
@@ -122,7 +127,7 @@ def _assign(
     tokens: Tokens, lengths: NDArray[np.int64], slots: Entries, slot_of: NDArray[np.int64], copies: Tokens,
     step: int, stride: int,
 ) -> None:  # fmt: skip
-    """Give each text the slot that it had, or else the one longest unused, emptied."""
+    """Give each text the slot that holds its index. A text with no slot gets the least recently used one, emptied."""
     for row in range(len(lengths)):
         text, slot = tokens[row, : max(lengths[row], 0)], slot_of[row]
         stayed = slots[slot].row == row and slots[slot].step == step - 1
@@ -162,7 +167,8 @@ def _draft(
         for level in range(0 if known else len(heads)):
             for bucket in range(heads.shape[1]):
                 heads[level, bucket] = 0
-        tail[0] = prefetch(heads, links, text, known)  # kept for a moment, or the reads would be optimised away
+        # The result is stored only so that the compiler cannot remove the reads.
+        tail[0] = prefetch(heads, links, text, known)
         index(heads, links, text, known)
         for at in range(max(known, len(text) - len(copy)), len(text)):
             copy[at & len(copy) - 1] = text[at]

@@ -1,7 +1,7 @@
-"""The counts behind a memory: like those of a call, but bounded, and with no text beside them.
+"""The counts in a memory. Unlike the counts of one call, they have a size limit, and the text is not kept.
 
-A key has one bucket of a few slots. When that is full, the slot worth least goes: an entry's worth is the
-time of its last use plus a bonus for how often it was used. Time is the number of tokens taken in.
+Each key maps to one bucket of WAYS slots. When a bucket is full, the entry with the least worth is replaced. An entry's
+worth is the time of its last use, plus a bonus for frequent use. Time is measured in tokens learnt.
 """
 
 import math
@@ -30,18 +30,20 @@ from anpd.ngram.counts import (
 )
 from anpd.ngram.text import fingerprint
 
-ORDERS = (1, 2, 3, 5, 8, 16)  # With no text to match against, long contexts stand in for long matches.
-WAYS = 8
+# These are the lengths of the counted contexts. A memory has no text in which to find long matches, so it counts long
+# contexts instead.
+ORDERS = (1, 2, 3, 5, 8, 16)
+WAYS = 8  # slots in a bucket
 BUCKET = np.dtype([("keys", np.int64, (WAYS,)), ("worth", np.int64, (WAYS,))], align=True)
 BUCKET_BYTES = BUCKET.itemsize + WAYS * ENTRY.itemsize
-MOST_SEEN = 1 << 20  # Counts are halved here, long before they could overflow.
-_SEGMENT = 1 << 15  # tokens counted at a time, so that other threads and Ctrl-C get their turn
-_LOAD = 0.25  # A table grows at this share of its slots, when a full bucket is still rare.
+MOST_SEEN = 1 << 20  # An entry's counts are halved at this total, long before they could overflow.
+_SEGMENT = 1 << 15  # tokens counted at a time, so that other threads and Ctrl-C need not wait long
+_LOAD = 0.25  # A table grows when this share of its slots is used. At that load, few buckets are full.
 
 
 class Table(NamedTuple):
     buckets: Entries
-    entries: Entries  # WAYS for each bucket, then one that stays empty
+    entries: Entries  # WAYS for each bucket, and a last one that always stays empty
 
     @classmethod
     def empty(cls, buckets: int) -> "Table":
@@ -53,34 +55,35 @@ _NO_GUESSES = np.zeros(0, ENTRY)
 
 
 class Lesson(NamedTuple):
-    """What a corpus learns in one step, which other threads see whole or not at all."""
+    """What a corpus learns in one step. A snapshot holds either all of a lesson or none of it."""
 
     ids: NDArray[np.int32]
-    start: int  # The ids before this one are only context.
+    start: int  # The ids before this index are only context, and are not counted.
     guesses: Entries
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    """What a file holds of a corpus."""
+    """The part of a corpus that is saved in a file."""
 
     entries: Entries
     worth: NDArray[np.int64]  # [entries]
     tokens: int
     max_bytes: int
-    vocabulary: str  # a fingerprint, or empty
+    vocabulary: str  # the tokenizer's fingerprint; empty if unknown
 
 
 class Corpus:
-    """What a `Memory` holds, as the drafters and the commands see it."""
+    """The contents of a `Memory`, with the methods that drafters and commands need and users do not."""
 
     def __init__(self, max_bytes: int, tokenizer: Any) -> None:
         self.max_bytes, self.tokenizer, self.vocabulary = max_bytes, tokenizer, fingerprint(tokenizer)
-        self.table = Table.empty(min(64, max_bytes // BUCKET_BYTES))  # Drafters read it unlocked: swap it whole.
-        self.tokens = 0  # taken in so far
-        self.on_learn: Callable[[Lesson], None] | None = None  # is called with the lock held
+        # Drafters read the table without the lock, so a resized table must replace it in one assignment.
+        self.table = Table.empty(min(64, max_bytes // BUCKET_BYTES))
+        self.tokens = 0  # learnt so far
+        self.on_learn: Callable[[Lesson], None] | None = None  # called for each lesson, with the lock held
         self.lock = threading.RLock()
-        self._used = 0  # slots, or more
+        self._used = 0  # an upper bound on the slots in use
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("lock", "on_learn")}
@@ -89,7 +92,7 @@ class Corpus:
         vars(self).update(state, on_learn=None, lock=threading.RLock())
 
     def bind(self, tokenizer: Any, name: str = "This memory") -> None:
-        """Tie the corpus to a tokenizer's vocabulary, unless it is tied to another."""
+        """Record the tokenizer's vocabulary. Raise ValueError if the corpus was made for another vocabulary."""
         vocabulary = fingerprint(tokenizer)
         if vocabulary and self.vocabulary and vocabulary != self.vocabulary:
             raise ValueError(
@@ -100,7 +103,7 @@ class Corpus:
         self.vocabulary = vocabulary or self.vocabulary
 
     def learn(self, ids: NDArray[Any], guesses: Entries = _NO_GUESSES) -> None:
-        """Count a text, and mix in the guesses that the model made along it."""
+        """Count a text, and merge in the guesses that the model made while generating it."""
         for start in range(0, len(ids), _SEGMENT):
             context = min(start, ORDERS[-1])
             self.take(Lesson(np.array(ids[start - context : start + _SEGMENT], np.int32), context, _NO_GUESSES))
@@ -127,7 +130,8 @@ class Corpus:
         """Fill a new corpus from a snapshot, as far as `max_bytes` allows."""
         self.tokens, self.vocabulary = snapshot.tokens, snapshot.vocabulary
         self._reserve(len(snapshot.entries))
-        # A bucket may overflow at this size though it did not at the saved one, and nothing may be lost.
+        # A bucket may overflow in this table though it did not in the saved one. Grow the table until every entry fits,
+        # or until it reaches `max_bytes`.
         while True:
             _insert(*self.table, snapshot.entries, snapshot.worth)
             if np.count_nonzero(self.table.buckets["keys"]) >= len(snapshot.entries) or not self._grow(0):
@@ -139,6 +143,7 @@ class Corpus:
             self.tokens, self.max_bytes = other.tokens, other.max_bytes
 
     def _reserve(self, slots: int) -> None:
+        """Grow the table, if its limit allows, so that it has room for `slots` more entries."""
         buckets = self.table.buckets
         if self._used + slots > _LOAD * WAYS * len(buckets) and len(buckets) < self.max_bytes // BUCKET_BYTES:
             self._used = int(np.count_nonzero(buckets["keys"]))
@@ -147,11 +152,13 @@ class Corpus:
         self._used += slots
 
     def _grow(self, least: int) -> bool:
+        """Enlarge the table towards `least` buckets or more. Return False if it is at its limit already."""
         old, most = self.table, self.max_bytes // BUCKET_BYTES
         if len(old.buckets) >= most:
             return False
         wanted = max(least, 2 * len(old.buckets))
-        # Skip a size close to the limit: for a moment the old table and the new one are both held.
+        # Go straight to the limit from half of it. While the table grows, both the old and the new table are held, so a
+        # last small step would need nearly twice the limit.
         new = Table.empty(most if wanted > most // 2 else wanted)
         _insert(*new, old.entries[:-1], old.buckets["worth"].flatten())
         self.table = new
@@ -170,7 +177,7 @@ def recall(buckets: Entries, entries: Entries, key: int) -> Record:
 
 @inner
 def _admit(buckets: Entries, key: int) -> int:
-    """The slot that holds `key`, or else the one to give up for it."""
+    """The slot that holds `key`. If there is none, a free slot, or else the slot with the least worth."""
     index = home_of(key, len(buckets))
     bucket, least = buckets[index], 0
     for way in range(WAYS):
@@ -183,7 +190,7 @@ def _admit(buckets: Entries, key: int) -> int:
 
 @inner
 def _touch(buckets: Entries, entries: Entries, key: int, clock: int) -> Record:
-    """The entry for `key`, made if need be, and counted as used once more."""
+    """Return the entry for `key`, creating it if needed, and record one more use of it."""
     slot = _admit(buckets, key)
     bucket, found = buckets[slot // WAYS], entries[slot]
     if found.key != key:
@@ -191,14 +198,17 @@ def _touch(buckets: Entries, entries: Entries, key: int, clock: int) -> Record:
         copy_entry(entries[len(entries) - 1], found)
         found.key = key
     found.total += 1
-    # Each doubling of its uses lets an entry outlive about two more turnovers of the table.
+    # Each doubling of an entry's uses keeps it for about as long as it takes to refill the table twice.
     bucket.worth[slot % WAYS] = clock + int(math.log2(found.total) * 3 * len(buckets))
     return found
 
 
 @inner
 def _fetch(buckets: Entries, text: NDArray[np.int32], at: int) -> int:
-    """Read the buckets of text[at]'s contexts. With no branch on the values, the cache misses overlap."""
+    """Read the buckets for the contexts of text[at], to bring them into the processor's cache.
+
+    No branch depends on the values that are read, so the processor can wait for all the cache misses at once.
+    """
     key, back, read = as_int(COUNTED), 0, 0
     for order in ORDERS:
         while back < min(order, at):
@@ -211,7 +221,10 @@ def _fetch(buckets: Entries, text: NDArray[np.int32], at: int) -> int:
 
 @entry
 def _count_tokens(buckets: Entries, entries: Entries, text: NDArray[np.int32], start: int, clock: int) -> int:
-    """Count text[start:], each token after the contexts that precede it. The result only keeps `_fetch` alive."""
+    """Count each token of text[start:] as a follower of its contexts.
+
+    The result has no meaning. It is returned so that the compiler cannot remove the reads of `_fetch`.
+    """
     read = 0
     for at in range(start, len(text)):
         read += _fetch(buckets, text, at)
@@ -227,7 +240,8 @@ def _count_tokens(buckets: Entries, entries: Entries, text: NDArray[np.int32], s
             if found.ids[rank] == token or found.weights[rank] <= 1:
                 promote(found, rank, token, found.weights[rank] * (found.ids[rank] == token) + 1.0)
             else:
-                found.weights[rank] -= 1  # Newcomers wear the weakest follower down.
+                # The list is full. The weakest follower loses a count, until a new one can replace it.
+                found.weights[rank] -= 1
             if found.total >= MOST_SEEN:
                 found.total //= 2
                 for rank in range(FOLLOWERS):
@@ -237,6 +251,7 @@ def _count_tokens(buckets: Entries, entries: Entries, text: NDArray[np.int32], s
 
 @entry
 def _merge_guesses(buckets: Entries, entries: Entries, guesses: Entries, clock: int) -> None:
+    """Mix each entry of `guesses` into the running mean that the table holds for its context."""
     for at in range(len(guesses)):
         new = guesses[at]
         found = _touch(buckets, entries, new.key, clock)
@@ -250,7 +265,7 @@ def _merge_guesses(buckets: Entries, entries: Entries, guesses: Entries, clock: 
 
 @entry
 def _insert(buckets: Entries, entries: Entries, new: Entries, worth: NDArray[np.int64]) -> None:
-    """Put whole entries in, where they are worth more than what they would displace."""
+    """Insert whole entries. In a full bucket, an entry replaces another only if its worth is at least as high."""
     for at in range(len(new)):
         if new[at].key:
             slot = _admit(buckets, new[at].key)

@@ -1,6 +1,6 @@
-"""A hash table from a context to the tokens that tend to follow it: counted in a text, or guessed by the model.
+"""A hash table from a context to its followers: the tokens that came next in a text, or that the model guessed.
 
-Memory files hold these keys, so the hash and its seeds must not change.
+Memory files hold these keys, so the hash function and its seeds must not change.
 """
 
 from typing import Any, TypeAlias
@@ -10,16 +10,17 @@ from numpy.typing import NDArray
 
 from anpd.jit import as_int, entry, inner
 
-FOLLOWERS = 8  # kept for each context, strongest first
-BREAK = -1  # stands between texts, and is never drafted
-# The seeds of the keys keep three kinds of entry apart: counts, guesses, and guesses whatever the last token was.
+FOLLOWERS = 8  # followers kept for each context, strongest first
+BREAK = -1  # a token that separates two texts, and is never drafted
+# Each sort of entry has its own seed for the hash. COUNTED entries hold counts from the text, and GUESSED entries the
+# model's guesses. SKIPPED entries hold guesses too, but their key leaves out the context's last token.
 COUNTED, GUESSED, SKIPPED = 11, 23, 37
 
 ENTRY = np.dtype(
     [
         ("key", np.int64),  # a hash of the context; 0 marks a free slot
         ("total", np.int32),  # how often the context was seen
-        ("guessed_for", np.int32),  # the furthest position that a guess here was made for; 0 unless GUESSED
+        ("guessed_for", np.int32),  # the last position guessed here; 0 unless the entry is GUESSED
         ("ids", np.int32, (FOLLOWERS,)),
         ("weights", np.float32, (FOLLOWERS,)),  # counts, or the model's mean probabilities; 0 if unused
     ],
@@ -32,7 +33,7 @@ Record: TypeAlias = Any
 
 @inner
 def extend(key: int, token: int) -> int:
-    """The key of a context that reaches one token further back."""
+    """From the key of a context, compute the key of that context with `token` added in front."""
     mixed = (key + token * 2) * 0x2545F4914F6CDD1D
     mixed = (mixed ^ (mixed >> 31 & 0x1FFFFFFFF)) * 0x5851F42D4C957F2D
     return mixed | 1
@@ -48,7 +49,7 @@ def key_of(seed: int, tokens: NDArray[np.int32], end: int, order: int) -> int:
 
 @inner
 def home_of(key: int, size: int) -> int:
-    """Where a key belongs in a table of any size."""
+    """Map `key` to an index below `size`, which need not be a power of two."""
     return (key >> 32 & 0x7FFFFFFF) * size >> 31
 
 
@@ -62,13 +63,13 @@ def slot_of(entries: Entries, key: int) -> int:
 
 @inner
 def find(entries: Entries, key: int) -> Record:
-    """The entry for `key`, or else the free one, with a total of 0, where it would go."""
+    """The entry for `key`. If there is none, the free entry where it would go, whose total is 0."""
     return entries[slot_of(entries, key)]
 
 
 @inner
 def claim(found: Record, key: int) -> int:
-    """Make what `find` returned the entry for `key`. Returns how many free slots that used."""
+    """Assign the entry that `find` returned to `key`. Return 1 if that used a free slot, and 0 if not."""
     used = found.key == 0
     found.key = key
     return int(used)
@@ -76,7 +77,7 @@ def claim(found: Record, key: int) -> int:
 
 @inner
 def rank_of(found: Record, token: int) -> int:
-    """Where `token` stands among the followers, or else the first unused rank, or else FOLLOWERS."""
+    """The rank of `token` among the followers. If it is absent, the first unused rank, or FOLLOWERS if all are used."""
     rank = 0
     while rank < FOLLOWERS and found.weights[rank] > 0 and found.ids[rank] != token:
         rank += 1
@@ -85,7 +86,7 @@ def rank_of(found: Record, token: int) -> int:
 
 @inner
 def promote(found: Record, rank: int, token: int, weight: float) -> None:
-    """Put `token` at `rank` and let it rise. Among equals the latest leads."""
+    """Write `token` at `rank`, and move it ahead of every follower whose weight is not higher."""
     while rank and found.weights[rank - 1] <= weight:
         found.ids[rank], found.weights[rank] = found.ids[rank - 1], found.weights[rank - 1]
         rank -= 1
@@ -94,13 +95,14 @@ def promote(found: Record, rank: int, token: int, weight: float) -> None:
 
 @inner
 def count(entries: Entries, found: Record, token: int) -> int:
-    """Count one follower, exactly. Returns how many free slots that used."""
+    """Add one to the exact count of `token` in the entry `found`. Return how many free slots that used."""
     found.total += 1
     rank = rank_of(found, token)
     if rank < FOLLOWERS:
         promote(found, rank, token, found.weights[rank] + 1.0)
         return 0
-    # Followers outside the strongest few wait in entries of their own, until they overtake the weakest.
+    # An entry lists only its strongest followers. Each other follower is counted in a separate entry, and moves into
+    # the list when its count reaches that of the weakest listed follower.
     key = extend(~found.key, token)
     waiting = find(entries, key)
     used = claim(waiting, key)
@@ -116,7 +118,7 @@ def count(entries: Entries, found: Record, token: int) -> int:
 
 @inner
 def blend(found: Record, ids: NDArray[np.int64], chances: NDArray[np.float32], node: int) -> None:
-    """Mix the model's guesses at `node` into a running mean that favours the latest."""
+    """Mix the model's guesses at `node` into the entry's running mean, in which recent guesses weigh more."""
     found.total += 1
     share = max(1 / found.total, 0.25)
     for rank in range(FOLLOWERS):
@@ -127,6 +129,7 @@ def blend(found: Record, ids: NDArray[np.int64], chances: NDArray[np.float32], n
 
 @inner
 def mix(found: Record, token: int, weight: float) -> None:
+    """Add `weight` to a follower. In a full list, a new token replaces the weakest follower if it weighs more."""
     rank = rank_of(found, token)
     if rank < FOLLOWERS and weight > 0:
         promote(found, rank, token, found.weights[rank] + weight)

@@ -1,4 +1,7 @@
-"""The passage that a node of a tree seems to be copying, followed from token to token and across small edits."""
+"""A cursor points into the earlier passage that the text seems to be copying. Each node of a tree has one.
+
+The cursor moves along with each token. After a small edit, it looks for the place where the copying resumes.
+"""
 
 import numpy as np
 
@@ -6,19 +9,20 @@ from anpd.jit import as_int, inner
 from anpd.ngram.counts import BREAK, Record
 from anpd.ngram.index import LONGEST, Heads, Links, Tokens, search, search_near
 
-_SURE = 16  # A cursor that has matched this many tokens is not compared with other passages.
-_NEAR = 48  # how far past the anchor the copying is likely to resume
-_EFFORT = 3  # times as many passages are tried as for a chain, whose engine has hundreds of rows to serve
+_SURE = 16  # After matching this many tokens, a cursor stops searching for a better passage.
+_NEAR = 48  # Copying is likely to resume within this many tokens past the anchor.
+# A tree tries this many times more passages than a chain, since an engine drafts chains for hundreds of rows at once.
+_EFFORT = 3
 
 CURSOR = np.dtype(
     [
-        ("recent", np.int32, (LONGEST,)),  # the tokens that lead up to the node, ending with its own
-        ("position", np.int64),  # of the token in the text that comes next if copying goes on; 0 for none
-        ("length", np.int64),  # tokens that match before that position
-        ("anchor", np.int64),  # the position when the match was last a long one; 0 for none
-        ("gap", np.int64),  # tokens since then
+        ("recent", np.int32, (LONGEST,)),  # the last tokens of the text, up to and including the node's token
+        ("position", np.int64),  # where the next token would be copied from; 0 for no passage
+        ("length", np.int64),  # how many tokens before `position` match
+        ("anchor", np.int64),  # the last value of `position` during a trusted match; 0 for none
+        ("gap", np.int64),  # tokens since the anchor was set
         ("predicted", np.int64, (2,)),  # where the prediction begins and ends in the text
-        ("hit_rate", np.float64),  # how often the position held the right token lately
+        ("hit_rate", np.float64),  # a running mean of how often `position` held the right token
     ],
     align=True,
 )
@@ -35,7 +39,7 @@ def push(before: Record, token: int, after: Record) -> None:
 def advance(
     heads: Heads, links: Links, text: Tokens, matches: Record, before: Record, token: int, after: Record
 ) -> None:
-    """Set `after`, which may be `before`, to the cursor one token on. `matches` is scratch space."""
+    """Set `after` to the cursor `before` moved on by `token`. They may be one record. `matches` is scratch space."""
     hit = before.position > 0 and text[before.position] == token
     push(before, token, after)
     after.hit_rate = 0.8 * before.hit_rate + 0.2 * hit
@@ -65,7 +69,10 @@ def is_predicted(cursor: Record, position: int) -> bool:
 
 @inner
 def _move_to_best(text: Tokens, matches: Record, cursor: Record) -> None:
-    """Take the longest match. Just past a recent anchor a match counts double, and the nearest wins a tie."""
+    """Move the cursor to the longest match.
+
+    A match that lies just past a recent anchor counts double. Among such matches, the nearest wins a tie.
+    """
     resuming = cursor.gap <= 16
     best = cursor.length * 2.0 + 0.5 if resuming and is_near(cursor, cursor.position) else float(cursor.length)
     for match in range(matches.count):

@@ -1,7 +1,8 @@
-"""What speaks for each candidate for the next token, as features for the scorer.
+"""Collect the candidates for the next token, with the evidence for each as features for the scorer.
 
-A tree has counts, the model's guesses and a cursor to go by. An engine shows no guesses and has too many rows
-to keep counts for, so a chain weighs every passage that the index finds. Both can ask a memory.
+A tree's evidence comes from counts, from the model's guesses and from a cursor. A chain's evidence comes from every
+passage that the index finds, because an engine does not show the model's guesses and has too many rows to keep counts
+for. Both also use a memory, if there is one.
 """
 
 import json
@@ -17,10 +18,10 @@ from anpd.ngram.cursor import is_near, is_predicted
 from anpd.ngram.index import LONG, LONGEST, MOST_MATCHES, NEAR, Tokens, follower
 from anpd.ngram.scorer import candidate_for, clear, support
 
-ORDER = 4  # the longest context that a tree counts; longer ones are matched against the text
+ORDER = 4  # the longest context that a tree counts; longer contexts are found by searching the text
 GUESS_ORDER = 3  # the longest context that guesses are kept for
 
-# How many features each source has, in the order of the weights.
+# The number of features that each source of evidence has, in the order in which the weights are stored.
 TREE_SOURCES = {
     "bias": 1,
     "counts": (ORDER + 1) * 6,
@@ -32,17 +33,19 @@ TREE_SOURCES = {
 }
 _COUNTS, _GUESSES, _MATCH, _RESUME, _OLD_COUNTS, _OLD_GUESSES, _ = np.cumsum(list(TREE_SOURCES.values())).tolist()
 
-# A chain has one block of features for each length of a candidate's best match: 12 from the text, then the memory's.
+# A chain's features come in blocks. The length of a candidate's best match selects the block. Each block has 12
+# features from the text, and then two from the memory for each length of context.
 _BLOCK = 12 + 2 * len(ORDERS)
 _LENGTHS = ("no match", *(f"match of {n}" for n in (0, 1, 2, 3, 4, 6, LONG, 16, LONGEST)))
 CHAIN_SOURCES = {"bias": 1} | dict.fromkeys(_LENGTHS, _BLOCK)
 _LOGS = np.log(np.arange(513).clip(1))
 
-# For each candidate of a chain: how many matches it follows, the longest of them, and where its block begins.
+# For each candidate of a chain: how many matches propose it, which of those matches is longest, and the index of the
+# first feature in its block.
 TALLY = np.dtype([(name, np.int64, (MOST_MATCHES,)) for name in ("matches", "best", "block")])
 
 PRIORS_FILE = Path(__file__).with_name("priors.json")
-# A memory repeats much of what the text says, so beside one a tree weighs the same evidence otherwise.
+# A memory repeats much of the evidence in the text, so a tree with a memory has its own set of weights.
 PRIORS = {
     name: np.array([pair for source in sources.values() for pair in source], np.float32)
     for name, sources in json.loads(PRIORS_FILE.read_text(encoding="utf-8")).items()
@@ -57,7 +60,10 @@ def _propose(candidates: Record, evidence: Record, token: int, feature: int, val
 
 @inner
 def _propose_counts(candidates: Record, evidence: Record, seen: Record, features: int, longest: bool) -> bool:
-    """`longest` says that no longer context is known. Returns the same for the next shorter one."""
+    """Propose the counted followers in the entry `seen`. `features` is the index of this source's first feature.
+
+    `longest` is true if no longer context has been seen. The result is `longest` for the next shorter context.
+    """
     for rank in range(FOLLOWERS):
         times = seen.weights[rank]
         if times > 0:
@@ -70,6 +76,7 @@ def _propose_counts(candidates: Record, evidence: Record, seen: Record, features
 def _propose_guesses(
     candidates: Record, evidence: Record, seen: Record, features: int, longest: bool, excluded: int
 ) -> bool:
+    """Like `_propose_counts`, for an entry of the model's guesses. The token `excluded` is not proposed."""
     for rank in range(FOLLOWERS):
         if seen.weights[rank] > 0 and seen.ids[rank] != excluded:
             feature = features + longest * 4 + (seen.total > 1) * 2 + (rank == 0)
@@ -82,7 +89,7 @@ def gather_for_tree(
     entries: Entries, text: Tokens, buckets: Entries, remembered: Entries,
     cursor: Record, candidates: Record, evidence: Record,
 ) -> None:  # fmt: skip
-    """Propose what may follow the node that `cursor` belongs to."""
+    """Fill `candidates` and `evidence` with the tokens that may follow the node that `cursor` belongs to."""
     clear(candidates, evidence)
     recent, end = cursor.recent, as_int(LONGEST)
     counted, guessed, nothing = as_int(COUNTED), as_int(GUESSED), as_int(BREAK)
@@ -95,9 +102,9 @@ def gather_for_tree(
     longest = as_bool(True)
     for source in range(GUESS_ORDER + 2):
         key, excluded = key_of(guessed, recent, end, GUESS_ORDER - source), nothing
-        if source == GUESS_ORDER:  # what followed some other last token here, such as a rejected sibling
+        if source == GUESS_ORDER:  # Use the guesses made after another last token, such as a rejected sibling.
             key = key_of(as_int(SKIPPED), recent, end - 1, as_int(GUESS_ORDER - 1))
-        elif source > GUESS_ORDER:  # what nearly came instead of the last token, and often comes next
+        elif source > GUESS_ORDER:  # Use the runners-up to the last token, which often come next instead.
             key, excluded = key_of(guessed, recent, end - 1, as_int(GUESS_ORDER)), as_int(recent[end - 1])
         longest = _propose_guesses(candidates, evidence, find(entries, key), _GUESSES + source * 8, longest, excluded)
 
@@ -129,12 +136,15 @@ def gather_for_chain(
     text: Tokens, tail: Tokens, end: int, buckets: Entries, remembered: Entries,
     matches: Record, tally: Record, candidates: Record, evidence: Record,
 ) -> None:  # fmt: skip
-    """Propose what may follow tail[:end]: the token after each match, and the memory's two commonest followers."""
+    """Fill `candidates` and `evidence` with the tokens that may follow tail[:end].
+
+    These are the token after each match, and the memory's two commonest followers for each length of context.
+    """
     clear(candidates, evidence)
     here, lead, in_text = len(text) + end - LONGEST, -1, 0
     for match in range(matches.count):
         candidate = candidate_for(candidates, evidence, follower(text, tail, as_int(matches.positions[match])))
-        if candidate == in_text:  # a new one
+        if candidate == in_text:  # This match is the first to propose the candidate.
             tally.matches[candidate], tally.best[candidate], in_text = 0, match, in_text + 1
         tally.matches[candidate] += 1
         if matches.lengths[match] > matches.lengths[tally.best[candidate]]:
@@ -146,14 +156,15 @@ def gather_for_chain(
         best, times = tally.best[candidate], tally.matches[candidate]
         n = matches.lengths[best]
         block = 1 + _BLOCK * (1 + min(n, 4) + (n >= 6) + (n >= LONG) + (n >= 16) + (n >= LONGEST))
-        near, replaced, inserted = False, 0.0, 0.0  # how the copying would resume, if this candidate came next
+        # Would this candidate resume the copying near the anchor? If so, was the edit a replacement or an insertion?
+        near, replaced, inserted = False, 0.0, 0.0
         for match in range(matches.count if matches.anchor else 0):
             skipped = matches.positions[match] - matches.anchor
             if 0 <= skipped <= NEAR and follower(text, tail, matches.anchor + skipped) == candidates.ids[candidate]:
                 near = True
                 replaced += skipped == here - matches.departure
                 inserted += skipped == 0
-        # The distance is capped, so that a long text does not take the weights far from where they were fitted.
+        # The distance is capped, so that a long text gives no values far outside those that the weights were fitted on.
         distance = min(here - matches.positions[best], len(_LOGS) - 1)
         tally.block[candidate] = block
         support(evidence, candidate, block, 1.0)

@@ -1,7 +1,8 @@
-"""An index of one text that holds positions only, and the search for passages that end as the text does.
+"""An index of one text, and the search for earlier passages that end with the same tokens as the text.
 
-Tokens are always read from the caller's text. So even the index of another text could only point at
-passages of this one. A search looks for the end of a `tail`: the text's last LONGEST tokens, then any drafted ones.
+The index holds only positions, and tokens are always read from the caller's text. So even a stale index cannot reveal
+the tokens of another text. A search matches the end of a `tail`, which holds the text's last LONGEST tokens followed by
+any drafted tokens.
 """
 
 from typing import TypeAlias
@@ -13,20 +14,20 @@ from anpd.jit import as_int, inner
 from anpd.ngram.counts import Record
 
 LEVELS = 4  # Level n indexes the contexts of 2**n tokens.
-LONG = 1 << LEVELS - 1
-ENOUGH = 4  # With a match this long, shorter ones are not worth their cache misses.
-LONGEST = 32  # the longest match that a search can tell from a longer one
-NEAR = 32  # how far past a departure the copying is likely to resume
-_VISITS = (5, 3, 3, 3)  # occurrences tried for each level, which keeps the cost flat as the text grows
+LONG = 1 << LEVELS - 1  # the longest context that is indexed: 8 tokens
+ENOUGH = 4  # A search stops at a match this long, since looking for shorter ones is not worth the cache misses.
+LONGEST = 32  # A search measures a match's length up to this many tokens.
+NEAR = 32  # Copying is likely to resume within this many tokens past the anchor.
+_VISITS = (5, 3, 3, 3)  # passages tried at each level; the limit keeps a search's cost constant
 MOST_MATCHES = 48
 
 MATCHES = np.dtype(
     [
         ("count", np.int64),
         ("longest", np.int64),
-        ("anchor", np.int64),  # where the last copied passage would have gone on; 0 for none
-        ("departure", np.int64),  # where the text left that passage
-        ("positions", np.int32, (MOST_MATCHES,)),  # of the token that follows each match
+        ("anchor", np.int64),  # the position at which the last copied passage continues; 0 for none
+        ("departure", np.int64),  # the position at which the text stopped copying that passage
+        ("positions", np.int32, (MOST_MATCHES,)),  # for each match, the position of the token that follows it
         ("lengths", np.int32, (MOST_MATCHES,)),
         ("agreement", np.int32, (MOST_MATCHES,)),  # how many of the LONG tokens before the mismatch agree
     ],
@@ -34,9 +35,10 @@ MATCHES = np.dtype(
 )
 
 Tokens: TypeAlias = NDArray[np.int32]
-# [levels, buckets]: the latest position that follows a context with this hash; 0 for none.
+# [levels, buckets]: for each hash, the latest position that follows a context with that hash; 0 for none.
 Heads: TypeAlias = NDArray[np.int32]
-# [reach, levels], a ring: the distance back to the bucket's previous position, negative if its context differs.
+# [reach, levels], a ring buffer: for each position, the distance back to the previous position in the same bucket. The
+# distance is negative if the two contexts differ and only share their hash.
 Links: TypeAlias = NDArray[np.int16] | NDArray[np.int32]
 
 
@@ -50,13 +52,13 @@ def _bucket(tokens: Tokens, end: int, order: int, buckets: int) -> int:
 
 @inner
 def _floor(links: Links, length: int) -> int:
-    """The first position that counts. What an index holds from before it must make no difference."""
+    """The first position that a search may use. Older positions may remain in the index, but must be ignored."""
     return length - len(links) + LONG if length > len(links) else 1
 
 
 @inner
 def index(heads: Heads, links: Links, text: Tokens, start: int) -> None:
-    """Take in text[start:]."""
+    """Add the positions of text[start:] to the index."""
     for at in range(max(start, _floor(links, len(text))), len(text)):
         for level in range(LEVELS):
             order, link = 1 << level, 0
@@ -74,7 +76,10 @@ def index(heads: Heads, links: Links, text: Tokens, start: int) -> None:
 
 @inner
 def prefetch(heads: Heads, links: Links, text: Tokens, start: int) -> int:
-    """Read what `index` and `search` soon will. With no branch on the values, the cache misses overlap."""
+    """Read the memory that `index` and `search` will soon need, to bring it into the processor's cache.
+
+    No branch depends on the values that are read, so the processor can wait for all the cache misses at once.
+    """
     read = 0
     for at in range(max(start, len(text) - LONG, LONG), len(text) + 1):
         for level in range(LEVELS):
@@ -85,7 +90,7 @@ def prefetch(heads: Heads, links: Links, text: Tokens, start: int) -> int:
 
 @inner
 def begin(links: Links, text: Tokens, found: Record) -> None:
-    """Clear `found`, and note the passage that the text was copying until lately."""
+    """Clear `found`. If the text was recently copying a passage, set `found.anchor` and `found.departure`."""
     found.count = found.longest = found.anchor = found.departure = 0
     floor = _floor(links, len(text))
     for level in range(LEVELS - 1, 1, -1):
@@ -98,6 +103,7 @@ def begin(links: Links, text: Tokens, found: Record) -> None:
 
 @inner
 def _add(text: Tokens, tail: Tokens, end: int, position: int, least: int, found: Record) -> None:
+    """Add the passage that ends before `position` to `found`, if it is new and matches at least `least` tokens."""
     for match in range(found.count):
         if found.positions[match] == position:
             return
@@ -116,14 +122,15 @@ def _add(text: Tokens, tail: Tokens, end: int, position: int, least: int, found:
 
 @inner
 def search(heads: Heads, links: Links, text: Tokens, tail: Tokens, end: int, effort: int, found: Record) -> None:
-    """Add the latest passages that end as tail[:end] does. `effort` multiplies how many are tried."""
+    """Add to `found` the latest passages that end like tail[:end]. `effort` multiplies how many are tried."""
     floor = _floor(links, len(text))
     for level in range(LEVELS - 1, -1, -1):
         position = as_int(heads[level, _bucket(tail, end, 1 << level, heads.shape[1])])
         for _ in range(effort * _VISITS[level]):
             if position < floor:
                 break
-            link = abs(links[position & len(links) - 1, level])  # first, so that its cache miss overlaps the text's
+            # Read the link first, so that its cache miss overlaps with the cache miss in the text.
+            link = abs(links[position & len(links) - 1, level])
             _add(text, tail, end, position, 1 << level, found)
             position = position - link if link else 0
         if found.longest >= ENOUGH or found.count >= effort * _VISITS[0]:
@@ -132,9 +139,10 @@ def search(heads: Heads, links: Links, text: Tokens, tail: Tokens, end: int, eff
 
 @inner
 def search_near(text: Tokens, tail: Tokens, end: int, anchor: int, width: int, gap: int, found: Record) -> None:
-    """Add the passages within `width` past `anchor` that end in the tail's last token.
+    """Add to `found` the passages that end in the tail's last token, within `width` tokens past `anchor`.
 
-    With a `gap`, also add the two where copying resumes if that many tokens were inserted or replaced.
+    If `gap` is not 0, also add the two positions at which copying would resume: one if the last `gap` tokens were
+    inserted, and one if they replaced as many others.
     """
     for position in range(anchor, min(anchor + width, len(text)) if anchor else 0):
         if text[position - 1] == tail[end - 1] or (gap and (position == anchor or position == anchor + gap)):
@@ -143,13 +151,13 @@ def search_near(text: Tokens, tail: Tokens, end: int, anchor: int, width: int, g
 
 @inner
 def follower(text: Tokens, tail: Tokens, position: int) -> int:
-    """A match that runs off the end of the text goes on into the draft."""
+    """The token at `position`. A position past the end of the text refers to the drafted tokens in `tail`."""
     return as_int(text[position] if position < len(text) else tail[LONGEST + position - len(text)])
 
 
 @inner
 def narrow(text: Tokens, tail: Tokens, token: int, found: Record) -> None:
-    """Keep the matches that go on with `token`."""
+    """Keep only the matches whose next token is `token`, and extend them by that token."""
     kept = found.longest = 0
     for match in range(found.count):
         if follower(text, tail, as_int(found.positions[match])) == token:

@@ -14,10 +14,10 @@ LEAST_BYTES, MOST_BYTES = 1 << 12, 1 << 40
 
 
 class Memory:
-    """Counts and recycled guesses that outlive a call. Calls, assistants and threads may share one.
+    """Keeps n-gram counts and the model's guesses from one call to the next. Assistants and threads may share it.
 
-    It grows to `max_bytes`, and then forgets what was used least and longest ago.
-    `tokenizer` lets `add` take text, and ties the memory to that vocabulary.
+    It grows to `max_bytes`, and then forgets the contexts that were used least and longest ago. With a `tokenizer`,
+    `add` also takes text, and the memory refuses to be used with another vocabulary.
     """
 
     def __init__(self, *, max_bytes: int = DEFAULT_BYTES, tokenizer: Any = None) -> None:
@@ -35,12 +35,12 @@ class Memory:
             self._corpus.learn(ids)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one file. Whatever happens meanwhile, the old file or the new one is there, whole."""
+        """Write the memory to one file. If the write is interrupted, any old file at `path` stays intact."""
         memory_file.write(path, self._corpus.snapshot())
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, max_bytes: int | None = None, tokenizer: Any = None) -> "Memory":
-        """Read what `save` wrote. A file that cannot be used raises ValueError, and says why."""
+        """Read a file that `save` wrote. If the file cannot be used, raise a ValueError that says why."""
         snapshot = memory_file.read(path)
         saved_bytes = min(max(snapshot.max_bytes, LEAST_BYTES), MOST_BYTES)
         memory = cls(max_bytes=saved_bytes if max_bytes is None else max_bytes, tokenizer=tokenizer)
@@ -55,5 +55,5 @@ class Memory:
 
 
 def corpus_of(memory: Memory) -> Corpus:
-    """The way in for the rest of anpd, which needs more of a memory than users do."""
+    """Give the rest of anpd access to a memory's contents, without making them part of the public class."""
     return memory._corpus

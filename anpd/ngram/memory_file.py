@@ -15,6 +15,7 @@ from anpd.ngram.corpus import MOST_SEEN, Snapshot
 from anpd.ngram.counts import ENTRY, FOLLOWERS
 
 _FORMAT, VERSION = "anpd-memory", 1
+# For each tensor: its dtype, and its shape after the first axis, which counts the entries.
 _TENSORS = {
     "key": ("I64", []),
     "total": ("I32", []),
@@ -64,7 +65,8 @@ def read(path: str | os.PathLike[str]) -> Snapshot:
                 raise _damaged(path, "its tables have the wrong names, types or shapes")
             tensors = {name: opened.get_tensor(name) for name in found}
     except SafetensorError as error:
-        # Our header is short: a small length, then JSON that names the format.
+        # Decide whether this is a damaged memory file. Either its header names our format, or the file is so short that
+        # only the start of a header is left: a small length in 8 bytes, and then "{".
         if _FORMAT.encode() in head or (len(head) < 1024 and b"\0\0\0\0\0\0{".startswith(head[2:9])):
             raise ValueError(f"{path} is cut short or damaged ({error}). {_RELEARN}") from error
         raise not_ours from error
@@ -93,7 +95,7 @@ def _check_version(path: Path, metadata: dict[str, str]) -> None:
 
 
 def _checked(path: Path, tensors: dict[str, NDArray[np.int64]], metadata: dict[str, str]) -> Snapshot:
-    """A right checksum only says that nothing changed since some program wrote the file."""
+    """Check the values themselves. A correct checksum only shows that the file has not changed since it was written."""
     keys, totals, weights = np.sort(tensors["key"]), tensors["total"], tensors["weights"]
     valid = {
         "keys": (keys & 1).all() and (keys[1:] != keys[:-1]).all(),

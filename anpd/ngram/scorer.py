@@ -1,8 +1,8 @@
 """Give each candidate for the next token its chance of being right, for trees and for chains.
 
-A candidate is proposed with pieces of evidence, each a feature and a value. Every piece adds
-`weights[feature] @ (1, value)` to the candidate's score, and feature 0 is a bias that all of them get.
-A softmax over the scores, with 0 for "none of these", gives the chances.
+A candidate comes with pieces of evidence, each of which is a feature and a value. Each piece adds `weights[feature] @
+(1, value)` to the candidate's score. Feature 0 is a bias that every candidate gets. A softmax over the scores gives the
+chances; it includes a score of 0 for "none of the candidates".
 """
 
 import math
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from anpd.jit import as_int, inner
 from anpd.ngram.counts import Record
 
-_MOST_CANDIDATES, _MOST_PIECES = 160, 640  # more than `evidence` can propose
+_MOST_CANDIDATES, _MOST_PIECES = 160, 640  # These exceed the most that the module `evidence` can propose.
 _RATE, _BIAS_RATE = 0.02, 0.08
 
 CANDIDATES = np.dtype(
@@ -24,7 +24,7 @@ CANDIDATES = np.dtype(
 EVIDENCE = np.dtype(
     [
         ("count", np.int64),
-        ("lookup", np.uint8, (256,)),  # a small hash table from a token to 1 + its candidate
+        ("lookup", np.uint8, (256,)),  # a hash table from a token to its candidate's index plus 1
         ("candidate", np.int32, (_MOST_PIECES,)),
         ("feature", np.int32, (_MOST_PIECES,)),
         ("value", np.float32, (_MOST_PIECES,)),
@@ -44,7 +44,7 @@ def clear(candidates: Record, evidence: Record) -> None:
 
 @inner
 def candidate_for(candidates: Record, evidence: Record, token: int) -> int:
-    """The number of the candidate that holds `token`, which is added if it is new."""
+    """Return the index of the candidate for `token`, adding the candidate if it is new."""
     slot = token & 255
     while evidence.lookup[slot] and candidates.ids[evidence.lookup[slot] - 1] != token:
         slot = slot + 1 & 255
@@ -57,6 +57,7 @@ def candidate_for(candidates: Record, evidence: Record, token: int) -> int:
 
 @inner
 def support(evidence: Record, candidate: int, feature: int, value: float) -> None:
+    """Record one piece of evidence for `candidate`."""
     at = evidence.count
     evidence.candidate[at], evidence.feature[at], evidence.value[at] = candidate, feature, value
     evidence.count += 1
@@ -80,7 +81,7 @@ def score(weights: Weights, candidates: Record, evidence: Record) -> None:
 
 @inner
 def likeliest(candidates: Record) -> int:
-    """The first of the likeliest candidates. If there are none, 0, whose chance is then 0."""
+    """The index of the likeliest candidate; the first wins a tie. With no candidates it is 0, whose chance is 0."""
     best, chance = 0, candidates.chances[0]
     for candidate in range(1, candidates.count):
         if candidates.chances[candidate] > chance:
@@ -90,7 +91,7 @@ def likeliest(candidates: Record) -> int:
 
 @inner
 def learn(weights: Weights, candidates: Record, evidence: Record, token: int) -> None:
-    """One step down the gradient of the log loss, now that `token` turned out to be next."""
+    """Update `weights` by one step of gradient descent on the log loss, given that `token` came next."""
     for at in range(evidence.count):
         candidate, feature = evidence.candidate[at], evidence.feature[at]
         error = _RATE * ((candidates.ids[candidate] == token) - candidates.chances[candidate])

@@ -1,4 +1,4 @@
-"""A memory file that several processes add to, none of them overwriting what another has saved."""
+"""A memory file that several processes can add to, without one overwriting what another has saved."""
 
 import os
 import threading
@@ -15,19 +15,21 @@ from anpd.ngram.memory import DEFAULT_BYTES, Memory, corpus_of
 
 
 class CannotSave(UserError):
-    """The file is as it was, and the next save will try again. The message names the cause and the cure."""
+    """Saving failed and left the file unchanged. Nothing is lost, since the next save will try again."""
 
 
 class SharedFile:
-    """Opens the memory in `path`, or begins one, and notes all that it learns until that is saved.
+    """Opens the memory in `path`, or begins a new one, and keeps each lesson that it learns until that is saved.
 
-    If the file has changed by then, `save` reads it again and learns the same things on top.
+    If another process has changed the file meanwhile, `save` reads the file again and applies the unsaved lessons to
+    it.
     """
 
     def __init__(self, path: Path, tokenizer: Any, max_bytes: int | None = None) -> None:
         self.path, self._tokenizer, self._max_bytes = path, tokenizer, max_bytes
         self._saving = threading.Lock()
-        self._header = self._read_header()  # first, so that a save between these two lines is not missed
+        # Read the header before the memory. If another process saves in between, we then see the file as changed.
+        self._header = self._read_header()
         self.memory = (
             self._load() if path.exists() else Memory(tokenizer=tokenizer, max_bytes=max_bytes or DEFAULT_BYTES)
         )
@@ -35,7 +37,7 @@ class SharedFile:
         self._corpus.on_learn = self._note
         self._unsaved: deque[Lesson] = deque()
         self._unsaved_bytes = 0
-        self.learnt = 0  # tokens, since the file was opened
+        self.learnt = 0  # tokens learnt since the file was opened
 
     @property
     def is_saved(self) -> bool:
@@ -47,7 +49,7 @@ class SharedFile:
         try:
             with self._saving:
                 if self._unsaved:
-                    target.parent.stat()  # FileLock would make a folder that is gone.
+                    target.parent.stat()  # Fail if the folder was removed, since FileLock would create it again.
                     with FileLock(target.with_name(f".{target.name[:50]}.lock")):
                         self._merge_and_write()
         except OSError as error:
@@ -56,7 +58,7 @@ class SharedFile:
                 "Check its folder, and that there is space."
             ) from error
         except ValueError as error:
-            raise CannotSave(f"Cannot add to {self.path}, which something else has replaced. {error}") from error
+            raise CannotSave(f"Cannot add to {self.path}, because another program has replaced it. {error}") from error
 
     def _merge_and_write(self) -> None:
         ours = self._corpus
@@ -70,13 +72,14 @@ class SharedFile:
             snapshot = ours.snapshot()
         memory_file.write(self.path, snapshot)
         self._header = self._read_header()
-        with ours.lock:  # Other threads have gone on learning.
+        with ours.lock:  # Other threads may have added lessons during the write. Those stay unsaved.
             for lesson in saved:
                 if self._unsaved and self._unsaved[0] is lesson:
                     self._drop_oldest()
 
     def _note(self, lesson: Lesson) -> None:
-        # Lessons that outweigh the whole memory would push the oldest out of it anyway.
+        # Limit the unsaved lessons to about the memory's size. With more than that, the memory would forget the oldest
+        # ones anyway.
         while self._unsaved_bytes > max(self._corpus.max_bytes, DEFAULT_BYTES):
             self._drop_oldest()
         self._unsaved.append(lesson)
@@ -91,7 +94,7 @@ class SharedFile:
         return Memory.load(self.path, tokenizer=self._tokenizer, max_bytes=self._max_bytes)
 
     def _read_header(self) -> bytes | None:
-        """The file's first bytes, which hold its checksum and so change with every save."""
+        """The file's first bytes, or None if there is no file. They include its checksum, so each save changes them."""
         if not self.path.is_file():
             return None
         with self.path.open("rb") as file:

@@ -1,4 +1,4 @@
-"""Text and token ids in any of the forms that users give them, and which vocabulary they belong to."""
+"""Accept text or token ids in any form that users give them, and identify a tokenizer's vocabulary."""
 
 import hashlib
 import json
@@ -9,12 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 _LARGEST_ID = 2**31 - 1
-_PIECE = 1 << 18  # characters tokenised at a time; a tokenizer takes over 100 bytes for each
+_PIECE = 1 << 18  # characters tokenised at a time, since a tokenizer needs over 100 bytes for each
+# For each tokenizer: its vocab_size when the fingerprint was computed, and the fingerprint.
 _fingerprints: weakref.WeakKeyDictionary[Any, tuple[int, str]] = weakref.WeakKeyDictionary()
 
 
 class Texts:
-    """One text, or a list of them. Each is a string, token ids, or None for none. `name` is for errors."""
+    """One text, or a list of texts. Each is a string, token ids, or None for no text. Errors call the value `name`."""
 
     def __init__(self, name: str, value: Any) -> None:
         self._name = name
@@ -36,7 +37,7 @@ class Texts:
             )
 
     def ids(self, index: int, tokenizer: Any, where: str) -> NDArray[np.int64]:
-        """`where` names where the user can pass a tokenizer."""
+        """The token ids of text number `index`. `where` tells the user, in an error, what takes a tokenizer."""
         row = self._rows[index]
         if not isinstance(row, str):
             return row
@@ -48,7 +49,7 @@ class Texts:
         row, pieces, start = row.encode(errors="replace").decode(), [], 0
         while start < len(row):
             end = start + _PIECE
-            if end < len(row):  # Cut before a space, where tokens begin anyway.
+            if end < len(row):  # Cut before a space, since a token is likely to begin there anyway.
                 end = max(row.rfind(" ", start, end), start + _PIECE // 2)
             encoded = of_text(tokenizer)(row[start:end], add_special_tokens=False, verbose=False)
             pieces.append(np.array(encoded["input_ids"], np.int64))
@@ -77,24 +78,25 @@ class Texts:
 
 
 def _on_host(value: Any) -> Any:
+    """Turn a torch tensor into a numpy array, and a tuple or range into a list. Return other values unchanged."""
     if hasattr(value, "detach"):  # a torch tensor, on any device
         return value.detach().cpu().float().numpy() if value.is_floating_point() else value.cpu().numpy()
     return list(value) if isinstance(value, tuple | range) else value
 
 
 def of_text(tokenizer: Any) -> Any:
-    """A processor holds its tokenizer."""
+    """The tokenizer for text: `tokenizer` itself or, if it is a multimodal processor, the tokenizer within it."""
     return tokenizer if hasattr(tokenizer, "get_vocab") else getattr(tokenizer, "tokenizer", tokenizer)
 
 
 def fingerprint(tokenizer: Any) -> str:
-    """The same for tokenizers whose ordinary tokens have the same ids; empty if that cannot be known."""
+    """A hash of the vocabulary, or "" if it cannot be read. Tokenizers whose ordinary tokens agree share a hash."""
     tokenizer = of_text(tokenizer)
     if not hasattr(tokenizer, "get_vocab"):
         return ""
     size, known = _fingerprints.get(tokenizer, (None, ""))
     if size != tokenizer.vocab_size:
-        # Tokens added on top, such as a padding token, change the meaning of no other id.
+        # Added tokens, such as a padding token, are left out, since they change the meaning of no other id.
         tokens = sorted((index, token) for token, index in tokenizer.get_vocab().items())[: tokenizer.vocab_size]
         known = hashlib.sha256(json.dumps(tokens).encode()).hexdigest()
         _fingerprints[tokenizer] = tokenizer.vocab_size, known

@@ -1,4 +1,4 @@
-"""The n-gram table of one text: take in tokens and the model's guesses, give out draft trees."""
+"""The n-gram table of one text. It learns from tokens and from the model's guesses, and drafts trees."""
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -29,16 +29,18 @@ from anpd.ngram.memory import Memory, corpus_of
 from anpd.ngram.scorer import CANDIDATES, EVIDENCE, Weights, learn, likeliest, score
 
 Ids = NDArray[np.int64]
-# Unless the text is in a long match, a path goes on less surely than the same evidence would say in true text:
-# by its own chance to this power.
+# The scorer is fitted on real text, so it is too sure about tokens that follow drafted ones. A child's chance is
+# therefore multiplied by its parent's path chance to the power _DOUBT: by 0.92 if that chance is 0.5. This is not done
+# while the text is copying a match of _LONG_MATCH tokens or more.
 _DOUBT, _LONG_MATCH = 0.12, 16
-_SEGMENT = 512  # tokens taken in between two checks that the counts have room
+_SEGMENT = 512  # tokens added between two checks that the counts have room
 
 
 class NgramTable:
-    """A text with its index, its counts for contexts of up to ORDER tokens, and recycled guesses. O(1) a token.
+    """Holds a text, its index, its counts for contexts of up to ORDER tokens, and the model's earlier guesses.
 
-    Drafts can copy from `source` and `prediction`, and begin at the start of `prediction`.
+    Adding a token takes constant time on average. Drafts can also copy from `source` and `prediction`. If there is a
+    prediction, the first draft copies from its start.
     """
 
     def __init__(
@@ -51,9 +53,9 @@ class NgramTable:
         self._corpus = None if memory is None else corpus_of(memory)
         self.weights = PRIORS["tree" if memory is None else "tree with memory"].copy()
         self._entries, self._used = np.zeros(4096, ENTRY), 0
-        # The text begins with a break for every token of a context, so that reading one needs no bounds.
+        # The text begins with GUESS_ORDER breaks, so that reading a context never needs a bounds check.
         self._text, self._length, self._indexed = np.full(GUESS_ORDER, BREAK, np.int32), GUESS_ORDER, 0
-        # A cursor and candidates for every node of a draft. The first cursor is at the end of the committed text.
+        # Each node of a draft has a cursor and candidates. The first cursor stays at the end of the committed text.
         self._cursors, self.candidates = np.zeros(2, CURSOR), np.zeros(2, CANDIDATES)
         self._cursors["recent"] = BREAK
         self._matches, self.evidence = np.zeros(1, MATCHES), np.zeros(1, EVIDENCE)
@@ -69,13 +71,14 @@ class NgramTable:
             self._cursors["anchor"] = GUESS_ORDER
 
     def extend(self, tokens: ArrayLike, learns: bool = True) -> None:
-        """Take in generated tokens, and learn from how well each was foreseen."""
+        """Append generated tokens. If `learns` is true, also train the scorer on how well it predicted each of them."""
         self._add(np.array(tokens, np.int64), generated=True, learns=learns)
 
     def recycle(self, tree: DraftTree, behind: int, ids: Ids, top: NDArray[np.float32], after: ArrayLike = ()) -> None:
-        """Keep the model's guesses at each node of a tree.
+        """Store the model's guesses at each node of `tree`: the tokens `ids`, and their probabilities `top`.
 
-        The tree follows the text, less its last `behind` tokens, and then the provisional tokens `after`.
+        The tree's root is the last token of a text made as follows: take this table's text, remove its last `behind`
+        tokens, and append the provisional tokens `after`.
         """
         end, after = self._length - behind, np.asarray(after, np.int64)
         if not (ids.shape == top.shape and ids.shape[:-1] == (len(tree),) and GUESS_ORDER < end <= self._length):
@@ -86,9 +89,9 @@ class NgramTable:
         self._used += _recycle(self._entries, context, end + len(after), tree.tokens, tree.parents, ids, top)
 
     def grow(self, budget: int, branching: bool = True, after: ArrayLike = ()) -> DraftTree:
-        """The `budget` likeliest continuations, likeliest first.
+        """Draft a tree of up to `budget` tokens, with the likeliest nodes first.
 
-        They follow the text and then the provisional tokens `after`, which leave no trace in the table.
+        The tree continues the text followed by the provisional tokens `after`, which are not added to the table.
         """
         if len(self._cursors) < budget + 2:
             self._cursors, self.candidates = np.resize(self._cursors, budget + 2), np.zeros(budget + 2, CANDIDATES)
@@ -99,13 +102,13 @@ class NgramTable:
         return DraftTree(tokens[:size], parents[:size], path[:size])
 
     def followers(self, context: ArrayLike) -> tuple[dict[int, int], int]:
-        """The commonest followers of up to ORDER tokens, commonest first, and the count of all followers."""
+        """The commonest followers of `context` (up to ORDER tokens) with their counts, and the total count."""
         found = self._entries[_locate(self._entries, np.array(context, np.int64))]
         kept = zip(found["ids"].tolist(), found["weights"].tolist())
         return {token: int(times) for token, times in kept if times}, int(found["total"])
 
     def remember(self, retracted: int = 0) -> None:
-        """Hand the prompt, the answer and the model's guesses to the memory. Until now they were ours alone.
+        """Add the prompt, the answer and the model's guesses to the memory. No other call sees them before this.
 
         The last `retracted` tokens are left out, and so is every guess for their positions or later ones.
         """
@@ -115,13 +118,14 @@ class NgramTable:
             self._corpus.learn(self._text[self._prompt_start : end], self._entries[kept])
 
     def _state(self) -> tuple[Entries, Heads, Links, Entries, Entries, Weights, Entries, Entries, Entries, Entries]:
+        """The leading arguments of the compiled functions `_add` and `_grow`."""
         remembered = NO_TABLE if self._corpus is None else self._corpus.table
         scratch = self._cursors, self._matches, self.candidates, self.evidence
         return self._entries, self._heads, self._links, *remembered, self.weights, *scratch
 
     def _add(self, tokens: Ids, generated: bool, learns: bool = False) -> None:
         if self._length + len(tokens) > len(self._text):
-            # Positions are found by their low bits, so the index is built anew for a larger power of two.
+            # The index is a ring buffer whose size is a power of two, so it is rebuilt when the text outgrows it.
             size = max(1 << (self._length + len(tokens)).bit_length(), 256)
             self._text, self._indexed = np.resize(self._text, size), 0
             self._heads, self._links = np.zeros((LEVELS, size), np.int32), np.zeros((size, LEVELS), np.int32)
@@ -146,7 +150,7 @@ def _add(
     cursors: Entries, matches: Entries, candidates: Entries, evidence: Entries,
     text: Tokens, indexed: int, start: int, generated: bool, learns: bool,
 ) -> int:  # fmt: skip
-    """Take in text[start:]. Returns how many free slots of `entries` that used."""
+    """Count and index text[start:]. Return how many free slots of `entries` that used."""
     used, cursor = 0, cursors[0]
     for at in range(start, len(text)):
         token = as_int(text[at])
@@ -159,9 +163,11 @@ def _add(
             seen = find(entries, key)
             used += claim(seen, key)
             used += count(entries, seen, token)
-            if seen.guessed_for:  # One token's counts can share a key with the guesses after another.
+            # A key of counts can equal the key of the guesses after another token. Record the position, so that
+            # `remember` leaves such an entry out if this token is retracted.
+            if seen.guessed_for:
                 seen.guessed_for = max(seen.guessed_for, at)
-        if generated or at == len(text) - 1:  # In a prompt, only the end needs a cursor.
+        if generated or at == len(text) - 1:  # Within a prompt, only the last token needs a cursor.
             index(heads, links, text[: at + 1], indexed)
             indexed = at + 1
             advance(heads, links, text[:indexed], matches[0], cursor, token, cursor)
@@ -174,13 +180,17 @@ def _add(
 def _recycle(
     entries: Entries, context: Ids, end: int, tokens: Ids, parents: Ids, ids: Ids, top: NDArray[np.float32]
 ) -> int:
-    """`context` ends with the tree's root, and `end` is the position after it. Returns the free slots used."""
+    """Store the guesses at each node, and return how many free slots of `entries` that used.
+
+    `context` ends with the tree's root, and `end` is the position after the root.
+    """
     used = 0
     for node in range(len(tokens)):
         position, above = end, node
         while above:
             position, above = position + 1, parents[above]
-        # Walk back from the node. Past the root, `above` counts down through the context.
+        # Build the keys by walking from the node to the root. Past the root, `above` goes negative and indexes
+        # `context` from its end.
         guessed, skipped, above = as_int(GUESSED), as_int(SKIPPED), node
         for back in range(GUESS_ORDER + 1):
             if back < GUESS_ORDER:
@@ -203,9 +213,13 @@ def _grow(
     text: Tokens, after: Ids, tokens: Ids, parents: Ids, path: NDArray[np.float32], best: NDArray[np.float32],
     branching: bool,
 ) -> int:  # fmt: skip
-    """Best first. best[n] is the chance of the path to the likeliest child that node n still lacks."""
+    """Grow the tree by always adding the likeliest missing node, and return the number of nodes.
+
+    path[n] is the chance of the path to node n. best[n] is the same for the likeliest child that node n still lacks.
+    """
     root = cursors[0]
-    for at in range(len(after)):  # in the spare last cursor, so that the first stays at the committed text
+    # Follow the provisional tokens with the spare last cursor, so that the first cursor stays at the committed text.
+    for at in range(len(after)):
         advance(heads, links, text, matches[0], root, after[at], cursors[len(cursors) - 1])
         root = cursors[len(cursors) - 1]
     tokens[0], parents[0], path[0] = root.recent[LONGEST - 1], -1, 1

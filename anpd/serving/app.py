@@ -1,4 +1,4 @@
-"""The routes. A request is checked here, waits its turn in the queue of tasks, and is answered as deltas come."""
+"""The HTTP routes. A request is checked here, queued for the generating thread, and answered as its deltas arrive."""
 
 import asyncio
 import contextlib
@@ -20,7 +20,7 @@ from anpd.serving.job import Delta, Job
 from anpd.serving.planner import Planner
 from anpd.serving.worker import Abandoned, Worker, log
 
-Tasks = queue.SimpleQueue[Callable[[], None]]  # for the generating thread
+Tasks = queue.SimpleQueue[Callable[[], None]]  # the work that waits for the generating thread
 _Endpoint = completions.Chat | completions.Completion | responses.Response
 _Item = Delta | HTTPException | None  # what the generating thread sends; None ends the answer
 _NOT_JSON = "The body is not a JSON object. Send one, in UTF-8, with the header Content-Type: application/json."
@@ -44,12 +44,13 @@ def build(name: str, planner: Planner, worker: Worker, tasks: Tasks, history: re
             endpoint = await asyncio.to_thread(endpoints[request.scope["path"]], body, planner, name)
         except ValueError as error:
             return refusal(400, str(error))
-        except Exception as error:  # A chat template raises what it likes.
+        except Exception as error:  # A chat template may raise any error.
             return refusal(400, f"The request is malformed ({summary(error)}). Compare it with OpenAI's API.")
         deltas = _deltas(endpoint.job, worker, tasks, request.scope[GONE], streamed=bool(body.get("stream")))
         if body.get("stream"):
             return StreamingResponse(_stream(endpoint, deltas), media_type="text/event-stream")
         async for delta in deltas:
+            # The endpoint collects the answer as a side effect. Its events are only needed for a stream.
             list(endpoint.add(delta))
         return Response(json.dumps(endpoint.whole()), media_type="application/json")
 
@@ -71,7 +72,8 @@ def build(name: str, planner: Planner, worker: Worker, tasks: Tasks, history: re
 
 
 async def _json_object(request: Request) -> dict[str, Any] | None:
-    # Without this header, any web page could have a browser send requests here.
+    # A browser asks a server's permission before it sends JSON to another site. If other content types were accepted,
+    # any web page could make the user's browser send requests here.
     if request.headers.get("content-type", "").partition(";")[0].strip().lower().endswith(("/json", "+json")):
         with contextlib.suppress(ValueError, RecursionError):
             return body if isinstance(body := await request.json(), dict) else None
@@ -79,7 +81,11 @@ async def _json_object(request: Request) -> dict[str, Any] | None:
 
 
 async def _deltas(job: Job, worker: Worker, tasks: Tasks, gone: Event, streamed: bool) -> AsyncIterator[Delta]:
-    """Unless `streamed`, they come all at once, so that this thread takes no time from the model."""
+    """Queue `job`, and yield its deltas. Raise HTTPException if it fails.
+
+    Unless the answer is `streamed`, the deltas are held until the end, so that the web thread takes no processor time
+    from the model.
+    """
     loop, arrived, held = asyncio.get_running_loop(), asyncio.Queue[_Item](), list[Delta]()
 
     def send(item: _Item) -> None:
@@ -118,6 +124,7 @@ async def _stream(endpoint: _Endpoint, deltas: AsyncIterator[Delta]) -> AsyncIte
 
 
 def _events(events: Iterable[dict[str, Any] | str]) -> bytes:
+    """Encode events as server-sent events. Those of the Responses API have a type, which also names the event."""
     lines = []
     for event in events:
         if isinstance(event, dict) and "type" in event:

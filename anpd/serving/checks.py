@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerBase
 
 from anpd.ignored import warn_once
 
-_LARGEST = 1e30  # Beyond it, a logit could overflow.
+_LARGEST = 1e30  # A larger number could overflow a logit.
 
 
 class _Rule(NamedTuple):
@@ -60,9 +60,9 @@ _DIALOGUE = {
     **{"parallel_tool_calls": _FLAG, "chat_template_kwargs": _OBJECT, "top_logprobs": _whole(0, 20)},
 }
 _CHOICES = {"n": _whole(1, 128), "max_tokens": _COUNT}
-_ANY = _Rule("anything", lambda _: True)  # checked where it is read
+_ANY = _Rule("anything", lambda _: True)  # for a field that is checked where it is read
 
-# The fields that each path honours. The first is required.
+# The fields that each path honours. The first field of each table is required.
 CHAT = {"messages": _ANY, **_SHARED, **_DIALOGUE, **_CHOICES, "max_completion_tokens": _COUNT, "logprobs": _FLAG}
 CHAT |= {"response_format": _OBJECT, "prediction": _ANY}
 COMPLETIONS = {"prompt": _ANY, **_SHARED, **_CHOICES, "logprobs": _whole(0, 20), "echo": _FLAG}
@@ -70,21 +70,24 @@ RESPONSES = {"input": _ANY, **_SHARED, **_DIALOGUE, "max_output_tokens": _COUNT,
 RESPONSES |= {"instructions": _STRING, "previous_response_id": _STRING, "metadata": _OBJECT}
 RESPONSES |= {"include": _Rule("a list of strings", lambda v: is_list_of(v, str))}
 
-# `generation_config` becomes arguments of `generate`, and some others, such as `custom_generate`, load code.
+# The settings in `generation_config` become arguments of `generate`. Only these are allowed, since others, such as
+# `custom_generate`, can load code.
 _SETTINGS = {
     **dict.fromkeys(("temperature", "top_p", "min_p", "typical_p", "repetition_penalty"), _NUMBER),
     **dict.fromkeys(("top_k", "min_new_tokens", "no_repeat_ngram_size", "bos_token_id", "pad_token_id"), _WHOLE),
     **{"do_sample": _FLAG, "max_new_tokens": _COUNT, "eos_token_id": _IDS, "stop_strings": _STOP},
-    "transformers_version": _STRING,  # `GenerationConfig.to_json_string` writes it
+    "transformers_version": _STRING,  # `GenerationConfig.to_json_string` always writes this field.
 }
-# Beside the template's variables, `chat_template_kwargs` could hold these, such as a template to run.
+# `chat_template_kwargs` is passed to `apply_chat_template`, so it must not set that method's own parameters. With
+# `chat_template`, for example, a client could run any template.
 _NOT_VARIABLES = {*inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters, "processor_kwargs"}
 
 
 def checked(body: dict[str, Any], honoured: dict[str, _Rule], openai_type: Any) -> dict[str, Any]:
-    """The fields that are `honoured` and not null. Raises ValueError, with the cause and the cure.
+    """Return the fields that are `honoured` and not null, or raise ValueError with the cause and the cure.
 
-    `openai_type` is the request's type in the `openai` package. Its other fields are allowed, and logged.
+    `openai_type` is the request's type in the `openai` package. Its other fields are allowed, but have no effect, and a
+    warning says so.
     """
     if unknown := sorted(body.keys() - honoured.keys() - openai_type.__annotations__.keys() - {"cache_prompt"}):
         raise ValueError(f"Unexpected fields in the request: {', '.join(unknown)[:200]}. Leave them out.")

@@ -1,4 +1,4 @@
-"""/v1/chat/completions and /v1/completions: from the request to a job, and from its deltas to OpenAI's forms."""
+"""/v1/chat/completions and /v1/completions: turn a request into a job, and the job's deltas into OpenAI's JSON."""
 
 import time
 import uuid
@@ -18,7 +18,7 @@ _MOST_CHOICES = 2048
 
 
 class _Choices:
-    """What the two paths share."""
+    """What both paths share. `begin`, `add` and `end` yield a stream's chunks; `whole` is the unstreamed answer."""
 
     id_prefix: str
     whole_type: str  # the field "object" of a whole answer
@@ -29,7 +29,7 @@ class _Choices:
         self._planner, self._wants_usage = planner, bool(body.get("stream_options", {}).get("include_usage"))
         self._id = f"{self.id_prefix}-{uuid.uuid4().hex}"
         self._common: Json = {"id": self._id, "created": int(time.time()), "model": model}
-        self._sent: dict[int, Delta] = {}  # all so far, by choice
+        self._sent: dict[int, Delta] = {}  # for each choice, the sum of its deltas so far
 
     def begin(self) -> Iterator[Json]:
         yield from ()
@@ -49,6 +49,7 @@ class _Choices:
         return self._common | {"object": self.whole_type, "choices": choices, "usage": self._usage()}
 
     def _choice(self, delta: Delta, before: Delta | None, field: str) -> Json:
+        """The JSON of one choice. `before` is what the choice has sent already, and `field` is "delta" or "message"."""
         raise NotImplementedError
 
     def _usage(self) -> Json:
@@ -74,7 +75,8 @@ class Chat(_Choices):
             self.job.prediction = planner.encode("prediction", prediction.predicted_text(body["prediction"]))
 
     def add(self, delta: Delta) -> Iterator[Json]:
-        # OpenAI's client expects a choice's first chunk to hold the role alone, and its last the reason alone.
+        # OpenAI's client expects a choice's first chunk to hold only the role, and its last chunk only the finish
+        # reason.
         if delta.choice not in self._sent:
             yield from super().add(Delta(choice=delta.choice))
         finish, delta.finish = delta.finish, None
@@ -107,7 +109,7 @@ class Completion(_Choices):
         super().__init__(body, planner, model)
         given = _prompts(body["prompt"])
         if len(given) * body.get("n", 1) > _MOST_CHOICES:
-            raise ValueError(f"The prompts times n come to more than {_MOST_CHOICES} answers. Split the request.")
+            raise ValueError(f"The prompts, times n, make more than {_MOST_CHOICES} answers. Split the request.")
         self.job = planner.job(body, [planner.encode("prompt", p, True) if isinstance(p, str) else p for p in given])
         self.job.top_logprobs, self._echo = body.get("logprobs"), body.get("echo", False)
         self._texts = [p if isinstance(p, str) else planner.tokenizer.decode(p) for p in given]
@@ -129,6 +131,8 @@ class Completion(_Choices):
 
 
 def logprob_entry(score: Scored, planner: Planner) -> Json:
+    """One token's log-probability and its likeliest alternatives, in OpenAI's form."""
+
     def entry(token: int, logprob: float) -> Json:
         spelling = planner.grammars.spell(token)
         return {"token": spelling.decode(errors="backslashreplace"), "logprob": logprob, "bytes": list(spelling)}

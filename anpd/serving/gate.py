@@ -1,4 +1,4 @@
-"""What every request passes: the API key, a limit on its size, and a watch for a client that hangs up."""
+"""Middleware for every request: check the API key, limit the body's size, and notice a client that hangs up."""
 
 import asyncio
 import hmac
@@ -11,11 +11,12 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 MOST_BYTES = 4 << 20  # about a million tokens
-GONE = "anpd.gone"  # in a request's scope: a `threading.Event`, set once nobody waits for its answer
+# A request's scope has a `threading.Event` under this key. It is set once nobody waits for the answer.
+GONE = "anpd.gone"
 
 
 def refusal(status: int, message: str) -> Response:
-    """In OpenAI's form, and in ASCII, since the message may quote what cannot be encoded."""
+    """An error response in OpenAI's form. The JSON is ASCII, since the message may quote text that UTF-8 refuses."""
     category = "invalid_request_error" if status < 500 else "server_error"
     error = {"message": message, "type": category, "param": None, "code": "invalid_api_key" if status == 401 else None}
     return Response(json.dumps({"error": error}), status, media_type="application/json")
@@ -40,6 +41,7 @@ class Gate:
             if len(body) > MOST_BYTES:
                 too_large = f"The request is larger than {MOST_BYTES >> 20} MiB. Shorten the prompt or the prediction."
                 return await refusal(413, too_large)(scope, receive, send)
+        # The app reads the body from this queue. That leaves `receive` free to watch for a hang-up.
         unread = asyncio.Queue[Message]()
         unread.put_nowait({"type": "http.request", "body": bytes(body)})
         begun = streaming = False
@@ -57,7 +59,8 @@ class Gate:
             await asyncio.wait((work, hang_up), return_when=asyncio.FIRST_COMPLETED)
             if work.done():
                 work.result()
-        except asyncio.CancelledError:  # uvicorn would print a traceback for each request that it cuts short.
+        # The server is stopping. If this error escaped, uvicorn would print a traceback for each request.
+        except asyncio.CancelledError:
             work.cancel()
             stopping = refusal(503, "The server is stopping. Ask again once it is back.")
             if not begun:

@@ -1,4 +1,4 @@
-"""Hold an answer to a JSON schema, with llguidance."""
+"""Make an answer follow a JSON schema, with llguidance."""
 
 import json
 from typing import Any
@@ -12,13 +12,16 @@ from torch import Tensor
 from anpd.errors import first_line
 from anpd.ignored import warn_once
 
-_MOST_BYTES = 256 << 10  # of the schemas of one request, so that a refusal is quick
-# With one fixed layout, more text is forced and so drafted, and a model cannot lose itself in white space.
+_MOST_BYTES = 256 << 10  # for all schemas of one request together, since compiling larger ones would be slow
+# With one fixed layout, more of the text is forced and can be drafted. The model also cannot get stuck writing white
+# space.
 _LAYOUT: Any = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
 _LENIENT: Any = {"lenient": True, "coerce_one_of": True}
 
 
 class Grammars:
+    """Compiles schemas for one tokenizer."""
+
     def __init__(self, tokenizer: Any, vocabulary: int, end_tokens: list[int]) -> None:
         self._tokenizer, self._tokens, self._failure = tokenizer, None, ""
         try:
@@ -28,7 +31,7 @@ class Grammars:
             self._failure = first_line(error)
 
     def matcher(self, schemas: dict[str, Any]) -> LLMatcher | None:
-        """For JSON that fits any of `schemas`, whose keys say where in the request they are."""
+        """A matcher for JSON that fits any of `schemas`. Each key names its schema in error messages."""
         if self._tokens is None:
             warn_once(f"schemas are not enforced, as llguidance cannot read the tokenizer ({self._failure})")
             return None
@@ -41,7 +44,7 @@ class Grammars:
         return self._compile({"anyOf": [{"$ref": f"#/$defs/{i}"} for i in parts], "$defs": parts}, "the tools")
 
     def spell(self, token: int) -> bytes:
-        """A token's bytes, which may be part of a character."""
+        """The bytes of a token, which may be only part of a character."""
         if self._tokens is None or self._tokens.is_special_token(token):
             return self._tokenizer.decode([token]).encode()
         return self._tokens.decode_bytes([token])
@@ -59,10 +62,11 @@ class Grammars:
 
 
 def relocated(schema: Any, path: str) -> Any:
-    """`schema`, with references that still hold when it lies at `path` within another."""
+    """A copy of `schema` whose references stay correct when it is placed at `path` within a larger schema."""
     if isinstance(schema, list):
         return [relocated(item, path) for item in schema]
-    if not isinstance(schema, dict) or isinstance(schema.get("$id"), str):  # An $id is the root of what it holds.
+    # References under an $id are relative to it, so they stay correct.
+    if not isinstance(schema, dict) or isinstance(schema.get("$id"), str):
         return schema
     result = {key: relocated(value, path) for key, value in schema.items()}
     if isinstance(target := schema.get("$ref"), str) and target[:2] in ("#", "#/"):
@@ -71,7 +75,7 @@ def relocated(schema: Any, path: str) -> Any:
 
 
 class GrammarProcessor:
-    """A logits processor for one row. The decoding loop finds `matchers`, and drafts the text that they force."""
+    """A logits processor for one row. The decoding loop looks for `matchers`, and drafts the text that they force."""
 
     def __init__(self, matcher: LLMatcher) -> None:
         self.matchers, self._begun = [matcher], False

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 class Call(NamedTuple):
     name: str
-    arguments: str  # JSON, unless the answer was cut short
+    arguments: str  # valid JSON, unless the answer was cut short
 
 
 class Scored(NamedTuple):
-    """A token and its log-probability, with those of the likeliest tokens in its place."""
+    """A token and its log-probability. `top` holds the likeliest tokens at that position, each with its own."""
 
     token: int
     logprob: float
@@ -19,7 +19,7 @@ class Scored(NamedTuple):
 
 @dataclass(slots=True)
 class Delta:
-    """The next part of one choice. A choice's last part has its `finish` reason."""
+    """The next part of one choice. Only a choice's last part has a `finish` reason."""
 
     text: str = ""
     reasoning: str = ""
@@ -46,7 +46,7 @@ class Job:
     prompts: list[list[int]]
     n: int
     most_tokens: int | None
-    options: dict[str, Any]  # for `generate`
+    options: dict[str, Any]  # arguments for `generate`
     seed: int | None
     stops: list[str]
     biases: dict[int, float]
@@ -55,12 +55,12 @@ class Job:
     cache_key: str | None
     top_logprobs: int | None = None  # None if no log-probabilities are wanted
     prediction: list[int] | None = None
-    matcher: Any = None  # an `llguidance.LLMatcher` at its start, which each choice copies
+    matcher: Any = None  # an unused `llguidance.LLMatcher`; each choice works on a copy
     is_chat: bool = False
     tools: list[dict[str, Any]] = field(default_factory=list)
-    must_call: bool = False
-    one_call: bool = False
-    may_cache: bool = True
+    must_call: bool = False  # whether the answer must be a tool call
+    one_call: bool = False  # whether the answer ends after its first tool call
+    may_cache: bool = True  # whether the prompt cache may keep this request
 
     # The generating thread fills these in.
     answers: list[list[int]] = field(default_factory=list)

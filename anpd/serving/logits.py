@@ -5,11 +5,11 @@ from torch import Tensor
 
 from anpd.serving.job import Job, Scored
 
-_IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+_IMPOSSIBLE = -9999.0  # JSON has no minus infinity, so OpenAI uses this number.
 
 
 class Penalties:
-    """Adds the biases, and subtracts for each use of a token in the answer. The prompt does not count."""
+    """Adds `logit_bias` to the scores, and penalises the tokens that the answer (but not the prompt) has used."""
 
     def __init__(self, job: Job) -> None:
         self._job, self._used = job, set[int]()
@@ -28,7 +28,7 @@ class Penalties:
 
 
 class Logprobs:
-    """Changes nothing, and keeps the latest scores until the token is chosen."""
+    """Leaves the scores unchanged. It keeps their log-probabilities, so that `of` can look up the chosen token."""
 
     def __init__(self, top: int) -> None:
         self._top, self._latest = top, torch.empty(0)

@@ -1,4 +1,4 @@
-"""Turn a checked request into a job. None of this uses torch, so a refusal never waits for the model."""
+"""Turn a checked request into a job. This runs no model code, so a refusal never waits for the model."""
 
 import json
 from typing import Any
@@ -10,7 +10,7 @@ from anpd.serving.grammar import Grammars
 from anpd.serving.job import Job
 from anpd.serving.template import Template
 
-_PIECE = 1 << 15  # characters
+_PIECE = 1 << 15  # characters that are counted at a time
 _LIMITS = "max_completion_tokens", "max_output_tokens", "max_tokens"
 _FORMATS = 'Give {"type": "text"}, {"type": "json_object"}, or {"type": "json_schema"} with a schema.'
 
@@ -24,7 +24,8 @@ class Planner:
         self.grammars = Grammars(self.tokenizer, self._vocabulary, self._end_tokens)
 
     def chat(self, body: dict[str, Any], messages: Any, answer_format: Any) -> Job:
-        if isinstance(messages, list) and len(messages) > self._positions:  # Rendering so many would take seconds.
+        # Each message takes at least one token, and rendering so many messages would take seconds.
+        if isinstance(messages, list) and len(messages) > self._positions:
             raise self._too_long("prompt", f"at least {len(messages)}")
         offered, must_call = tools.offered(body)
         text = self._template.render(messages, offered, body.get("chat_template_kwargs", {}))
@@ -35,7 +36,7 @@ class Planner:
         if must_call or schema is not None:
             schemas = {f"the tool {tools.name_of(tool)[:64]!r}": tools.call_schema(tool) for tool in offered}
             job.matcher = self.grammars.matcher(schemas | ({} if must_call else {"the response format": schema}))
-            job.options["eos_token_id"] = self._end_tokens  # the tokens that the grammar allows at its end
+            job.options["eos_token_id"] = self._end_tokens  # The grammar ends an answer with one of these.
             if job.options.pop("min_new_tokens", None):
                 warn_once("min_new_tokens has no effect under a schema, which decides where an answer may end")
         return job
@@ -43,7 +44,7 @@ class Planner:
     def job(self, body: dict[str, Any], prompts: list[list[int]]) -> Job:
         for prompt in prompts:
             if not prompt:
-                raise ValueError("The prompt has no tokens that this model knows. Give another.")
+                raise ValueError("The prompt has no tokens that this model knows. Give another prompt.")
             if len(prompt) >= self._positions:
                 raise self._too_long("prompt", str(len(prompt)))
             self._check_ids("prompt", prompt)
@@ -68,7 +69,11 @@ class Planner:
         )
 
     def encode(self, name: str, text: str, special: bool = False) -> list[int]:
-        """A long text is first counted in pieces, since tokenising all of it could take many seconds."""
+        """Tokenise `text`, or refuse it if it is too long for the model. `name` is its field, for the error.
+
+        Tokenising a huge text could take many seconds, so its pieces are counted first, until there are too many
+        tokens.
+        """
         count = 0
         for start in range(_PIECE, len(text), _PIECE):
             count += len(self._ids(text[start - _PIECE : start], False)) - 8  # A cut may add a few tokens.
@@ -79,12 +84,14 @@ class Planner:
         return ids
 
     def _sampling(self, body: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+        """The sampling arguments for `generate`. The body's own fields override its `generation_config`."""
         names = "temperature", "top_p", "min_p", "top_k", "repetition_penalty"
         options = settings | {name: body[name] for name in names if name in body}
         options |= {name: float(options[name]) for name in ("temperature", "repetition_penalty") if name in options}
         if "temperature" in body:
             options.setdefault("do_sample", True)
-            options.setdefault("top_k", self._defaults.top_k or 0)  # transformers would keep only 50 tokens.
+            # Otherwise transformers would keep only the top 50 tokens.
+            options.setdefault("top_k", self._defaults.top_k or 0)
         if options.get("temperature", 1) < LEAST_TEMPERATURE:
             options |= {"do_sample": False, "temperature": 1.0}
         elif not options.get("do_sample", self._defaults.do_sample) and options.keys() & {"top_p", "top_k", "min_p"}:
@@ -109,12 +116,13 @@ class Planner:
 
 
 def _schema(form: Any) -> dict[str, Any] | None:
+    """The JSON schema that a response format asks for, or None for free text."""
     format_type = form.get("type") if isinstance(form, dict) else form
     if form is None or format_type == "text":
         return None
     if format_type not in ("json_object", "json_schema"):
         raise ValueError(f"The response format has the type {json.dumps(format_type)[:60]}. {_FORMATS}")
-    holder = form.get("json_schema", form)  # The Responses API does not nest it.
+    holder = form.get("json_schema", form)  # The Responses API has no "json_schema" level.
     schema = holder.get("schema") if isinstance(holder, dict) else holder
     if schema is None and (format_type == "json_object" or "name" in (holder or ())):
         return {"type": "object"}

@@ -18,14 +18,15 @@ def predicted_text(field: Any) -> str:
 
 
 def counts(prediction: Sequence[int], answer: Sequence[int]) -> dict[str, int]:
-    """Accepted tokens are the most of the prediction's that the answer has in the same order.
+    """Count the prediction's accepted and rejected tokens. The accepted ones are the longest common subsequence.
 
-    That depends on the two texts alone, so it tells a client nothing about the memory or the machine.
+    The counts depend only on the two texts, so they tell a client nothing about the memory or the machine.
     """
     places: dict[int, int] = {}
     for place, token in enumerate(answer):
         places[token] = places.get(token, 0) | 1 << place
-    # A row of the longest-common-subsequence table, as bits: a 0 marks each place where the length goes up.
+    # `row` is one row of the usual table for the longest common subsequence, with a bit for each position of the
+    # answer. A 0 marks each position at which the subsequence's length goes up by one.
     row = every = (1 << len(answer)) - 1
     for token in prediction:
         if hits := row & places.get(token, 0):

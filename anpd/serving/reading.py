@@ -5,7 +5,8 @@ from typing import Any
 
 import transformers
 
-# Not public, but it knows how models whose tokenizers do not say so write their reasoning and their calls.
+# This function is not public. But it knows how each family of models writes reasoning and tool calls, even where the
+# tokenizer does not say.
 from transformers.cli.serving.utils import build_response_parser
 
 from anpd.frontend.text_stream import TextStream
@@ -15,13 +16,16 @@ from anpd.serving.job import Call, Delta, Job, Scored
 if tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 25):
     raise ImportError("serving needs 5.25 or later")
 
-_CONTEXT = 4  # tokens before a completion, on which its first space may depend
-_LONGEST_OPENING = 1024  # characters of a call, up to its arguments
+_CONTEXT = 4  # the prompt's last tokens, which decide whether a completion begins with a space
+_LONGEST_OPENING = 1024  # the most characters that a call may have before its arguments
 _REASONING = "reasoning_content", "reasoning", "thinking"
 
 
 class Reader:
-    """Holds back whatever may yet become a stop string, so that a stream never has to retract."""
+    """Turns one answer's tokens into deltas.
+
+    A stream cannot take text back, so any text that may be the start of a stop string is held until that is decided.
+    """
 
     def __init__(self, job: Job, prompt: list[int], tokenizer: Any, config: Any) -> None:
         text = TextStream(tokenizer, [] if job.is_chat else prompt[-_CONTEXT:])
@@ -29,7 +33,7 @@ class Reader:
         parser = build_response_parser(tokenizer, config, prompt, tools=job.tools or None) if unconstrained else None
         self._source = _JsonCalls(text, job) if parser is None else _NativeCalls(text, parser)
         self._job, self._held, self._sent, self._called = job, "", 0, False
-        self._scores: list[tuple[int, Scored]] = []  # each with the place where its text begins
+        self._scores: list[tuple[int, Scored]] = []  # each with the offset at which its token's text begins
         self.stopped = False
 
     def read(self, token: int, score: Scored | None) -> Delta:
@@ -44,6 +48,7 @@ class Reader:
         return delta
 
     def _release(self, delta: Delta, last: bool) -> Delta:
+        """Cut `delta` at a stop string, hold back a possible start of one, and attach the scores of what is sent."""
         text, stops = self._held + delta.text, self._job.stops
         self._called |= bool(delta.calls)
         self._job.reasoning_tokens += bool(delta.reasoning)
@@ -60,7 +65,11 @@ class Reader:
 
 
 class _JsonCalls:
-    """Plain text, unless all of it, up to any stop string, is calls in the JSON form."""
+    """Reads tool calls of the form {"name": ..., "arguments": ...}.
+
+    The answer counts as calls only if it holds nothing else before any stop string. So its text is held back for as
+    long as it begins like a call.
+    """
 
     def __init__(self, text: TextStream, job: Job) -> None:
         self._text, self._job, self._held = text, job, ""
@@ -75,7 +84,7 @@ class _JsonCalls:
             return Delta(text)
         for stop in self._job.stops:
             if stop in self._held and (calls := self._calls(self._held.partition(stop)[0])):
-                return Delta(stop, calls=calls)  # The reader ends the answer there.
+                return Delta(stop, calls=calls)  # `Reader` finds the stop string, and ends the answer.
         return Delta()
 
     def end(self) -> Delta:
@@ -85,9 +94,10 @@ class _JsonCalls:
         if not self._job.must_call:
             return Delta(text)
         begun = [Call(name, text.removeprefix(x)) for x, name in self._names.items() if text.startswith(x)]
-        return Delta(calls=begun)  # It was cut short.
+        return Delta(calls=begun)  # The forced call was cut short, so its arguments are incomplete.
 
     def _calls(self, text: str) -> list[Call]:
+        """The calls that make up all of `text`. Empty if `text` holds anything else."""
         calls, decoder = [], json.JSONDecoder()
         while self._names and (text := text.lstrip()):
             try:
@@ -104,7 +114,7 @@ class _JsonCalls:
 
 
 class _NativeCalls:
-    """The model's own form of reasoning and calls. From a call that is malformed, the rest is given as text."""
+    """Reads reasoning and tool calls in the model's own form. After a malformed call, the rest is plain text."""
 
     def __init__(self, text: TextStream, parser: Any) -> None:
         self._text, self._parser, self._unparsed = text, parser, ""
@@ -118,6 +128,7 @@ class _NativeCalls:
         return self._step(None)
 
     def _step(self, tokens: list[int] | None) -> Delta:
+        """Feed `tokens` to the parser, or finish parsing if `tokens` is None."""
         if self._parser is not None:
             try:
                 events, self._events = self._events, []

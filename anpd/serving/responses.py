@@ -1,4 +1,4 @@
-"""/v1/responses: from its items to messages, and from a job's deltas to items and events."""
+"""/v1/responses: turn its input items into messages, and a job's deltas into output items and events."""
 
 import copy
 import itertools
@@ -18,6 +18,7 @@ from anpd.serving.planner import Planner
 
 _LOGPROBS = "message.output_text.logprobs"
 _PARTS = {"message": "output_text", "reasoning": "reasoning_text"}
+# A response repeats these fields of its request. The values here are their defaults.
 _ECHOED: Json = {
     "instructions": None, "max_output_tokens": None, "metadata": {}, "parallel_tool_calls": True, "tools": [],
     "previous_response_id": None, "temperature": None, "tool_choice": "auto", "top_p": None,
@@ -26,7 +27,7 @@ _ECHOED: Json = {
 
 
 class History:
-    """The items of the latest conversations, for `previous_response_id`. With no room, it keeps nothing."""
+    """Keeps the latest conversations for `previous_response_id`. If `most_bytes` is 0, it keeps nothing."""
 
     def __init__(self, most_bytes: int) -> None:
         self._most_bytes, self._size = most_bytes, 0
@@ -52,6 +53,8 @@ class History:
 
 
 class Response:
+    """One request. `begin`, `add` and `end` yield a stream's events; `whole` is the unstreamed answer."""
+
     def __init__(self, body: Json, planner: Planner, model: str, history: History) -> None:
         body = checks.checked(body, checks.RESPONSES, ResponseCreateParamsStreaming)
         self._planner, self._history = planner, history if body.get("store", True) else None
@@ -102,6 +105,7 @@ class Response:
         return self._response | {"usage": usage | {"output_tokens_details": {"reasoning_tokens": job.reasoning_tokens}}}
 
     def _write(self, item_type: str, text: str, logprobs: list[Json]) -> Iterator[Json]:
+        """Append text to the last output item, or to a new item if the last one has another type."""
         is_message = item_type == "message"
         if not self._output or self._output[-1]["type"] != item_type:
             extra: Json = {"role": "assistant"} if is_message else {"summary": []}
@@ -156,7 +160,7 @@ def _items(given: Any) -> list[Json]:
 
 def _messages(items: list[Json]) -> list[Json]:
     messages: list[Json] = []
-    reasoning: Json = {}  # for the assistant's next message
+    reasoning: Json = {}  # waits to be attached to the assistant's next message
     for item in items:
         item_type = item.get("type")
         if item_type == "reasoning":

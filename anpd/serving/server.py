@@ -1,4 +1,4 @@
-"""Run the server and stop it. The calling thread generates, and another one speaks HTTP."""
+"""Run the server and stop it. The calling thread runs the model, and a second thread handles HTTP."""
 
 import contextlib
 import queue
@@ -18,13 +18,13 @@ from anpd.serving.planner import Planner
 from anpd.serving.responses import History
 from anpd.serving.worker import Settings, Worker, log
 
-_GRACE = 3  # seconds that answers under way get to finish, once the server is told to stop
+_GRACE = 3  # seconds that running answers get to finish, after the server is told to stop
 _SAVE_EVERY = 300  # seconds
 _HISTORY_BYTES = 64 << 20
 
 
 class Server:
-    """Making one warms the model up."""
+    """The constructor warms the model up, which can take a while. `key` is the API key that clients must send."""
 
     def __init__(self, name: str, loaded: Loaded, settings: Settings, file: SharedFile | None, key: str | None) -> None:
         self._file, self._tasks = file, app.Tasks()

@@ -1,4 +1,4 @@
-"""Turn OpenAI's messages and tools into the prompt that the model's chat template can write."""
+"""Turn OpenAI's messages and tools into a prompt, adapting them to what the model's chat template supports."""
 
 import contextlib
 import json
@@ -7,6 +7,7 @@ from typing import Any
 from anpd.serving import checks, tools
 
 Message = dict[str, Any]
+# A template supports a feature, such as tools, if this word appears in a trial prompt that uses the feature.
 _MARK = "anpd_mark"
 _QUESTION = {"role": "user", "content": "a"}
 _KEPT = "name", "tool_call_id", "reasoning_content"
@@ -18,7 +19,8 @@ class Template:
         function = {"name": _MARK, "description": "a", "parameters": {"type": "object", "properties": {}}}
         self._has_tools = self._prints_mark([_QUESTION], tools=[{"type": "function", "function": function}])
         self._has_system = self._prints_mark([{"role": "system", "content": _MARK}, _QUESTION])
-        # Many templates print any role, but the model has only learnt those that the template names.
+        # Many templates print any role that they are given. But the model was only trained on the roles that its
+        # template names.
         self._has_developer = "developer" in str(tokenizer.chat_template) and self._prints_mark(
             [{"role": "developer", "content": _MARK}, _QUESTION]
         )
@@ -30,7 +32,8 @@ class Template:
         messages = [self._message(message) for message in given]
         if offered and not self._has_tools:
             messages.insert(messages[0]["role"] == "system", {"role": "system", "content": tools.described(offered)})
-        # Templates take one system message, or none. Those at the start are joined, or go into the first turn.
+        # A template takes at most one system message, so the leading ones are joined. If it takes none, their text goes
+        # into the first turn.
         while len(messages) > 1 and messages[0]["role"] == "system":
             if self._has_system and messages[1]["role"] != "system":
                 break
@@ -58,14 +61,14 @@ class Template:
     def _prints_mark(self, messages: list[Message], **options: Any) -> bool:
         try:
             return _MARK in self._apply(messages, **options)
-        except Exception:  # A template raises what it likes.
+        except Exception:  # A template may raise any error.
             return False
 
 
 def _call(given: dict[str, Any]) -> dict[str, Any]:
-    """Templates take the arguments as an object, where OpenAI has a string."""
+    """Convert an earlier tool call. OpenAI gives its arguments as a JSON string, but templates expect an object."""
     function = given.get("function", given)
     arguments = function["arguments"]
-    with contextlib.suppress(ValueError, TypeError):  # An answer that was cut short may be sent back.
+    with contextlib.suppress(ValueError, TypeError):  # A client may send back a call that was cut short.
         arguments = json.loads(arguments)
     return given | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}

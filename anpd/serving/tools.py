@@ -1,4 +1,7 @@
-"""A request's tools, and the JSON form of a call, for forced calls and for models with no form of their own."""
+"""A request's tools, and a JSON form for calling them.
+
+That form is used when a call is forced, and for models that have no form of their own.
+"""
 
 import json
 from typing import Any
@@ -46,11 +49,12 @@ def written(name: str, arguments: Any) -> str:
 
 
 def opening(name: str) -> str:
-    """How a call begins. The arguments and a closing brace follow."""
+    """The text of a call up to its arguments, such as `{"name": "book", "arguments": `."""
     return written(name, None).removesuffix("null}")
 
 
 def described(tools: list[Tool]) -> str:
+    """Instructions for the system message, for a chat template that has no place for tools."""
     listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
     form = opening("NAME") + "{...}}"
     return f"You can call these functions:\n{listed}\nTo call one, answer with nothing but {form}"
@@ -63,7 +67,7 @@ def _is_function(tool: dict[str, Any]) -> bool:
 
 
 def _nested(tool: dict[str, Any]) -> Tool:
-    """The Responses API gives a function's fields beside its type."""
+    """Bring a tool into the chat API's form. The Responses API puts the function's fields at the top level."""
     function = tool.get("function", {key: value for key, value in tool.items() if key != "type"})
     if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
         raise ValueError('A tool has no name. Give {"type": "function", "function": {"name": "..."}}.')

@@ -1,4 +1,7 @@
-"""Run jobs on the model. All of this happens on one thread, as a second OpenMP team would slow the kernels."""
+"""Run jobs on the model.
+
+One thread does all of this work. A second thread would start its own OpenMP threads, which would slow the kernels.
+"""
 
 import contextlib
 import functools
@@ -24,7 +27,7 @@ from anpd.serving.grammar import GrammarProcessor
 from anpd.serving.job import Delta, Job
 from anpd.serving.reading import Reader
 
-_DEFAULT_POSITIONS = 1 << 17  # the limit for a model that has none
+_DEFAULT_POSITIONS = 1 << 17  # the limit for a model whose config sets none
 _Send = Callable[[Delta], None]
 
 
@@ -40,7 +43,7 @@ class Abandoned(Exception):
 
 
 class Worker:
-    """Each choice gets a new assistant, so only the memory and the prompt cache outlive a request."""
+    """Runs one job at a time. Each choice gets a new assistant, so only the memory and the prompt cache keep text."""
 
     def __init__(self, loaded: Loaded, settings: Settings, memory: Memory | None = None) -> None:
         self._model, self._tokenizer, self._memory = loaded.model, loaded.tokenizer, memory
@@ -55,14 +58,15 @@ class Worker:
             warn_once("the prompt cache cannot keep this model's type of state, so every prompt is read in full")
 
     def run(self, job: Job, send: _Send, gone: threading.Event) -> None:
-        """Raises Abandoned soon after `gone` is set."""
+        """Generate every choice of `job`, and pass each delta to `send`. Raise Abandoned soon after `gone` is set."""
         if job.seed is None:
             torch.seed()  # An earlier request's seed must not decide this answer.
         else:
             torch.manual_seed(job.seed)
         for prompt in job.prompts:
             cache = self._cache
-            if cache is None and self._reusable and job.n > 1:  # The choices share their prompt in any case.
+            # Even with no prompt cache, the choices of one request share the work on their prompt.
+            if cache is None and self._reusable and job.n > 1:
                 cache = PromptCache(FAR, self._model.config)
             for number in range(job.n):
                 if gone.is_set():
@@ -72,12 +76,14 @@ class Worker:
                 reader = Reader(job, prompt, self._tokenizer, self._model.config)
                 end_tokens = as_list(job.options.get("eos_token_id", self._model.generation_config.eos_token_id))
                 output = self._answer(job, prompt, past, _Choice(job, reader, end_tokens, send, gone))
-                # Each entry holds the whole prompt, so a large `n` would push everything else out.
+                # Only the first choice is kept. Each entry holds the whole prompt, so a large `n` would otherwise push
+                # all other requests out of the cache.
                 if cache and not number and (job.may_cache or cache is not self._cache):
                     cache.keep(job.cache_key, output.sequences[0].tolist(), output.get(CACHE_NAME))
 
     def _answer(self, job: Job, prompt: list[int], past: Any, choice: "_Choice") -> Any:
-        # The guesses that a memory keeps are keyed by drafted tokens, and so would give a prediction away.
+        # A request with a prediction gets no memory. A memory stores the model's guesses under the drafted tokens, so
+        # it would reveal the prediction to other clients.
         assistant = self._assistant(prediction=job.prediction, memory=self._memory if job.prediction is None else None)
         options = job.options | ({} if past is None else {CACHE_NAME: past})
         try:
@@ -102,7 +108,10 @@ class Worker:
         return self._model.generate(ids, tokenizer=self._tokenizer, **options)
 
     def _warm_up(self) -> bool:
-        """Compile, pack any low-bit copy and prove drafts safe before a client waits. Can the cache be reused?"""
+        """Compile the kernels, make any low-bit copy and probe the model, so that the first client does not wait.
+
+        Return whether the model's cache can be reused by later requests.
+        """
         ids = self._tokenizer("one two three one two three one")["input_ids"]
         for prompt, sampling in ((ids, False), ((ids * 64)[: min(64, self.positions // 2)], True)):
             options = {"max_new_tokens": 16, "do_sample": sampling, "eos_token_id": None}
@@ -111,7 +120,10 @@ class Worker:
 
 
 class _Choice:
-    """One answer under way. It is a stopping criterion, since that sees each token in time to end the answer."""
+    """One answer that is being generated.
+
+    `generate` calls it as a stopping criterion, because a criterion sees each token and can still end the answer there.
+    """
 
     def __init__(self, job: Job, reader: Reader, end_tokens: list[int], send: _Send, gone: threading.Event) -> None:
         self._reader, self._end_tokens, self._send, self._gone = reader, end_tokens, send, gone
