@@ -30,7 +30,7 @@ def run(model, assistant=None, lengths=(24,), **options):
     ids=repr,
 )
 def test_each_setting_speculates_and_counts_its_passes(assistant, mode):
-    model, widths = zoo.build(), []
+    model, widths = zoo.build(dtype=torch.float64), []  # Without kernels, no pass is padded to a wider size.
     plain = run(model, repetition_penalty=0.5)
     model.model.embed_tokens.register_forward_pre_hook(lambda _, args: widths.append(args[0].shape[1]))
     assert_same(run(model, assistant, repetition_penalty=0.5), plain)

@@ -12,11 +12,11 @@ from anpd.serving.job import Delta, Job
 from anpd.serving.reading import Reader
 
 
-def read(kind, answer, **changes):
+def read(model_type, answer, **changes):
     tokenizer = byte_tokenizer()
     job = Job([], 1, None, {}, None, [], {}, 0, 0, None, is_chat=True, tools=TOOLS, **changes)
     reader = Reader(
-        job, tokenizer.encode("<|im_start|>assistant\n"), tokenizer, transformers.AutoConfig.for_model(kind)
+        job, tokenizer.encode("<|im_start|>assistant\n"), tokenizer, transformers.AutoConfig.for_model(model_type)
     )
     whole = Delta()
     for token in [*answer.encode(), END]:

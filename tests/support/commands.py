@@ -8,6 +8,7 @@ import zoo
 from anpd import Memory
 from anpd.cli.main import main
 from anpd.ngram.memory import corpus_of
+from anpd.ngram.tree import NgramTable
 
 PROMPTS = [
     {"category": "café", "prompt": "one two\u2028one two"},
@@ -45,3 +46,11 @@ def save_model(path, name="llama", **changes):
     tokenizer.chat_template = TEMPLATE
     tokenizer.save_pretrained(path)
     return str(path)
+
+
+def tokens_in(path):
+    return corpus_of(Memory.load(path)).tokens
+
+
+def knows(memory, start):
+    return NgramTable(range(start, start + 20), memory=memory).grow(1).tokens[1] == start + 20
