@@ -22,7 +22,7 @@ BITS = ("auto", 4, 6, 8)
 class Assistant:
     """Speeds up `generate` with any drafter. `make_drafter` is called once for each row of each call.
 
-    An assistant holds settings and stats, so one can serve many calls, models and threads.
+    An assistant holds only settings and stats, so one assistant can serve many calls, models and threads.
     """
 
     def __init__(self, make_drafter: Callable[[], Drafter], *, draft_tokens: DraftTokens = "auto") -> None:
@@ -34,11 +34,11 @@ class Assistant:
         self._make_drafter = make_drafter
         self._chains_only = False
         self.draft_tokens = draft_tokens
-        self._latest, self._own = Stats(), threading.local()
+        self._latest, self._per_thread = Stats(), threading.local()
 
     @property
     def draft_tokens(self) -> DraftTokens:
-        """The most tokens that a pass checks for each row; "auto" weighs each draft against measured costs."""
+        """The most drafted tokens that a pass checks for each row. "auto" chooses by the passes' measured costs."""
         return self._draft_tokens
 
     @draft_tokens.setter
@@ -51,23 +51,24 @@ class Assistant:
 
     @property
     def stats(self) -> Stats:
-        """The calling thread's last call; if it made none, the latest that any thread finished."""
-        return getattr(self._own, "stats", self._latest)
+        """The stats of this thread's last call. If this thread made no call, those of the latest call on any thread."""
+        return getattr(self._per_thread, "stats", self._latest)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(draft_tokens={self.draft_tokens!r})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_own"}
+        return {name: value for name, value in vars(self).items() if name != "_per_thread"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _own=threading.local())
+        vars(self).update(state, _per_thread=threading.local())
 
     def _drafter_maker(self) -> Callable[[], Drafter]:
+        """Check the settings, which may have changed since the last call, and return a maker of drafters."""
         return self._make_drafter
 
     def _report(self, stats: Stats) -> None:
-        self._latest = self._own.stats = stats
+        self._latest = self._per_thread.stats = stats
 
 
 class NGramAssistant(Assistant):
@@ -87,11 +88,11 @@ class NGramAssistant(Assistant):
     ) -> None:
         super().__init__(NGramDrafter, draft_tokens=draft_tokens)
         self.prediction, self.memory, self.tokenizer = prediction, memory, tokenizer
-        self._drafter_maker()  # A wrong setting fails here, and not in the first call.
+        self._drafter_maker()  # Check the settings now, so that a wrong one fails before the first call.
 
     @classmethod
     def paper(cls) -> "NGramAssistant":
-        """ANPD as published: counts only, orders 2 to 5, one chain of 7 tokens."""
+        """The method as the ANPD paper describes it: one chain of 7 tokens, from the counts of 2-grams to 5-grams."""
         assistant = cls(draft_tokens=7)
         assistant._chains_only = True
         return assistant
@@ -104,16 +105,16 @@ class NGramAssistant(Assistant):
         Texts.check_tokenizer(self.tokenizer)
         if self.memory is not None:
             if not isinstance(self.memory, Memory):
-                kind = type(self.memory).__name__
-                raise TypeError(f"memory must be a Memory, not {kind}. Pass Memory() or Memory.load(path).")
+                given = type(self.memory).__name__
+                raise TypeError(f"memory must be a Memory, not {given}. Pass Memory() or Memory.load(path).")
             corpus_of(self.memory).bind(self.tokenizer)
         return functools.partial(NGramDrafter, Texts("prediction", self.prediction), self.memory, self.tokenizer)
 
 
 class QuantizedAssistant(NGramAssistant):
-    """On a CPU, the model drafts for itself with a copy of its weights in 4, 6 or 8 `bits`, and n-grams help the copy.
+    """On a CPU, drafts with a copy of the model's weights in 4, 6 or 8 `bits`. N-grams in turn draft for the copy.
 
-    The output is still the full model's. The copy is made on first use and freed with the model.
+    The output is still that of the full model. The copy is made on first use, and is freed with the model.
     """
 
     def __init__(
@@ -134,29 +135,25 @@ class QuantizedAssistant(NGramAssistant):
     def _drafter_maker(self) -> Callable[[], Drafter]:
         if not isinstance(self.bits, Integral | str) or self.bits not in BITS:
             raise ValueError(f'bits is {self.bits!r}. Give 4, 6 or 8, or "auto" to have it chosen.')
-        ngrams = super()._drafter_maker()
+        ngrams: Any = super()._drafter_maker()
         if self.draft_tokens == 0 or self._chains_only:
             return ngrams
-        # How well the copy does is kept for "auto", as costs are. A fixed size must repeat exactly.
-        return with_low_bit_copy(ngrams, self.bits, self._margins if self.draft_tokens == "auto" else Margins())
-
-
-def with_low_bit_copy(make_ngrams: Callable[[], Any], bits: Any, margins: Margins) -> Callable[[], Drafter]:
-    def make() -> Drafter:
-        # Imported late, as the loop is: a transformers that we do not support must not break `import anpd`.
+        # With "auto", what was learnt about the copy's accuracy is kept between calls. A fixed size starts afresh,
+        # so that the same call always gives the same drafts.
+        margins = self._margins if self.draft_tokens == "auto" else Margins()
+        # This import is late so that an unsupported transformers cannot break `import anpd`.
         from anpd.drafters.quantized import QuantizedDrafter
 
-        return QuantizedDrafter(make_ngrams(), None if bits == "auto" else int(bits), margins)
-
-    return make
+        return lambda: QuantizedDrafter(ngrams(), None if self.bits == "auto" else int(self.bits), margins)
 
 
 def assistant_for(bits: Any, **settings: Any) -> NGramAssistant:
-    """What a command's `--draft-bits` asks for."""
+    """The assistant for a command's `--draft-bits`. If `bits` is None, only n-grams draft."""
     return NGramAssistant(**settings) if bits is None else QuantizedAssistant(bits, **settings)
 
 
 def request_for(assistant: object) -> Request:
+    """Turn the value of `assistant=` into the request for one call. Raise TypeError if it is not an assistant."""
     if not isinstance(assistant, Assistant):
         cure = "Pass assistant=anpd.NGramAssistant()."
         if isinstance(assistant, type) and issubclass(assistant, Assistant):
@@ -168,5 +165,5 @@ def request_for(assistant: object) -> Request:
         elif hasattr(assistant, "draft"):
             cure = "Wrap a drafter's class: assistant=anpd.Assistant(YourDrafter)."
         raise TypeError(f"assistant= takes an anpd assistant, not {given}. {cure}")
-    fixed = None if assistant.draft_tokens == "auto" else assistant.draft_tokens
-    return Request(assistant._drafter_maker(), fixed, assistant._chains_only, assistant._report)
+    size = None if assistant.draft_tokens == "auto" else assistant.draft_tokens
+    return Request(assistant._drafter_maker(), size, assistant._chains_only, assistant._report)

@@ -1,4 +1,7 @@
-"""Say so when a setting does nothing. A logged warning cannot raise, so such a program keeps running."""
+"""Warn when a setting has no effect.
+
+Warnings are logged. `warnings.warn` could be configured to raise, which would stop a program that otherwise works.
+"""
 
 import functools
 import logging
@@ -14,35 +17,33 @@ IN_CONFIG = (
 )
 IN_BATCH = "generate_batch has a decoding loop of its own; call generate(assistant=...) on a padded batch"
 
-_USE_DRAFT_TOKENS = "give the assistant draft_tokens= instead"
-# Settings of transformers' own assisted loop, and what takes their place.
+# Settings of transformers' own assisted decoding, each with the advice that its warning gives.
+_STOCK_SIZES = "num_assistant_tokens", "num_assistant_tokens_schedule", "assistant_confidence_threshold"
 _STOCK_SETTINGS = {
-    "num_assistant_tokens": _USE_DRAFT_TOKENS,
-    "num_assistant_tokens_schedule": _USE_DRAFT_TOKENS,
-    "assistant_confidence_threshold": _USE_DRAFT_TOKENS,
+    **dict.fromkeys(_STOCK_SIZES, "give the assistant draft_tokens= instead"),
     "assistant_tokenizer": "give both tokenizers to DraftModelAssistant instead",
-    "assistant_ensemble_weight": "leave it out",
-    "assistant_lookbehind": "leave it out",
-    "target_lookbehind": "leave it out",
-    "max_matching_ngram_size": "leave it out",
-    "speculation_type": "leave it out",
+    **dict.fromkeys(("assistant_ensemble_weight", "assistant_lookbehind", "target_lookbehind"), "leave it out"),
+    **dict.fromkeys(("max_matching_ngram_size", "speculation_type"), "leave it out"),
 }
 
 
 def misplaced(request_for: Callable[[object], Request], values: Iterable[object], reason: str) -> None:
-    """Warn of each value that is an assistant, and put `reason` in its stats."""
+    """For each of `values` that is an assistant, log `reason` and record it in that assistant's stats."""
     for value in values:
         if value is not None:
             try:
                 request = request_for(value)
-            except (TypeError, ValueError):  # A config may use the name for something else.
+            except (TypeError, ValueError):  # A config may use the name "assistant" for something else.
                 continue
             request.report(Stats(reason=reason))
             warn_once(reason)
 
 
 def stock_settings(kwargs: dict[str, Any]) -> None:
-    """Only keywords count, because a checkpoint's generation config may hold these through no wish of the user."""
+    """Warn of keywords that only transformers' own assisted decoding reads.
+
+    The generation config is not checked, since a checkpoint may come with these settings without the user's knowledge.
+    """
     for name, cure in _STOCK_SETTINGS.items():
         if kwargs.get(name) is not None:
             warn_once(f"{name}= does nothing with assistant=; {cure}")

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,32 +20,36 @@ from anpd.ngram.text import Texts
 
 
 class _CostlyAssistant(Assistant):
+    """The base of assistants whose drafts take time to compute. With `ngrams`, the n-gram table drafts as well."""
+
     def __init__(self, draft_tokens: DraftTokens, ngrams: bool) -> None:
         super().__init__(NGramDrafter, draft_tokens=draft_tokens)
         self.ngrams = ngrams
         self._calibration = Calibration()
-        self._drafter_maker()  # A wrong setting fails here, and not in the first call.
+        self._drafter_maker()  # Check the settings now, so that a wrong one fails before the first call.
 
-    def _costly(self, calibration: Calibration) -> CostlyDrafter:
+    def _costly_drafter(self, calibration: Calibration) -> CostlyDrafter:
         raise NotImplementedError
 
     def _new_drafter(self) -> Drafter:
-        # How well the drafter does is kept for "auto", as costs are. A fixed size must repeat exactly.
-        drafter = self._costly(self._calibration if self.draft_tokens == "auto" else Calibration())
+        # With "auto", what was learnt about the drafter's accuracy is kept between calls. A fixed size starts afresh,
+        # so that the same call always gives the same drafts.
+        drafter = self._costly_drafter(self._calibration if self.draft_tokens == "auto" else Calibration())
         return JoinedDrafter(drafter) if self.ngrams else drafter
 
     def _drafter_maker(self) -> Callable[[], Drafter]:
         if not isinstance(self.ngrams, bool):
             raise TypeError(f"ngrams is {self.ngrams!r}. Give True, or False to draft without the n-gram table.")
-        self._costly(self._calibration)
+        # Making a drafter checks the subclass's settings.
+        self._costly_drafter(self._calibration)
         return self._new_drafter
 
 
 class DraftModelAssistant(_CostlyAssistant):
     """Drafts with a smaller model, which is never altered.
 
-    Sampled output keeps its distribution, but not a seed's tokens. A model of another family needs its
-    `draft_tokenizer`, and the main model's `tokenizer` here or in `generate`.
+    Sampled output has the same distribution as without drafts, but a seed gives other tokens. A draft model from
+    another family needs its `draft_tokenizer`, and the main model's `tokenizer` either here or in `generate`.
     """
 
     def __init__(
@@ -60,8 +64,8 @@ class DraftModelAssistant(_CostlyAssistant):
         self.model, self.draft_tokenizer, self.tokenizer = model, draft_tokenizer, tokenizer
         super().__init__(draft_tokens, ngrams)
 
-    def _costly(self, calibration: Calibration) -> CostlyDrafter:
-        # Imported late, as the loop is: a transformers that we do not support must not break `import anpd`.
+    def _costly_drafter(self, calibration: Calibration) -> CostlyDrafter:
+        # This import is late so that an unsupported transformers cannot break `import anpd`.
         from anpd.drafters.draft_model import DraftModelDrafter
 
         if not (isinstance(self.model, torch.nn.Module) and hasattr(self.model, "generate")):
@@ -75,7 +79,7 @@ class DraftModelAssistant(_CostlyAssistant):
 
 
 class LayerSkipAssistant(_CostlyAssistant):
-    """The model drafts for itself without the layers in `skip`. By default they are chosen by a short trial."""
+    """Drafts with the model itself, leaving out the layers in `skip`. By default, a short trial chooses the layers."""
 
     def __init__(
         self, skip: Iterable[int] | None = None, *, draft_tokens: DraftTokens = "auto", ngrams: bool = True
@@ -84,7 +88,7 @@ class LayerSkipAssistant(_CostlyAssistant):
         self.skip = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else skip
         super().__init__(draft_tokens, ngrams)
 
-    def _costly(self, calibration: Calibration) -> CostlyDrafter:
+    def _costly_drafter(self, calibration: Calibration) -> CostlyDrafter:
         from anpd.drafters.layer_skip import LayerSkipDrafter
 
         if self.skip is None:
@@ -99,6 +103,11 @@ class LayerSkipAssistant(_CostlyAssistant):
         return LayerSkipDrafter(calibration, skip)
 
 
+class _Placement(NamedTuple):
+    device: torch.device
+    dtype: torch.dtype
+
+
 class MedusaAssistant(_CostlyAssistant):
     """Drafts a tree with Medusa heads, from a folder, a weights file or a name on the Hugging Face Hub."""
 
@@ -108,13 +117,15 @@ class MedusaAssistant(_CostlyAssistant):
         if not isinstance(heads, str | os.PathLike):
             raise TypeError(f"heads must be a folder or a Hub name, not a {type(heads).__name__}. Pass the path.")
         self._heads = checkpoint.load(heads)
-        self._copies: dict[tuple[torch.device, torch.dtype], Heads] = {}
+        self._copies: dict[_Placement, Heads] = {}
         super().__init__(draft_tokens, ngrams)
 
-    def _costly(self, calibration: Calibration) -> CostlyDrafter:
+    def _costly_drafter(self, calibration: Calibration) -> CostlyDrafter:
         return MedusaDrafter(calibration, self._heads, self._placed)
 
     def _placed(self, device: torch.device, dtype: torch.dtype) -> Heads:
-        heads = self._copies.get((device, dtype)) or self._heads.to(device, dtype)
-        self._copies = {(device, dtype): heads}
+        """The heads on `device` and in `dtype`. Only the latest copy is kept, to save memory."""
+        placement = _Placement(device, dtype)
+        heads = self._copies.get(placement) or self._heads.to(device, dtype)
+        self._copies = {placement: heads}
         return heads

@@ -1,4 +1,7 @@
-"""`anpd bench`: run every contender on every prompt, interleaved, so that all meet the same machine."""
+"""`anpd bench`: time every contender on every prompt.
+
+The contenders alternate, so that a change in the machine's load affects them all alike.
+"""
 
 import contextlib
 import dataclasses
@@ -6,6 +9,7 @@ import json
 import platform
 import re
 from argparse import Namespace
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +18,19 @@ import transformers
 
 from anpd import __version__
 from anpd.atomic import write_atomically
-from anpd.cli import contenders, llama_server, memories, models, report
+from anpd.cli import contenders, llama_server, memories, report
 from anpd.cli.contenders import PLAIN, Answer, Contender
 from anpd.cli.files import check_writable
 from anpd.cli.prompts import BUILT_IN, Prompt, read_prompts
 from anpd.cli.report import Run
-from anpd.cli.terminal import Progress, UserError, say
+from anpd.cli.terminal import Progress, say
+from anpd.errors import UserError, explained, shown_to_user
+from anpd.frontend import models
 from anpd.kernels import selection
 
 _WARM_UP = "Count to twenty in words: one, two, three, four, five, six, seven, eight, nine, ten. " * 3
+_Lineup = dict[str, Contender]  # by name
+_Call = dict[str, Any]  # arguments for `generate`
 
 
 def bench(args: Namespace) -> None:
@@ -47,63 +55,60 @@ def bench(args: Namespace) -> None:
     options = loaded.options(args.max_new_tokens, args.temperature)
     batches = [prompts[at : at + args.batch_size] for at in range(0, len(prompts), args.batch_size)]
     calls = [loaded.inputs([p.text for p in batch], args.max_new_tokens) | options for batch in batches]
-    field = contenders.in_process(loaded, names, sizes, args.draft_bits)
-    small = models.load(args.draft_model, args.dtype, args.device) if args.draft_model else None
-    try:
-        field |= contenders.costly(loaded, small, args.layer_skip, args.heads, sizes[-1])
-    except (ValueError, OSError) as error:
-        raise UserError(str(error)) from error
+    lineup = contenders.in_process(loaded, names, sizes, args.draft_bits)
+    draft = models.load(args.draft_model, args.dtype, args.device) if args.draft_model else None
+    with shown_to_user(ValueError, OSError):
+        lineup |= contenders.model_drafters(loaded, draft, args.layer_skip, args.heads, sizes[-1])
     saved = memories.load(args.memory, loaded.tokenizer) if isinstance(args.memory, Path) else None
     setup = _setup(args, loaded)
-    runs: list[Run] = []
     with contextlib.ExitStack() as stack:
         for name, server in servers.items():
             context = max(call["input_ids"].shape[1] for call in calls) + args.max_new_tokens + 256
             top_k = loaded.model.generation_config.top_k or 50
-            field[name] = stack.enter_context(llama_server.serve(server, context, top_k))
+            lineup[name] = stack.enter_context(llama_server.serve(server, context, top_k))
         say("Warming up.", "dim", stderr=True)
-        warm_up = _WARM_UP[: max(len(prompt.text) for prompt in prompts)]  # no longer than what is known to fit
-        _warm_up(field, loaded.inputs([warm_up] * len(batches[0]), 1) | options)
-        if args.memory:  # It joins now, so that the warm-up's text stays out of it.
-            field["memory"] = contenders.remembering(loaded, saved, sizes[-1])
+        # The real prompts are known to fit the model, so the warm-up prompt is cut to their length.
+        warm_up = _WARM_UP[: max(len(prompt.text) for prompt in prompts)]
+        _warm_up(lineup, loaded.inputs([warm_up] * len(batches[0]), 1) | options)
+        if args.memory:  # The memory joins after the warm-up, so that it does not learn the warm-up's text.
+            lineup["memory"] = contenders.with_memory(loaded, saved, sizes[-1])
+        runs: list[Run] = []
         try:
-            _race(field, batches, calls, args.seed, runs)
-        finally:  # What was measured before a Ctrl-C is still worth having.
+            for finished in _measure(lineup, batches, calls, args.seed):
+                runs += finished
+        finally:  # The runs that finished before a Ctrl-C are still reported.
             if runs:
                 report.show(setup, runs)
             if runs and args.json:
                 _save(args.json, setup, runs)
 
 
-def _warm_up(field: dict[str, Contender], call: dict[str, Any]) -> None:
-    for name in list(field):
+def _warm_up(lineup: _Lineup, call: _Call) -> None:
+    """Run each contender once. If transformers' own drafting fails, it is removed from `lineup`."""
+    for name in list(lineup):
         try:
-            field[name](call | {"max_new_tokens": min(32, call["max_new_tokens"])}, 0)
+            lineup[name](call | {"max_new_tokens": min(32, call["max_new_tokens"])}, 0)
         except (ValueError, RuntimeError) as error:
-            if name not in contenders.STOCK:  # such as heads that do not fit
+            if name not in contenders.STOCK:  # For example, the Medusa heads may belong to another model.
                 raise UserError(f"{name} cannot run. {error}") from error
             say(f"Stock {contenders.STOCK[name]} fails here, and is left out: {error}", "dim", stderr=True)
-            del field[name]
+            del lineup[name]
 
 
-def _race(
-    field: dict[str, Contender],
-    batches: list[list[Prompt]],
-    calls: list[dict[str, Any]],
-    seed: int,
-    runs: list[Run],
-) -> None:
-    names = list(field)
+def _measure(lineup: _Lineup, batches: list[list[Prompt]], calls: list[_Call], seed: int) -> Iterator[list[Run]]:
+    """Yield the runs of each batch. The contenders take turns at going first."""
+    names = list(lineup)
     with Progress("runs", len(batches) * len(names)) as progress:
         for index, (batch, call) in enumerate(zip(batches, calls)):
             answers, turn = {}, index % len(names)
             for name in names[turn:] + names[:turn]:
-                answers[name] = field[name](call, seed + index)
+                answers[name] = lineup[name](call, seed + index)
                 progress.advance(1)
-            runs += [_compare(batch, name, answers[name], answers[PLAIN]) for name in names]
+            yield [_compare(batch, name, answers[name], answers[PLAIN]) for name in names]
 
 
 def _compare(batch: list[Prompt], name: str, answer: Answer, plain: Answer) -> Run:
+    """Describe `answer` beside plain decoding's answer: how much faster it was, and where it first differs."""
     difference = gap = None
     for row, (ours, theirs) in enumerate(zip(answer.rows, plain.rows)):
         if ours != theirs and difference is None:
@@ -128,6 +133,7 @@ def _compare(batch: list[Prompt], name: str, answer: Answer, plain: Answer) -> R
 
 
 def _setup(args: Namespace, loaded: models.Loaded) -> dict[str, Any]:
+    """Describe the model, the machine and the settings, for the report's heading and the JSON file."""
     device = loaded.model.device
     hardware = platform.processor() or platform.machine()
     with contextlib.suppress(OSError):
@@ -157,7 +163,5 @@ def _save(path: Path, setup: dict[str, Any], runs: list[Run]) -> None:
         "summary": report.summary(runs),
         "runs": list(map(dataclasses.asdict, runs)),
     }
-    try:
+    with explained(f"Cannot write {path}", "Free some space, or name another file.", OSError):
         write_atomically(path, json.dumps(document, indent=1).encode() + b"\n")
-    except OSError as error:
-        raise UserError(f"Cannot write {path}: {error.strerror}. Free some space, or name another file.") from error

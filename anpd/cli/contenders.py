@@ -11,29 +11,30 @@ from typing import Any
 import torch
 
 from anpd.assistants import Assistant, NGramAssistant, QuantizedAssistant
-from anpd.cli.models import Loaded
+from anpd.frontend.models import Loaded
 from anpd.model_assistants import DraftModelAssistant, LayerSkipAssistant, MedusaAssistant
 from anpd.ngram.memory import Memory
 
 PLAIN = "plain"
 NAMES = ("lookup", "paper", "no-draft", "anpd")
-STOCK = {"lookup": "prompt lookup", "stock-draft": "assisted decoding"}  # transformers' own, which may fail
+STOCK = {"lookup": "prompt lookup", "stock-draft": "assisted decoding"}  # transformers' own methods may fail.
 
 
 @dataclass(frozen=True)
 class Answer:
-    rows: list[list[int]]  # new tokens, up to and with the end-of-text token
+    rows: list[list[int]]  # each row's new tokens, including its end-of-text token
     seconds: float
     passes: int
-    logits: Any = None  # plain decoding's, one [rows, vocabulary] for each step
+    logits: Any = None  # only from plain decoding: one [rows, vocabulary] for each step
     reason: str | None = None  # why anpd did not draft as it was asked to
     slowed_by: tuple[str, ...] = ()
 
 
-Contender = Callable[[dict[str, Any], int], Answer]  # from `generate`'s arguments and a seed
+Contender = Callable[[dict[str, Any], int], Answer]  # takes `generate`'s arguments and a seed
 
 
 def in_process(loaded: Loaded, names: list[str], sizes: list[Any], bits: Any) -> dict[str, Contender]:
+    """Plain decoding, the contenders in `names`, one for each fixed draft size, and a low-bit copy if `bits` is set."""
     known = {
         "lookup": _contender(loaded, prompt_lookup_num_tokens=10),
         "paper": _contender(loaded, NGramAssistant.paper()),
@@ -46,30 +47,31 @@ def in_process(loaded: Loaded, names: list[str], sizes: list[Any], bits: Any) ->
     return chosen | ({"low-bit": _contender(loaded, QuantizedAssistant(bits))} if bits else {})
 
 
-def costly(
-    loaded: Loaded, small: Loaded | None, skip: list[int] | None, heads: str | None, size: Any
+def model_drafters(
+    loaded: Loaded, draft: Loaded | None, skip: list[int] | None, heads: str | None, size: Any
 ) -> dict[str, Contender]:
-    """Each drafter that was asked for, alone and with the n-gram table."""
+    """A draft model, layer skipping and Medusa heads, as far as asked for: each alone and with the n-gram table."""
     makers: dict[str, Callable[..., Assistant]] = {}
-    field = {}
-    if small:
-        sizes = {side.model.config.get_text_config().vocab_size for side in (loaded, small)}
-        foreign = {"assistant_tokenizer": small.tokenizer} if len(sizes) > 1 else {}
-        own = copy.deepcopy(small.model) if foreign else small.model  # transformers may prune it in place.
-        field["stock-draft"] = _contender(loaded, assistant_model=own, **foreign)
-        makers["draft"] = functools.partial(DraftModelAssistant, small.model, draft_tokenizer=small.tokenizer)
+    lineup = {}
+    if draft:
+        sizes = {side.model.config.get_text_config().vocab_size for side in (loaded, draft)}
+        other_tokenizer = {"assistant_tokenizer": draft.tokenizer} if len(sizes) > 1 else {}
+        # With another tokenizer, transformers may prune the draft model in place, so it gets a copy.
+        stock_draft = copy.deepcopy(draft.model) if other_tokenizer else draft.model
+        lineup["stock-draft"] = _contender(loaded, assistant_model=stock_draft, **other_tokenizer)
+        makers["draft"] = functools.partial(DraftModelAssistant, draft.model, draft_tokenizer=draft.tokenizer)
     if skip is not None:
         makers["skip"] = functools.partial(LayerSkipAssistant, skip or None)
     if heads is not None:
         makers["medusa"] = functools.partial(MedusaAssistant, heads)
     for name, make in makers.items():
         for suffix, ngrams in (("", False), ("+ngrams", True)):
-            field[name + suffix] = _contender(loaded, make(draft_tokens=size, ngrams=ngrams))
-    return field
+            lineup[name + suffix] = _contender(loaded, make(draft_tokens=size, ngrams=ngrams))
+    return lineup
 
 
-def remembering(loaded: Loaded, saved: Memory | None, size: Any) -> Contender:
-    """Each prompt starts from a copy of `saved`. With none, one memory is carried from prompt to prompt."""
+def with_memory(loaded: Loaded, saved: Memory | None, size: Any) -> Contender:
+    """Each prompt starts from a copy of `saved`. If `saved` is None, all prompts share one new memory."""
     carried = Memory()
 
     def run(call: dict[str, Any], seed: int) -> Answer:
@@ -85,6 +87,7 @@ def _contender(loaded: Loaded, assistant: Assistant | None = None, **options: An
     def run(call: dict[str, Any], seed: int) -> Answer:
         calls: list[None] = []
         torch.manual_seed(seed)
+        # An assistant counts its own passes. Without one, a hook counts the model's forward calls.
         counting = nullcontext() if assistant else model.register_forward_pre_hook(lambda *_: calls.append(None))
         with counting:
             start = time.perf_counter()

@@ -8,14 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from anpd.cli.files import NotText, json_records, read_text
-from anpd.cli.terminal import UserError, say
+from anpd.cli.terminal import say
+from anpd.errors import UserError
 
 _SPEAKERS = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
-_LABELS = {"id", "category", "role", "from", "type", "model"}  # fields that describe a record's text
+# These fields of a record describe its text, and are not learnt.
+_LABELS = {"id", "category", "role", "from", "type", "model"}
 
 
 def files_in(paths: Sequence[Path]) -> list[Path]:
-    """Each file once. Within folders, hidden files and folders are left out: .git, .venv, .env."""
+    """List the files under `paths`, each once. Within folders, hidden names such as .git and .env are left out."""
     found: dict[Path, Path] = {}
     for path in paths:
         if not path.exists():
@@ -31,12 +33,12 @@ def files_in(paths: Sequence[Path]) -> list[Path]:
 
 
 def read_all(files: list[Path], tokenizer: Any) -> Iterator[list[str]]:
-    """Each file's texts, or none if it is skipped. At the end it says how many were."""
+    """Yield a list of texts for each file, which is empty if the file is skipped. At the end, print the counts."""
     binary = unreadable = 0
     for file in files:
         texts = []
         try:
-            texts = _texts_in(file, tokenizer)
+            texts = _texts_of_file(file, tokenizer)
         except NotText:
             binary += 1
         except UserError as error:
@@ -47,25 +49,25 @@ def read_all(files: list[Path], tokenizer: Any) -> Iterator[list[str]]:
     say(f"Read {len(files) - binary - unreadable} of {len(files)} files; {skipped}.")
 
 
-def _texts_in(path: Path, tokenizer: Any) -> list[str]:
+def _texts_of_file(path: Path, tokenizer: Any) -> list[str]:
     text = read_text(path)
+    records: list[Any] = [text]
     if path.suffix.lower() in (".jsonl", ".ndjson"):
-        return [found for record in _unlisted(_sound_records(path, text)) for found in _texts_of(record, tokenizer)]
-    if path.suffix.lower() == ".json":  # a chat log, or else a file like any other
+        records = _flattened(_readable_records(path, text))
+    elif path.suffix.lower() == ".json":  # Unless it is a chat log, a JSON file is learnt as plain text.
         with contextlib.suppress(UserError):
-            records = _unlisted([record for _, record in json_records(path, text)])
-            if records and all(_turns(record) for record in records):
-                return [found for record in records for found in _texts_of(record, tokenizer)]
-    return [text]
+            parsed = _flattened([record for _, record in json_records(path, text)])
+            records = parsed if parsed and all(map(_turns, parsed)) else records
+    return [found for record in records for found in _texts_of_record(record, tokenizer)]
 
 
-def _unlisted(records: list[Any]) -> list[Any]:
-    """An array of records stands for its items, unless it is itself the turns of one conversation."""
+def _flattened(records: list[Any]) -> list[Any]:
+    """Replace each array of records by its items. An array of one conversation's turns stays whole."""
     return [item for r in records for item in (r if isinstance(r, list) and not _turns(r) else [r])]
 
 
-def _sound_records(path: Path, text: str) -> list[Any]:
-    """A log that was cut short or has a bad line still holds its other records."""
+def _readable_records(path: Path, text: str) -> list[Any]:
+    """Parse JSON Lines. If the log was cut short or has bad lines, return the records of its other lines."""
     try:
         return [record for _, record in json_records(path, text)]
     except UserError as error:
@@ -73,14 +75,14 @@ def _sound_records(path: Path, text: str) -> list[Any]:
         for line in lines:
             with contextlib.suppress(ValueError, RecursionError):
                 records.append(json.loads(line.lstrip("\ufeff"), strict=False))
-        if not any(isinstance(record, dict) or _turns(record) for record in _unlisted(records)):
+        if not any(isinstance(record, dict) or _turns(record) for record in _flattened(records)):
             raise
         say(f"Skipped {len(lines) - len(records)} bad line(s). The first: {error}", "yellow", stderr=True)
         return records
 
 
 def _turns(record: Any) -> list[dict[str, str]]:
-    """The record as a conversation, in OpenAI's or ShareGPT's layout; empty if it is not one."""
+    """Read a record in OpenAI's or ShareGPT's layout as a conversation. For any other record, return no turns."""
     if isinstance(record, dict):
         record = record.get("messages") or record.get("conversations")
     if not isinstance(record, list) or not all(isinstance(t, dict) and {"role", "from"} & t.keys() for t in record):
@@ -90,17 +92,16 @@ def _turns(record: Any) -> list[dict[str, str]]:
     return [{"role": _SPEAKERS.get(role, role), "content": text} for role, text in zip(roles, contents) if text]
 
 
-def _texts_of(record: Any, tokenizer: Any) -> list[str]:
+def _texts_of_record(record: Any, tokenizer: Any) -> list[str]:
     turns = _turns(record)
     if turns and tokenizer.chat_template:
-        try:
+        with contextlib.suppress(Exception):  # A template may raise any error at a role that it does not know.
             return [tokenizer.apply_chat_template(turns, tokenize=False)]
-        except Exception:  # A template raises what it likes at roles that it does not know.
-            pass
     return [turn["content"] for turn in turns] or list(_strings(record))
 
 
 def _strings(value: Any) -> Iterator[str]:
+    """Yield every string within a JSON value, except those in the fields that _LABELS names."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict):

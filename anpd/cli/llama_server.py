@@ -16,15 +16,16 @@ from typing import Any
 import torch
 
 from anpd.cli.contenders import Answer, Contender
-from anpd.cli.terminal import UserError, harmless
+from anpd.cli.terminal import harmless
+from anpd.errors import UserError, explained
 
 NGRAM_DRAFTS = "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 10"
-_PATIENCE = 600  # seconds, for loading and for one answer
-_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+_TIMEOUT = 600  # seconds allowed for loading the model, and for one answer
+_without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def commands(server: Path | None, ggufs: list[Path], extra: str) -> dict[str, list[str]]:
-    """For each file, a name and the start of the server's command line, checked."""
+    """Check the flags. For each GGUF file, return the contender's name and the start of the server's command line."""
     if server is None and not ggufs:
         return {}
     if server is None or not ggufs:
@@ -36,15 +37,14 @@ def commands(server: Path | None, ggufs: list[Path], extra: str) -> dict[str, li
         raise UserError(f"There is no file {missing[0]}. Make one with llama.cpp's convert_hf_to_gguf.py.")
     names = [f"llama.cpp {harmless(gguf.stem)}" for gguf in ggufs] if len(ggufs) > 1 else ["llama.cpp"]
     if len(set(names)) < len(names):
-        raise UserError("Two --gguf files have one name, so their results could not be told apart. Rename one.")
-    try:
+        raise UserError("Two --gguf files have the same name, so their results would be confused. Rename one.")
+    with explained("--llama-args cannot be split into arguments", "Check its quotes.", ValueError):
         return {name: [program, "--model", str(gguf), *shlex.split(extra)] for name, gguf in zip(names, ggufs)}
-    except ValueError as error:
-        raise UserError(f"--llama-args cannot be split ({error}). Check its quotes.") from error
 
 
 @contextlib.contextmanager
 def serve(start: list[str], context: int, top_k: int) -> Iterator[Contender]:
+    """Start the server, wait until it answers, and yield a contender that calls it. Kill the server afterwards."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -63,24 +63,16 @@ def serve(start: list[str], context: int, top_k: int) -> Iterator[Contender]:
             "return_tokens": True,
         }
         began = time.perf_counter()
-        try:
+        with explained("llama.cpp gave no answer", "Check that the GGUF file holds the same model."):
             reply = _ask(f"{url}/completion", request)
             seconds, tokens = time.perf_counter() - began, reply["tokens"]
             return Answer([tokens], seconds, max(1, len(tokens) - reply["timings"].get("draft_n_accepted", 0)))
-        except (OSError, ValueError, KeyError) as error:
-            raise UserError(
-                f"llama.cpp gave no answer ({error}). Check that the GGUF file is of the same model."
-            ) from error
 
     with tempfile.TemporaryFile() as log:
-        try:
+        with explained(f"Cannot run {start[0]}", "Give a llama-server built for this machine.", OSError):
             process = subprocess.Popen([*start, *settings.split()], stdin=subprocess.DEVNULL, stdout=log, stderr=log)
-        except OSError as error:
-            raise UserError(
-                f"Cannot run {start[0]}: {error.strerror}. Give a llama-server built for this machine."
-            ) from error
         try:
-            deadline = time.monotonic() + _PATIENCE
+            deadline = time.monotonic() + _TIMEOUT
             while not _is_up(url):
                 if process.poll() is not None or time.monotonic() > deadline:
                     log.seek(0)
@@ -95,9 +87,8 @@ def serve(start: list[str], context: int, top_k: int) -> Iterator[Contender]:
 
 def _ask(url: str, body: Any = None) -> Any:
     data = None if body is None else json.dumps(body).encode()
-    with _direct.open(
-        urllib.request.Request(url, data, {"Content-Type": "application/json"}), timeout=_PATIENCE
-    ) as reply:
+    request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
+    with _without_proxy.open(request, timeout=_TIMEOUT) as reply:
         return json.load(reply)
 
 

@@ -14,20 +14,22 @@ from anpd.cli.contenders import PLAIN
 from anpd.cli.terminal import console, harmless, say
 
 _TABLES = {"Speed-up": "{speed_up:.2f}x", "Tokens a pass": "{tokens_per_pass:.2f}", "Same output": "{same} of {runs}"}
-_COLUMNS = 4  # contenders in one table, so that it fits 80 characters
+_COLUMNS = 4  # at most so many contenders in one table, so that it fits 80 characters
 
 
 @dataclass(frozen=True)
 class Run:
+    """One contender's answer to one prompt, or to one batch."""
+
     prompt: str
     category: str
     contender: str
     tokens: int
     passes: int
     seconds: float
-    speed_up: float  # in tokens a second, over plain decoding of the same prompt
-    first_difference: int | None  # the first new token that is not plain decoding's
-    logit_gap: float | None  # between the two tokens there, in plain decoding's logits
+    speed_up: float  # tokens a second, divided by those of plain decoding on the same prompt
+    first_difference: int | None  # the index of the first new token that differs from plain decoding's
+    logit_gap: float | None  # how far apart the two differing tokens were in plain decoding's logits
     reason: str | None
     slowed_by: tuple[str, ...] = ()
 
@@ -47,10 +49,10 @@ def summary(runs: Sequence[Run]) -> dict[str, Any]:
     """For each contender, its figures over all prompts and for each category."""
     result = {}
     for name in dict.fromkeys(run.contender for run in runs):
-        own = [run for run in runs if run.contender == name]
-        groups = {run.category: [other for other in own if other.category == run.category] for run in own}
+        selected = [run for run in runs if run.contender == name]
+        groups = {run.category: [other for other in selected if other.category == run.category] for run in selected}
         result[name] = {
-            **_figures(own),
+            **_figures(selected),
             "categories": {key: _figures(group) for key, group in groups.items()},
         }
     return result
@@ -79,7 +81,7 @@ def show(setup: dict[str, Any], runs: Sequence[Run]) -> None:
         console().print(table)
 
     if setup["temperature"] and any(name.startswith(("draft", "llama.cpp")) for name in figures):
-        say("A draft model and llama.cpp use a seed in their own ways, so their sampled output differs.", "dim")
+        say("A draft model and llama.cpp use a seed in their selected ways, so their sampled output differs.", "dim")
     for run in runs:
         if run.logit_gap is not None and not setup["temperature"]:
             where = f"{run.contender}, prompt {run.prompt}"
@@ -88,6 +90,6 @@ def show(setup: dict[str, Any], runs: Sequence[Run]) -> None:
                 "dim",
             )
     for reason in dict.fromkeys(run.reason for run in runs if run.reason):
-        say(f"anpd held back: {reason}", "yellow")
+        say(f"anpd drafted less than it could: {reason}", "yellow")
     for cause in dict.fromkeys(cause for run in runs for cause in run.slowed_by):
         say(f"anpd was slowed: {cause}", "yellow")

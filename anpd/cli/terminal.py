@@ -1,4 +1,4 @@
-"""Errors for the user, and printing text that we did not write."""
+"""Print untrusted text safely, and show progress."""
 
 import re
 import time
@@ -11,11 +11,8 @@ from rich.console import Console
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-class UserError(Exception):
-    """Something the user can put right. The message names the cause and the cure."""
-
-
 def harmless(text: str) -> str:
+    """Replace the characters that could control the terminal by their escape codes, so that they are only shown."""
     return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
 
 
@@ -28,7 +25,10 @@ def say(text: str, style: str | None = None, stderr: bool = False, end: str = "\
 
 
 class Progress:
-    """A bar on a terminal, and a line now and then in a log. It has no thread that could disturb a timing."""
+    """Shows a bar on a terminal, or writes a line every ten seconds to a log.
+
+    It starts no thread, since a thread could disturb a benchmark's timing.
+    """
 
     def __init__(self, unit: str, total: int) -> None:
         self.done, self._unit, self._total = 0, unit, total
@@ -44,8 +44,7 @@ class Progress:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._bar.console.is_terminal:
-            self._bar.stop()
+        self._bar.live.stop()
 
     def advance(self, count: int) -> None:
         self.done = min(self.done + count, self._total)

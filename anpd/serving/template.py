@@ -1,4 +1,4 @@
-"""Turn OpenAI's messages and tools into the prompt that the model's chat template can write."""
+"""Turn OpenAI's messages and tools into a prompt, adapting them to what the model's chat template supports."""
 
 import contextlib
 import json
@@ -7,8 +7,9 @@ from typing import Any
 from anpd.serving import checks, tools
 
 Message = dict[str, Any]
+# A template supports a feature, such as tools, if this word appears in a trial prompt that uses the feature.
 _MARK = "anpd_mark"
-_ASKING = {"role": "user", "content": "a"}
+_QUESTION = {"role": "user", "content": "a"}
 _KEPT = "name", "tool_call_id", "reasoning_content"
 
 
@@ -16,11 +17,12 @@ class Template:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         function = {"name": _MARK, "description": "a", "parameters": {"type": "object", "properties": {}}}
-        self._has_tools = self._shows([_ASKING], tools=[{"type": "function", "function": function}])
-        self._has_system = self._shows([{"role": "system", "content": _MARK}, _ASKING])
-        # Many templates print any role, but the model has only learnt those that the template names.
-        self._has_developer = "developer" in str(tokenizer.chat_template) and self._shows(
-            [{"role": "developer", "content": _MARK}, _ASKING]
+        self._has_tools = self._prints_mark([_QUESTION], tools=[{"type": "function", "function": function}])
+        self._has_system = self._prints_mark([{"role": "system", "content": _MARK}, _QUESTION])
+        # Many templates print any role that they are given. But the model was only trained on the roles that its
+        # template names.
+        self._has_developer = "developer" in str(tokenizer.chat_template) and self._prints_mark(
+            [{"role": "developer", "content": _MARK}, _QUESTION]
         )
 
     def render(self, given: Any, offered: list[tools.Tool], variables: dict[str, Any]) -> str:
@@ -30,7 +32,8 @@ class Template:
         messages = [self._message(message) for message in given]
         if offered and not self._has_tools:
             messages.insert(messages[0]["role"] == "system", {"role": "system", "content": tools.described(offered)})
-        # Templates take one system message, or none. Those at the start are joined, or go into the first turn.
+        # A template takes at most one system message, so the leading ones are joined. If it takes none, their text goes
+        # into the first turn.
         while len(messages) > 1 and messages[0]["role"] == "system":
             if self._has_system and messages[1]["role"] != "system":
                 break
@@ -55,17 +58,17 @@ class Template:
     def _apply(self, messages: list[Message], **options: Any) -> str:
         return self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **options)
 
-    def _shows(self, messages: list[Message], **options: Any) -> bool:
+    def _prints_mark(self, messages: list[Message], **options: Any) -> bool:
         try:
             return _MARK in self._apply(messages, **options)
-        except Exception:  # A template raises what it likes.
+        except Exception:  # A template may raise any error.
             return False
 
 
 def _call(given: dict[str, Any]) -> dict[str, Any]:
-    """Templates take the arguments as an object, where OpenAI has a string."""
+    """Convert an earlier tool call. OpenAI gives its arguments as a JSON string, but templates expect an object."""
     function = given.get("function", given)
     arguments = function["arguments"]
-    with contextlib.suppress(ValueError, TypeError):  # An answer that was cut short may be sent back.
+    with contextlib.suppress(ValueError, TypeError):  # A client may send back a call that was cut short.
         arguments = json.loads(arguments)
     return given | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}

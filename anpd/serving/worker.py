@@ -1,4 +1,7 @@
-"""Run jobs on the model. All of this happens on one thread, as a second OpenMP team would slow the kernels."""
+"""Run jobs on the model.
+
+One thread does all of this work. A second thread would start its own OpenMP threads, which would slow the kernels.
+"""
 
 import contextlib
 import functools
@@ -13,24 +16,18 @@ from torch import Tensor
 from transformers import LogitsProcessorList, StoppingCriteriaList
 
 from anpd.assistants import DraftTokens, assistant_for
+from anpd.frontend.models import Loaded, as_list
+from anpd.frontend.prompt_cache import PromptCache, can_keep
 from anpd.ignored import warn_once
 from anpd.model.compat import CACHE_NAME, UNLIMITED
-from anpd.model.verify.limits import Limits
 from anpd.ngram.memory import Memory
 from anpd.serving import logits
 from anpd.serving.grammar import GrammarProcessor
 from anpd.serving.job import Delta, Job
-from anpd.serving.planner import listed
-from anpd.serving.prompt_cache import PromptCache, can_keep
 from anpd.serving.reading import Reader
 
-_NO_POSITIONS = 1 << 17  # the limit for a model that has none
-# A model's own generation config may ask for other things.
-_FIXED = {
-    "num_beams": 1, "num_return_sequences": 1, "output_attentions": False, "output_hidden_states": False,
-    "output_scores": False, "output_logits": False, "prompt_lookup_num_tokens": None, "assistant_early_exit": None,
-    "stop_strings": None, "use_cache": True,
-}  # fmt: skip
+_DEFAULT_POSITIONS = 1 << 17  # the limit for a model whose config sets none
+_Send = Callable[[Delta], None]
 
 
 @dataclass(frozen=True)
@@ -45,46 +42,47 @@ class Abandoned(Exception):
 
 
 class Worker:
-    """Each choice gets a new assistant, so only the memory and the prompt cache outlive a request."""
+    """Runs one job at a time. Each choice gets a new assistant, so only the memory and the prompt cache keep text."""
 
-    def __init__(self, model: Any, tokenizer: Any, settings: Settings, memory: Memory | None = None) -> None:
-        self._model, self._tokenizer, self._memory = model, tokenizer, memory
+    def __init__(self, loaded: Loaded, settings: Settings, memory: Memory | None = None) -> None:
+        self._model, self._tokenizer, self._memory = loaded.model, loaded.tokenizer, memory
         self._assistant = functools.partial(assistant_for, settings.draft_bits, draft_tokens=settings.draft_tokens)
-        text = model.config.get_text_config(decoder=True)
-        self.positions = getattr(text, "max_position_embeddings", 0) or getattr(text, "max_seq_len", 0) or _NO_POSITIONS
-        self._steady_until = min(Limits.of(model.config).switches, default=UNLIMITED)
+        self.positions = loaded.positions or _DEFAULT_POSITIONS
         if settings.prompt_cache_bytes:
-            model.generation_config.cache_implementation = None
+            self._model.generation_config.cache_implementation = None
         self._reusable, self._cache = self._warm_up(), None
         if settings.prompt_cache_bytes and self._reusable:
-            self._cache = PromptCache(settings.prompt_cache_bytes, self._steady_until)
+            self._cache = PromptCache(settings.prompt_cache_bytes, self._model.config)
         elif settings.prompt_cache_bytes:
-            warn_once("the prompt cache cannot keep this model's kind of state, so every prompt is read in full")
+            warn_once("the prompt cache cannot keep this model's type of state, so every prompt is read in full")
 
-    def run(self, job: Job, send: Callable[[Delta], None], gone: threading.Event) -> None:
-        """Raises Abandoned soon after `gone` is set."""
+    def run(self, job: Job, send: _Send, gone: threading.Event) -> None:
+        """Generate every choice of `job`, and pass each delta to `send`. Raise Abandoned soon after `gone` is set."""
         if job.seed is None:
             torch.seed()  # An earlier request's seed must not decide this answer.
         else:
             torch.manual_seed(job.seed)
         for prompt in job.prompts:
             cache = self._cache
-            if cache is None and self._reusable and job.n > 1:  # The choices share their prompt in any case.
-                cache = PromptCache(UNLIMITED, self._steady_until)
+            # Even with no prompt cache, the choices of one request share the work on their prompt.
+            if cache is None and self._reusable and job.n > 1:
+                cache = PromptCache(UNLIMITED, self._model.config)
             for number in range(job.n):
                 if gone.is_set():
                     raise Abandoned
                 past, length = cache.find(job.cache_key, prompt) if cache else (None, 0)
                 job.cached_tokens += 0 if number else length
                 reader = Reader(job, prompt, self._tokenizer, self._model.config)
-                endings = listed(job.options.get("eos_token_id", self._model.generation_config.eos_token_id))
-                output = self._answer(job, prompt, past, _Choice(job, reader, endings, send, gone))
-                # Each entry holds the whole prompt, so a large `n` would push everything else out.
+                end_tokens = as_list(job.options.get("eos_token_id", self._model.generation_config.eos_token_id))
+                output = self._answer(job, prompt, past, _Choice(job, reader, end_tokens, send, gone))
+                # Only the first choice is kept. Each entry holds the whole prompt, so a large `n` would otherwise push
+                # all other requests out of the cache.
                 if cache and not number and (job.may_cache or cache is not self._cache):
                     cache.keep(job.cache_key, output.sequences[0].tolist(), output.get(CACHE_NAME))
 
     def _answer(self, job: Job, prompt: list[int], past: Any, choice: "_Choice") -> Any:
-        # The guesses that a memory keeps are keyed by drafted tokens, and so would give a prediction away.
+        # A request with a prediction gets no memory. A memory stores the model's guesses under the drafted tokens, so
+        # it would reveal the prediction to other clients.
         assistant = self._assistant(prediction=job.prediction, memory=self._memory if job.prediction is None else None)
         options = job.options | ({} if past is None else {CACHE_NAME: past})
         try:
@@ -104,11 +102,15 @@ class Worker:
 
     def _generate(self, prompt: list[int], **options: Any) -> Any:
         ids = torch.tensor([prompt], device=self._model.device)
-        options |= _FIXED | {"attention_mask": torch.ones_like(ids), "return_dict_in_generate": True}
+        # The reader applies stop strings itself, because it must also leave them out of the text.
+        options |= {"attention_mask": torch.ones_like(ids), "return_dict_in_generate": True, "stop_strings": None}
         return self._model.generate(ids, tokenizer=self._tokenizer, **options)
 
     def _warm_up(self) -> bool:
-        """Compile, pack any low-bit copy and prove drafts safe before a client waits. Can the cache be reused?"""
+        """Compile the kernels, make any low-bit copy and probe the model, so that the first client does not wait.
+
+        Return whether the model's cache can be reused by later requests.
+        """
         ids = self._tokenizer("one two three one two three one")["input_ids"]
         for prompt, sampling in ((ids, False), ((ids * 64)[: min(64, self.positions // 2)], True)):
             options = {"max_new_tokens": 16, "do_sample": sampling, "eos_token_id": None}
@@ -117,12 +119,13 @@ class Worker:
 
 
 class _Choice:
-    """One answer under way. It is a stopping criterion, since that sees each token in time to end the answer."""
+    """One answer that is being generated.
 
-    def __init__(
-        self, job: Job, reader: Reader, endings: list[int], send: Callable[[Delta], None], gone: threading.Event
-    ) -> None:
-        self._reader, self._endings, self._send, self._gone = reader, endings, send, gone
+    `generate` calls it as a stopping criterion, because a criterion sees each token and can still end the answer there.
+    """
+
+    def __init__(self, job: Job, reader: Reader, end_tokens: list[int], send: _Send, gone: threading.Event) -> None:
+        self._reader, self._end_tokens, self._send, self._gone = reader, end_tokens, send, gone
         self._number, self._tokens, self._ended = len(job.answers), list[int](), False
         job.answers.append(self._tokens)
         self._logprobs = None if job.top_logprobs is None else logits.Logprobs(job.top_logprobs)
@@ -135,7 +138,7 @@ class _Choice:
             raise Abandoned
         if not (self._ended or self._reader.stopped):
             self._tokens.append(token := int(input_ids[0, -1]))
-            self._ended = token in self._endings
+            self._ended = token in self._end_tokens
             score = self._logprobs.of(token) if self._logprobs and not self._ended else None
             self._pass_on(self._reader.read(token, score))
         return input_ids.new_full((1,), self._reader.stopped, dtype=torch.bool)
