@@ -80,7 +80,9 @@ def _assisted(model: Any, ids: Tensor, graphs: str) -> _Row:
     before = os.environ.get(_GRAPHS, "")  # An empty value means the same as no value.
     os.environ[_GRAPHS] = graphs
     try:
-        seconds, _ = random_models.time_passes(model, ids, [_WIDTH], _ROUNDS)
+        seconds, timed = random_models.time_passes(model, ids, [_WIDTH], _ROUNDS)
+        if timed.mode != "tree":
+            return _Row(float("nan"), f"NO TREES: {timed.reason}", passed=False)
         # Predict the true answer with every seventh token wrong, so that some drafts are accepted and some are
         # rejected.
         options = {"attention_mask": torch.ones_like(ids), "max_new_tokens": _ANSWER, "no_repeat_ngram_size": 2}

@@ -142,7 +142,7 @@ class _Judge:
 
     @functools.cached_property
     def _probe(self) -> probe.Probe:
-        return probe.Probe(self._state, self._setup.patched, self._setup.sample_tokens(), self._setup.may_be_random)
+        return probe.Probe(self._state, self._setup.patched, self._setup.sample_tokens())
 
 
 def _plans(setup: Setup, key: CallKey) -> Plans:

@@ -11,12 +11,10 @@ import dataclasses
 import math
 import random
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from anpd import errors
 from anpd.draft import DraftTree
@@ -34,7 +32,7 @@ from anpd.model.verify.verifier import State, Verifier
 WIDTH = 8  # A probe's draft has at least this many nodes.
 ROOM = WIDTH + 2  # A probe needs this many slots.
 WRONG_KERNELS = "our kernels give other logits than the model's own code, and are not used"
-UNPROVED = "the model cannot run on text alone, so the prefill cannot be checked, and runs in torch"
+UNPROVED = "the prefill runs in torch, as the model cannot be tried on a short text first"
 _SUBJECTS = {"tree": "a tree mask", "chain": "several tokens in one pass", "plain": "our kernels"}
 
 
@@ -67,26 +65,19 @@ def why_no_kernels(state: State, patched: PatchedModel, forward: Forward, tokens
         inputs |= {name: state.kwargs.get(name) for name in ("encoder_outputs", "attention_mask")}
     inputs[state.key("input_ids")] = state.ids.new_tensor([tokens[:WIDTH]] * (len(state.ids) if encoder_decoder else 1))
 
-    def logits(users: bool) -> Tensor:
-        # Every pass starts from the same random state, in case the model draws numbers, as dropout does.
-        with (
-            patched.trial(),
-            torch.random.fork_rng([]),
-            patched.users_model() if users else nullcontext(forward) as run,
-        ):
-            return run(**inputs).logits
+    def users() -> Tensor:
+        with patched.trial(), patched.users_model() as model, _NoRandomness():
+            return model(**inputs).logits
 
     wanted = None
     try:
-        wanted = logits(users=True)
-        return (
-            None
-            if _is_rounding(logits(users=False), wanted, state.model.dtype, lambda: logits(users=True))
-            else WRONG_KERNELS
-        )
+        wanted = users()
+        with patched.trial():
+            found = forward(**inputs).logits
+        return None if _is_rounding(found, wanted, state.model.dtype, users) else WRONG_KERNELS
     except (torch.OutOfMemoryError, MemoryError):
         raise
-    except Exception:
+    except Exception:  # The model needs more than text, or draws random numbers, or else a kernel raised.
         return UNPROVED if wanted is None else WRONG_KERNELS
 
 
@@ -109,9 +100,8 @@ class Probe:
     Every try feeds a root and the same three tokens after it, and gives their logits, [rows, 4, vocabulary].
     """
 
-    def __init__(self, state: State, patched: PatchedModel, tokens: list[int], may_be_random: bool) -> None:
-        self._state, self._patched, self._may_be_random = state, patched, may_be_random
-        self._tokens = tokens
+    def __init__(self, state: State, patched: PatchedModel, tokens: list[int]) -> None:
+        self._state, self._patched, self._tokens = state, patched, tokens
         self._roots = tokens[-1:] * len(state.ids)  # The real roots are not used, as they may be special tokens.
         self._precision = precision(state.model)
         self._references: dict[int, Tensor] = {}
@@ -142,7 +132,7 @@ class Probe:
         if self._work.has_recurrent_layers:  # Their trees are computed in float32, and round otherwise than chains.
             tight = loose = max(loose, _TOLERANCES[torch.float32].loose)
         if attempt not in self._references:
-            with _NoRandomness() if self._may_be_random else nullcontext():
+            with _NoRandomness():
                 self._references[attempt] = self._users_steps(attempt)
         wanted = self._references[attempt]
         found = {"tree": self._tree, "chain": self._chain, "plain": self._steps}[way.mode](way, attempt)
@@ -273,15 +263,15 @@ class RandomModel(Exception):
     pass
 
 
-class _NoRandomness(TorchDispatchMode):
+class _NoRandomness(lowering.Mode):
     """Stops a model before it draws a random number, and so leaves the generator as it was."""
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def handle(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         if torch.Tag.nondeterministic_seeded in func.tags:
-            given = dict(zip((argument.name for argument in func._schema.arguments), args)) | (kwargs or {})
-            if "attention" not in func.__name__ or given.get("dropout_p"):
+            given = dict(zip((argument.name for argument in func._schema.arguments), args)) | kwargs
+            if "attention" not in name or given.get("dropout_p"):
                 raise RandomModel
-        return func(*args, **(kwargs or {}))
+        return func(*args, **kwargs)
 
 
 def precision(model: Any) -> torch.dtype:
