@@ -97,7 +97,7 @@ def _reductions(draw: Draw) -> Pairs:
 
 def _transposed(draw: Draw) -> Pairs:
     x, matrix, bias = draw(19, 43), draw(43, 75), draw(75)
-    return [(Transposed(matrix).linear(x, bias), x.double() @ matrix.double() + bias)]
+    return [(Transposed(matrix).linear(x[:n], bias), x[:n].double() @ matrix.double() + bias) for n in (3, 19)]
 
 
 def _experts(draw: Draw) -> Pairs:

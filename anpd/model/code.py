@@ -57,15 +57,16 @@ class Code:
                 functions += [f for f in (*_named(bare.__globals__, used, 2), *methods) if f not in functions]
         return cls(tuple(functions), frozenset(names), frozenset().union(*map(packages_of, functions)))
 
-    @property
+    @functools.cached_property
     def identity(self) -> Hashable:
         """A value that changes when any of the functions is replaced, and that keeps none of them alive."""
         return tuple((id(function), getattr(function, "__code__", None)) for function in self.functions)
 
     def packages_for(self, module: Any) -> frozenset[str]:
         """`packages`, with those of the attributes that the forward calls, such as an activation function."""
-        called = filter(callable, map(vars(module).get, self.names.intersection(vars(module))))
-        return self.packages.union(*map(packages_of, called))
+        attributes = vars(module)
+        called = [attributes[name] for name in attributes.keys() & self.names if callable(attributes[name])]
+        return self.packages.union(*map(packages_of, called)) if called else self.packages
 
 
 def _names(code: CodeType) -> tuple[str, ...]:

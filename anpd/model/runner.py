@@ -16,6 +16,7 @@ class ModelRunner:
 
     def __init__(self) -> None:
         self.verdicts: dict[Hashable, str | None] = {}  # For each thing that was probed: why it failed, or None.
+        self.needs_no_lowering: set[Hashable] = set()  # With these model keys, torch rounds as our kernels do.
         self.matches: dict[Hashable, Any] = {}  # what each fusion recognised in a module or a function
         self.costs: dict[Hashable, Any] = {}  # what the sizer has measured
         self.drafts: dict[Hashable, Any] = {}  # what drafters made from the model, such as a low-bit copy

@@ -64,6 +64,18 @@ def test_a_tokens_product_does_not_depend_on_the_pass(dtype, tokens, width, coun
     assert torch.equal(Dense(weight).linear(x)[-1:], alone)
 
 
+@given(dtypes, st.integers(2, 300), st.integers(1, 150), st.integers(1, 150), threads, seeds)
+def test_a_transposed_product_agrees_with_torch_and_does_not_depend_on_the_pass(
+    dtype, tokens, width, outputs, count, seed
+):
+    x, matrix, bias = draw(seed, dtype, (tokens, width), (width, outputs), (outputs,))
+    weights = Transposed(matrix / math.sqrt(width))
+    alone = weights.linear(x[-1:], bias)
+    torch.set_num_threads(count)
+    assert_rounds_like(together := weights.linear(x, bias), x.double() @ weights.matrix.double() + bias)
+    assert torch.equal(together[-1:], alone)
+
+
 def test_operands_that_cannot_be_read_are_declined():
     class Quantised(torch.Tensor):
         pass

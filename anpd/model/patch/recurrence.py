@@ -28,9 +28,9 @@ def convolution(site: Site) -> Fused:
         layer, (rows, _, width) = None if cache is None else cache.layers[layer_idx], x.shape
         if isinstance(layer, StateLayer):
             slots, lineage = layer.append(0, x.transpose(1, 2)[:, None].contiguous()), layer.lineage()
-        elif lowering.is_active() and type(layer) is compat.STATE_LAYER and not kwargs.get("state_idx"):
+        elif lowering.wants_kernel() and type(layer) is compat.STATE_LAYER and not kwargs.get("state_idx"):
             inputs = cache.update_conv_state(x, layer_idx, conv_kernel_size=conv1d.kernel_size[0])
-            slots = F.pad(inputs, (conv1d.kernel_size[0], 0)).transpose(1, 2)[:, None].contiguous()
+            slots = F.pad(inputs.transpose(1, 2), (0, 0, conv1d.kernel_size[0], 0))[:, None].contiguous()
             lineage = F.pad(torch.arange(width, device=x.device) - 1, (0, 1)).repeat(rows, 1)
         else:
             return None
@@ -49,7 +49,9 @@ def delta_rule(site: Site) -> Fused:
     def scan(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Any] | None:
         """The operands are [rows, width, heads, size], and the keywords `g` and `beta` are [rows, width, heads]."""
         state, (rows, _, heads, size) = kwargs.get("initial_state"), value.shape
-        if not (isinstance(state, StateLayer) or (lowering.is_active() and kernels.check("recurrence") and not args)):
+        if not (
+            isinstance(state, StateLayer) or (lowering.wants_kernel() and kernels.check("recurrence") and not args)
+        ):
             return None
 
         def prepared(x: Tensor) -> Tensor:

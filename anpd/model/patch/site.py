@@ -38,10 +38,12 @@ class Context:
         self.recurrences: set[str] = set()  # the operations of `StateLayer` that were fused
         self.has_experts = False
         self.on_kernels = self.in_torch = 0  # how many matrices our kernels multiply by, and how many they do not
-        self._matches = ModelRunner.of(model).matches
+        self._matches, self._is_library = ModelRunner.of(model).matches, dict[int, bool]()
 
     def runs_library_code(self, module: nn.Module) -> bool:
-        return self.code_of(type(module)).packages_for(module) <= LIBRARIES
+        if id(module) not in self._is_library:
+            self._is_library[id(module)] = self.code_of(type(module)).packages_for(module) <= LIBRARIES
+        return self._is_library[id(module)]
 
     def leaves_to_torch(self, positions: int) -> bool:
         return self.prefilling and self.kernels.torch_prefills and positions > LONG_PREFILL

@@ -46,11 +46,12 @@ class Replay(Capturing):
             self._borrowed[key] = plan
             return plan.result, Report(self.name, False, plan.slowed_by)
 
-        self._borrowed[key], steady = plan, key in self._pool.validated
+        # A stand-in only drafts, so its replays need no proof.
+        self._borrowed[key], steady = plan, key in self._pool.validated or key.stand_in is not None
         moving = np.array([launch.describe(tensor) for tensor in step.moving], np.int64)
         logits = plan.replay(step.inputs, np.concatenate((moving, step.slots())))
         if not steady:  # The inputs are new, so a value that the capture took for a constant would show.
-            wanted = step.run(lowering.lowered(self.forward, self.work.kernels), *step.inputs)
+            wanted = step.run(lowering.Lowered(self.forward, self.work.kernels), *step.inputs)
             if not torch.equal(logits.nan_to_num(), wanted.nan_to_num()):
                 raise Uncapturable("a replay gave other logits than the model's own code")
             self._pool.validated.add(key)

@@ -1,7 +1,7 @@
 """Lowering: run single torch operations on our kernels. This is the general way onto a kernel.
 
 It lets a family's own norm, gate, rotation or router be replayed with no code written for that family. A capture
-lowers every operation that it can. The prefill runs `lowered` too, so that a token gets the same bits in both.
+lowers every operation that it can. The prefill runs `Lowered` too, so that a token gets the same bits in both.
 
 Each function in the tables takes the operation's results, not yet written, and then the operation's arguments. It
 returns whether it wrote the results.
@@ -68,52 +68,59 @@ def _facts_of(func: Any) -> tuple[str, bool]:
 
 
 class _Local(threading.local):
-    mode: "_Lowering | None" = None
+    running: "Lowered | None" = None
 
 
 _local = _Local()
 
 
-class _Lowering(Mode):
-    def __init__(self, kernels: Kernels, active: bool) -> None:
+class Lowered(Mode):
+    """A forward that rounds as a replay does. Unless `at_once`, lowering waits until the forward calls `activate`."""
+
+    def __init__(self, forward: Callable[..., Any], kernels: Kernels, at_once: bool = True) -> None:
         super().__init__()
-        self._kernels, self.active = kernels, active
+        self._forward, self._kernels, self.active = forward, kernels, at_once
+        self.mattered = False  # This becomes True once a pass has done anything that torch would round otherwise.
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        before, _local.running = _local.running, self
+        try:
+            with self:
+                return self._forward(*args, **kwargs)
+        finally:
+            _local.running = before
 
     def handle(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-        if not (self.active and name in _ROUNDING) or func._overloadname == "out":
+        if not (self.active and name in _ROUNDING) or func._overloadname == "out" or _is_exact(name, args):
             return func(*args, **kwargs)
-        if name in IN_PLACE:
-            return args[0] if lower(self._kernels, name, args[:1], args, kwargs) else func(*args, **kwargs)
-        if name in _PRODUCTS and all(type(operand) in PLAIN for operand in args):
-            out = args[-2].new_empty((len(args[-2]), args[-1].shape[1]))
-            return out if lower(self._kernels, name, [out], args, kwargs) else func(*args, **kwargs)
-        result = func(*args, **kwargs)  # These operations are cheap, so torch works out the result's layout first.
-        lower(self._kernels, name, list(result) if isinstance(result, tuple) else [result], args, kwargs)
+        if name in IN_PLACE or (name in _PRODUCTS and all(type(operand) in PLAIN for operand in args)):
+            out = args[0] if name in IN_PLACE else args[-2].new_empty((len(args[-2]), args[-1].shape[1]))
+            return out if self._lower(name, [out], args, kwargs) else func(*args, **kwargs)
+        result = func(*args, **kwargs)  # The other operations are cheap, so torch works out the result's layout first.
+        self._lower(name, list(result) if isinstance(result, tuple) else [result], args, kwargs)
         return result
 
+    def _lower(self, *operation: Any) -> bool:
+        self.mattered |= (done := lower(self._kernels, *operation))
+        return done
 
-def lowered(forward: Callable[..., Any], kernels: Kernels, at_once: bool = True) -> Callable[..., Any]:
-    """`forward`, rounding as a replay does. Unless `at_once`, lowering waits until the forward calls `activate`."""
 
-    def run(*args: Any, **kwargs: Any) -> Any:
-        before, _local.mode = _local.mode, _Lowering(kernels, at_once)
-        try:
-            with _local.mode:
-                return forward(*args, **kwargs)
-        finally:
-            _local.mode = before
-
-    return run
+def _is_exact(name: str, args: Any) -> bool:
+    """Whether IEEE 754 defines the result to the last bit, so that torch and our kernel agree on it."""
+    dtypes = {operand.dtype if isinstance(operand, Tensor) else torch.float32 for operand in args}
+    return name.removesuffix("_") in ("add", "sub", "mul", "neg", "bmm") and len(dtypes) == 1
 
 
 def activate() -> None:
-    if _local.mode:
-        _local.mode.active = True
+    if _local.running:
+        _local.running.active = True
 
 
-def is_active() -> bool:
-    """Whether this thread is running a `lowered` forward."""
-    return _local.mode is not None and _local.mode.active
+def wants_kernel() -> bool:
+    """Whether a `Lowered` forward is running. A fusion that asks must then round as it does in a tree."""
+    if (running := _local.running) and running.active:
+        running.mattered = True
+    return running is not None and running.active
 
 
 def lower(kernels: Kernels, name: str, results: list[Tensor], args: Any, kwargs: dict[str, Any]) -> bool:

@@ -89,7 +89,7 @@ class ModelCall:
         context.prefilling, context.enabled, run = True, self._kernels_verdict is None, compat.prefill
         positions = (ids if kwargs.get("inputs_embeds") is None else kwargs["inputs_embeds"]).shape[1]
         if context.enabled and setup.lowers(state) and not context.leaves_to_torch(positions):
-            run = lowering.lowered(run, self.kernels, at_once=False)
+            run = lowering.Lowered(run, self.kernels, at_once=False)
         before = _random_state(model.device)
         outputs = run(model if setup.compiled else self.model, ids, self._config, kwargs)
         setup.may_be_random = not torch.equal(before, _random_state(model.device))
@@ -132,7 +132,10 @@ class ModelCall:
         if self.kernels.why_none or self.model is setup.original:
             return
         if (key := setup.key) not in (verdicts := setup.verdicts):
-            verdicts[key] = probe.why_no_kernels(state, setup.patched, setup.lowered(state), setup.sample_tokens())
+            forward = setup.lowered(state)
+            verdicts[key] = probe.why_no_kernels(state, setup.patched, forward, setup.sample_tokens())
+            if verdicts[key] is None and isinstance(forward, lowering.Lowered) and not forward.mattered:
+                setup.runner.needs_no_lowering.add(key)
         self._kernels_verdict = verdicts[key]
         if self._kernels_verdict == probe.WRONG_KERNELS:
             self.kernels.switch_off(probe.WRONG_KERNELS)

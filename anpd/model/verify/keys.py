@@ -18,6 +18,7 @@ class ModelKey:
     device: torch.device
     attention: Hashable  # the attention's name, and the function that is registered under it
     kernels: KernelsKey
+    has_users_code: bool
 
 
 @dataclass(frozen=True)

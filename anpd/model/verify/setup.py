@@ -50,7 +50,13 @@ class Setup:
         model = self.original
         attention = compat.attention_name(model), compat.attention_function(model)
         return ModelKey(
-            self.patched.code, model.dtype, probe.precision(model), model.device, attention, self.kernels.key
+            self.patched.code,
+            model.dtype,
+            probe.precision(model),
+            model.device,
+            attention,
+            self.kernels.key,
+            bool(self.patched.users_code()),
         )
 
     def may_draft(self, token: int) -> bool:
@@ -64,10 +70,12 @@ class Setup:
         )
 
     def lowers(self, state: State) -> bool:
-        """Whether passes may be replayed. If so, the prefill and single steps are lowered, to round as replays do."""
+        """Whether the prefill and single steps must be lowered, so that they round as the replayed passes will."""
         if self.backends[0] is not Replay or self.kernels.why_none or self.model is self.original:
+            return False
+        if self.key in self.runner.needs_no_lowering:  # Lowering costs some 30 microseconds for every torch call.
             return False
         return not self.patched.users_code() and rules.may_take_trees(state, self.limits, self.context.recurrences)
 
     def lowered(self, state: State) -> Forward:
-        return lowering.lowered(self.model, self.kernels) if self.lowers(state) else self.model
+        return lowering.Lowered(self.model, self.kernels) if self.lowers(state) else self.model
