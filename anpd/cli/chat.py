@@ -42,7 +42,9 @@ class Chat:
             raise
         say(f"{assistant.stats}; {reused} prompt tokens were cached", "dim", stderr=True)
         self._cache = PromptCache(UNLIMITED, loaded.model.config)  # Only the latest turn is worth its memory.
-        self._cache.keep(None, result.sequences[0].tolist(), result.get(CACHE_NAME))
+        # If the call took drafts, the probe has shown that the model can go on from its cache with several tokens.
+        resumable = assistant.stats.mode != "plain" and not loaded.model.config.is_encoder_decoder
+        self._cache.keep(None, result.sequences[0].tolist(), result.get(CACHE_NAME), resumable)
         reply = loaded.tokenizer.decode(result.sequences[0, len(ids) :], skip_special_tokens=True)
         self._turns = [*turns, {"role": "assistant", "content": reply}]
 

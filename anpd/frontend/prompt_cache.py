@@ -29,7 +29,7 @@ class _Entry:
     ids: NDArray[np.int64]  # the tokens whose keys and values are in `cache`
     cache: Any
     size: int  # bytes
-    whole: bool  # False once a sliding window has dropped the oldest tokens
+    whole: bool  # This is False for a recurrent state, or once a sliding window has dropped the oldest tokens.
 
     def usable(self, key: str | None, ids: NDArray[np.int64]) -> int:
         """How many leading tokens of `ids` this entry can serve. An entry that is not whole cannot be cut back."""
@@ -67,17 +67,21 @@ class PromptCache:
         self._entries.append(best)
         return _copy(best.cache, len(best.ids) - length), length
 
-    def keep(self, key: str | None, tokens: list[int], cache: Any) -> None:
-        """Store `cache`, which holds a prefix of `tokens`. The caller must not use `cache` afterwards."""
-        if not can_keep(cache) or len(tokens) > self._most_tokens:
+    def keep(self, key: str | None, tokens: list[int], cache: Any, resumable: bool = False) -> None:
+        """Store `cache`, which holds a prefix of `tokens`. The caller must not use `cache` afterwards.
+
+        A cache with other layers than `can_keep` allows is stored only if the model is known to be `resumable`: to go
+        on rightly from such a cache with several tokens. It must hold all of `tokens` but the last.
+        """
+        if not ((croppable := can_keep(cache)) or resumable) or len(tokens) > self._most_tokens:
             return
-        ids = np.array(tokens[: cache.get_seq_length()], np.int64)
-        layers = [layer for layer in cache.layers if layer.is_initialized]
+        ids = np.array(tokens[: cache.get_seq_length() if croppable else -1], np.int64)
+        layers = [layer for layer in cache.layers if layer.is_initialized] if croppable else []
         size = sum(part.untyped_storage().nbytes() for layer in layers for part in (layer.keys, layer.values))
         size += ids.nbytes + len(key or "")
         if size > self._most_bytes:
             return warn_once("a request is too long for the prompt cache; raise --prompt-cache-megabytes")
-        new = _Entry(key, ids, cache, size, all(layer.keys.shape[-2] == len(ids) for layer in layers))
+        new = _Entry(key, ids, cache, size, croppable and all(layer.keys.shape[-2] == len(ids) for layer in layers))
         # Drop the older entries that the new one can serve in full.
         self._entries = [old for old in self._entries if new.usable(old.key, old.ids) < len(old.ids)] + [new]
         while self.size > self._most_bytes:
@@ -86,6 +90,8 @@ class PromptCache:
 
 def _copy(cache: Any, dropped: int) -> Any:
     """Copy `cache` without its last `dropped` tokens. Cropping comes first, so that those tokens are never copied."""
+    if not can_keep(cache):
+        return copy.deepcopy(cache)
     result = copy.copy(cache)
     result.layers = [copy.copy(layer) for layer in cache.layers]
     for layer in result.layers:

@@ -23,8 +23,19 @@ def test_chat_reuses_its_cache_and_says_what_plain_decoding_says(folder, tmp_pat
     assert learnt(tmp_path / "memory")
 
 
-@pytest.mark.parametrize(("name", "changes"), [("lfm2", {}), ("llama", {"original_max_position_embeddings": 40})])
-def test_chat_reuses_no_cache_that_could_change_its_answer(tmp_path, capsys, monkeypatch, name, changes):
+@pytest.mark.parametrize("name", ["qwen3_next", "qwen3_5_text"])
+def test_chat_goes_on_from_a_recurrent_state(name, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.StringIO("one two\nthree\n"))
-    assert main(["chat", save_model(tmp_path, name, **changes), "--max-new-tokens", "8"]) == 0
+    assert main(["chat", save_model(tmp_path, name), "--max-new-tokens", "5"]) == 0
+    printed, turns = capsys.readouterr(), []
+    for message in ("one two", "three"):
+        turns.append({"role": "user", "content": message})
+        turns.append({"role": "assistant", "content": plain_answer(turns, 5, name)})
+    assert printed.out.splitlines() == [turns[i]["content"].replace("\x1b", "\\x1b") for i in (1, 3)]
+    assert re.findall(r"(\d+) prompt tokens were cached", printed.err) == ["0", str(len("user.one two.assistant.") + 4)]
+
+
+def test_chat_reuses_no_cache_past_a_rope_switch(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("one two\nthree\n"))
+    assert main(["chat", save_model(tmp_path, original_max_position_embeddings=40), "--max-new-tokens", "8"]) == 0
     assert re.findall(r"(\d+) prompt tokens were cached", capsys.readouterr().err) == ["0", "0"]

@@ -21,12 +21,12 @@ TEMPLATE = (
 LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in PROMPTS)
 
 
-def plain_answer(turns, tokens):
+def plain_answer(turns, tokens, name="llama"):
     tokenizer = zoo.tokenizer()
     inputs = tokenizer.apply_chat_template(
         turns, chat_template=TEMPLATE, add_generation_prompt=True, return_tensors="pt"
     )
-    ids = zoo.build(dtype=torch.float32).generate(**inputs, max_new_tokens=tokens)
+    ids = zoo.build(name).generate(**inputs, max_new_tokens=tokens)
     return tokenizer.decode(ids[0, -tokens:], skip_special_tokens=True)
 
 
