@@ -16,6 +16,14 @@ from anpd.cli import random_models
 from anpd.drafters.draft_runner import DraftRunner
 
 
+def bytes_read(model):
+    """The bytes of weights that a pass of one token reads. That leaves out unused experts and an untied embedding."""
+    share = getattr(model.config, "num_experts_per_tok", 1) / getattr(model.config, "num_local_experts", 1)
+    table = model.get_input_embeddings().weight
+    weights = [w for w in model.parameters() if w is not table or w is model.get_output_embeddings().weight]
+    return int(sum(weight.nbytes * (share if weight.dim() == 3 else 1) for weight in weights))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("families", nargs="+", choices=random_models.MODELS)
@@ -40,9 +48,9 @@ def main():
         model = random_models.build(name, args.dtype, args.device)
         yardstick.clear()
         seconds, stats = random_models.time_passes(model, ids, args.widths, args.rounds, time_llama)
-        size = random_models.bytes_read(model)
+        size = bytes_read(model)
         ours, theirs = ([median(times[width][2:]) for width in args.widths] for times in (seconds, yardstick))
-        ratios = [a / size / (b / random_models.bytes_read(llama)) for a, b in zip(ours, theirs)]
+        ratios = [a / size / (b / bytes_read(llama)) for a, b in zip(ours, theirs)]
         cells = args.widths, [f"{x * 1e3:.0f}" for x in ours], [f"{x:.2f}" for x in ratios]
         how = ", ".join([stats.mode, stats.backend, *stats.slowed_by])
         print(f"| {name} | {size / 1e9:.2f} |", *(", ".join(map(str, cell)) + " |" for cell in cells), how, "|")

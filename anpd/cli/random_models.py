@@ -63,14 +63,6 @@ def build(name: str, dtype: str, device: str) -> Any:
     return model.eval()
 
 
-def bytes_read(model: Any) -> int:
-    """The bytes of weights that a pass of one token reads. That leaves out unused experts and an untied embedding."""
-    share = getattr(model.config, "num_experts_per_tok", 1) / getattr(model.config, "num_local_experts", 1)
-    table = model.get_input_embeddings().weight
-    weights = [w for w in model.parameters() if w is not table or w is model.get_output_embeddings().weight]
-    return int(sum(weight.nbytes * (share if weight.dim() == 3 else 1) for weight in weights))
-
-
 class _Stopwatch:
     """A drafter that drafts wrong tokens at each width in turn. It times each pass, including its bookkeeping."""
 

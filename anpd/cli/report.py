@@ -81,7 +81,7 @@ def show(setup: dict[str, Any], runs: Sequence[Run]) -> None:
         console().print(table)
 
     if setup["temperature"] and any(name.startswith(("draft", "llama.cpp")) for name in figures):
-        say("A draft model and llama.cpp use a seed in their selected ways, so their sampled output differs.", "dim")
+        say("A draft model and llama.cpp use a seed in their own ways, so their sampled output differs.", "dim")
     for run in runs:
         if run.logit_gap is not None and not setup["temperature"]:
             where = f"{run.contender}, prompt {run.prompt}"

@@ -16,7 +16,7 @@ from anpd.kernels.simd import LANES
 _DIMENSIONS = 4  # The kernel takes this many dimensions, after those that are adjacent in memory are joined.
 
 ADD, SUB, MUL, DIV, MAXIMUM, MINIMUM = BINARY = range(6)
-COPY, SQUARE, RSQRT, EXP, SIGMOID, SILU, TANH, GELU_TANH, GELU, SOFTPLUS = UNARY = range(6, 16)
+COPY, SQUARE, RSQRT, EXP, SIGMOID, SILU, TANH, GELU_TANH, GELU, SOFTPLUS = range(6, 16)
 REFERENCES: dict[int, Callable[..., Tensor]] = {
     ADD: torch.add, SUB: torch.sub, MUL: torch.mul, DIV: torch.div, MAXIMUM: torch.maximum, MINIMUM: torch.minimum,
     COPY: torch.clone, SQUARE: torch.square, RSQRT: torch.rsqrt, EXP: torch.exp, SIGMOID: torch.sigmoid, SILU: F.silu,

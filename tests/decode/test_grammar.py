@@ -172,7 +172,7 @@ def test_no_lane_holds_a_token_that_the_grammar_forbids(library):
     ],
 )
 def test_every_assistant_gains(make):
-    assert check(tiny("llguidance"), make()).accepted > 20
+    assert check(tiny("llguidance"), make(), lengths=(20,)).accepted > 20
 
 
 def test_a_model_that_takes_only_chains():
@@ -234,7 +234,7 @@ def test_a_matcher_that_the_processor_does_not_apply_costs_only_drafts():
 
     plain, _ = run(make, None, (24, 15))
     (trouble,) = troubles(check(make, zoo.oracle(plain.sequences[:, 24:]), lengths=(24, 15)))
-    assert "refused a true token" in trouble
+    assert "refused an emitted token" in trouble
 
 
 def test_the_loop_imports_no_grammar_library():

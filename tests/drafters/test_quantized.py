@@ -112,9 +112,9 @@ def test_lora():
 
 
 def test_it_gives_way_where_ngrams_are_sure(monkeypatch):
-    model, steps, run = build(), [], Lookahead.run
+    model, steps, run = build(), [], Lookahead.step
     answer = model.generate(**prompt(), max_new_tokens=90)[0, 24:]
-    monkeypatch.setattr(Lookahead, "run", lambda *args: steps.append(None) or run(*args))
+    monkeypatch.setattr(Lookahead, "step", lambda *args: steps.append(None) or run(*args))
     stats = check(model, fixed(prediction=answer), max_new_tokens=90, speculates=False)
     assert stats.tokens_per_pass > 8 and len(steps) < 5
 

@@ -50,12 +50,14 @@ def test_an_answer_that_outgrows_the_first_buffers(name, lengths):
 @pytest.mark.parametrize("name", ["mistral", "gpt_neo"])
 def test_a_window_that_the_probe_cannot_see(name):
     model = build(name, **{"sliding_window" if name == "mistral" else "window_size": 50})
-    assert compare(model, max_new_tokens=90)[2].mode == "tree"
+    stats = zoo.compare(model, max_new_tokens=90)[2]  # Past its window, GPT-Neo goes on with chains.
+    assert (stats.mode, stats.backend) == ("tree", "replay" if name == "mistral" else "eager")
     assert compare(model, prompt((70,)))[2].mode == ("tree" if name == "mistral" else "chain")
 
 
 def test_a_sliding_model_with_a_cache_that_does_not_slide():
-    compare(zoo.shared("gemma3_text"), make=lambda: {zoo.CACHE: transformers.DynamicCache()})
+    stats = zoo.compare(zoo.shared("gemma3_text"), make=lambda: {zoo.CACHE: transformers.DynamicCache()})[2]
+    assert (stats.mode, stats.backend) == ("chain", "eager")
 
 
 def test_no_draft_passes_the_last_position():

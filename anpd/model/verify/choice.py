@@ -132,7 +132,8 @@ class _Judge:
             # A compiled back end is tried without compiling, which would take minutes for a width that may go unused.
             forward = setup.lowered(self._state) if way.backend is Replay else setup.model
             verdicts[key] = self._probe.why_not(way, dataclasses.replace(work, compiled=None), width, forward)
-        return verdicts[key]
+        verdict = verdicts[key]
+        return f"on the {backend.name} back end, {verdict}" if verdict and way.backend is not Eager else verdict
 
     def blames_kernels(self) -> bool:
         """Whether even single steps on our kernels differ from the user's model."""

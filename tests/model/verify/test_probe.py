@@ -28,7 +28,8 @@ def a_wrong_kernel(monkeypatch):
 
 
 def a_wrong_lowering(monkeypatch):
-    monkeypatch.setitem(lowering._BINARY, "add", pointwise.SUB)
+    monkeypatch.setattr(modules, "_trace_norm", lambda *_: None)  # The norms' own operations are then lowered.
+    monkeypatch.setitem(lowering._UNARY, "rsqrt", pointwise.SQUARE)
 
 
 def a_kernel_that_raises(monkeypatch):
@@ -57,6 +58,12 @@ def test_a_fault_of_ours_gives_plains_tokens_and_says_so(fault, dtype, monkeypat
             zoo.assert_same(model.generate(**options, assistant=assistant), model.generate(**options))
             stats = assistant.stats
         assert stats.backend == "eager" and "our kernels give other logits" in stats.slowed_by[0]
+
+
+def test_a_fault_that_only_a_replay_has_costs_only_the_replay(monkeypatch):
+    monkeypatch.setitem(lowering._BINARY, "add", pointwise.SUB)  # Outside a capture, torch does additions.
+    stats = compare(build(), **LOGITS)[2]
+    assert (stats.mode, stats.backend) == ("tree", "eager") and "on the replay back end" in stats.slowed_by[0]
 
 
 def test_even_an_answer_of_one_token_is_protected(monkeypatch):
