@@ -21,6 +21,13 @@ def summary(error: BaseException) -> str:
     return name if line == name else f"{name}: {line}"
 
 
+def raise_if_out_of_memory(error: Exception) -> None:
+    """A lack of memory says nothing about a model, so code that judges a model by its errors calls this first."""
+    # On a CPU, torch raises a plain RuntimeError.
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError" or "CPUAllocator" in str(error):
+        raise error
+
+
 @contextlib.contextmanager
 def explained(problem: str, cure: str, caught: type[Exception] = Exception) -> Iterator[None]:
     """Turn an error of the `caught` class into a UserError that reads "<problem>: <cause>. <cure>".

@@ -63,9 +63,8 @@ class DraftModelDrafter(StepwiseDrafter):
         settled = len(self._own_text) - (vocabularies.UNSETTLED if self._translator else 0)
         try:
             return self._runner.logits(self._own_text + chain, settled)[: self._vocabulary]
-        except (torch.OutOfMemoryError, MemoryError):
-            raise
         except Exception as error:  # For example, it may need other audio features than the main model.
+            errors.raise_if_out_of_memory(error)
             cause = error if isinstance(error, CannotDraft) else errors.summary(error)
             self.reason = f"the draft model cannot draft ({cause})"
             return None

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from anpd import errors
 from anpd.draft import Context
 from anpd.drafters.calibration import Calibration
 from anpd.drafters.skipping import Skipping, layers_of
@@ -46,9 +47,8 @@ class LayerSkipDrafter(StepwiseDrafter):
                 return None
             self._skip = self._skip or self._choose(self._lighter, peek)
             logits = peek(self._lighter.without(self._skip), [self._root, *chain])
-        except (torch.OutOfMemoryError, MemoryError):
-            raise
         except Exception as error:  # In some models a layer needs something that an earlier layer stored.
+            errors.raise_if_out_of_memory(error)
             self.reason = f"the model fails with layers left out ({type(error).__name__})"
             return None
         return None if logits is None else logits[-1]

@@ -89,9 +89,8 @@ def _compare(name: str, dtype: torch.dtype) -> str | None:
     generator = torch.Generator().manual_seed(0)
     try:
         pairs = CHECKS[name](lambda *shape: torch.randn(shape, generator=generator).to(dtype))
-    except MemoryError:
-        raise
     except Exception as error:
+        errors.raise_if_out_of_memory(error)
         return f"fails on this machine ({errors.summary(error)})"
     tolerance = 0.03 if name == "low-bit" else max(2 * torch.finfo(dtype).eps, 1e-5)
     for ours, theirs in pairs:

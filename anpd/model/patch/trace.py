@@ -5,13 +5,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from anpd import errors
+from anpd.model.replay.lowering import ThreadSafeMode
 
 _aten = torch.ops.aten
 _UNTRACEABLE = {torch.Tag.data_dependent_output, torch.Tag.nondeterministic_seeded}
 
 
-class Trace(TorchDispatchMode):
+class Trace(ThreadSafeMode):
     """Gives each tensor an expression: a name, or (operation, dtype of the result, arguments...)."""
 
     def __init__(self, inputs: dict[str, Tensor]) -> None:
@@ -23,9 +25,8 @@ class Trace(TorchDispatchMode):
         try:
             with torch.inference_mode(False), torch.no_grad(), self:
                 return self._expression(function())
-        except MemoryError:
-            raise
-        except Exception:
+        except Exception as error:
+            errors.raise_if_out_of_memory(error)
             return None
 
     def opaque(self, name: str, x: Tensor, outputs: int) -> Tensor:
@@ -55,7 +56,7 @@ class Trace(TorchDispatchMode):
         return tuple(map(self._expression, value)) if isinstance(value, list | tuple) else value
 
 
-class Operations(TorchDispatchMode):
+class Operations(ThreadSafeMode):
     """Collects the names of all operations except views."""
 
     def __init__(self) -> None:

@@ -35,7 +35,18 @@ _COPIES = {"clone", "_to_copy", "cat", "copy_"}  # torch gives the same bits for
 IN_PLACE = {"add_", "sub_", "mul_", "div_", "copy_"}
 
 
-class Mode(dispatch.TorchDispatchMode):
+class ThreadSafeMode(dispatch.TorchDispatchMode):
+    """Entering torch's own mode also sets flags that all threads share, and two threads can leave them set."""
+
+    def __enter__(self) -> Self:
+        dispatch._push_mode(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        dispatch._pop_mode()
+
+
+class Mode(ThreadSafeMode):
     """A dispatch mode that sees the same operations with and without `torch.inference_mode`."""
 
     def handle(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -47,15 +58,6 @@ class Mode(dispatch.TorchDispatchMode):
             return self.handle(func, name, args, kwargs or {})
         with self:  # In inference mode, an operation such as `linear` arrives whole, and must be taken apart.
             return func._op_dk(_COMPOSITE, *args, **(kwargs or {}))
-
-    # torch's own versions of these two also set flags that all threads share, and that two threads can leave set.
-
-    def __enter__(self) -> Self:
-        dispatch._push_mode(self)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        dispatch._pop_mode()
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
