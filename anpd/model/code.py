@@ -39,7 +39,7 @@ def is_from_a_library(function: Any) -> bool:
 class Code:
     """The code of one class of module, as it is now."""
 
-    functions: tuple[Any, ...]  # the forward, and the methods and functions that it names, such as `F.silu`
+    functions: tuple[Any, ...]  # `__call__`, the forward, and the methods and functions that it names, such as `F.silu`
     names: frozenset[str]  # every attribute and global that those functions name
     packages: frozenset[str]  # the packages that define those functions
 
@@ -55,6 +55,7 @@ class Code:
                 names.update(used)
                 methods = [f for name in used if isinstance(f := getattr(module_class, name, None), FunctionType)]
                 functions += [f for f in (*_named(bare.__globals__, used, 2), *methods) if f not in functions]
+        functions.append(module_class.__call__)
         return cls(tuple(functions), frozenset(names), frozenset().union(*map(packages_of, functions)))
 
     @functools.cached_property

@@ -4,9 +4,10 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import cache_utils
 from transformers.generation import utils as generation
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.utils import ModelOutput
 
@@ -69,8 +70,12 @@ def attention_name(model: Any) -> str:
     return str(model.config.get_text_config(decoder=True)._attn_implementation)
 
 
-def attention_function(model: Any) -> Any:
-    return ALL_ATTENTION_FUNCTIONS.get(attention_name(model))
+def shared_functions(model: Any) -> list[Any]:
+    """Functions that a pass runs, although no module's forward names them: attention, its mask, and cache updates."""
+    name = attention_name(model)
+    updates = [cls.update for cls in vars(cache_utils).values() if isinstance(cls, type) and "update" in vars(cls)]  # type: ignore[attr-defined]
+    registered = ALL_ATTENTION_FUNCTIONS.get(name), ALL_MASK_ATTENTION_FUNCTIONS.get(name)
+    return [*registered, nn.functional.scaled_dot_product_attention, *updates]
 
 
 def embedded_ids(model: Any) -> int:

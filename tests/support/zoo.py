@@ -211,6 +211,8 @@ def assert_backend(model, stats):
     name = model.config.get_text_config(decoder=True).model_type
     # Llama 4 computes with the cache's length in Python, so its passes cannot be captured.
     replayed = stats.mode == "tree" and model.dtype is not torch.float64 and name != "llama4_text"
+    # In transformers 5.17, LongRoPE branches on a tensor's value.
+    replayed &= transformers.__version__ != "5.17.0" or "longrope" not in str(model.config)
     assert stats.backend == ("replay" if replayed else "eager"), stats
     if stats.drafted and name in ZOO and ZOO[name][0] == "tree":
         assert stats.mode == "tree", stats

@@ -19,14 +19,16 @@ def weights_of(weight: Any, kernels: Kernels) -> Any:
         return _experts_of(weight, kernels)
     if type(weight) in PLAIN:
         return Dense(weight) if "linear" in kernels else None
-    if "int8" not in kernels or _rounds_activations(weight):
-        return None
+    return None if _rounds_activations(weight) else _torchao_int8(weight, kernels)
+
+
+def _torchao_int8(weight: Any, kernels: Kernels) -> Int8 | None:
     torchao, found = sys.modules.get("torchao.quantization"), None  # A torchao weight implies that it was imported.
     if type(weight) is getattr(torchao, "Int8Tensor", False) and getattr(weight, "act_pre_scale", None) is None:
         found = Int8(weight.qdata, weight.scale, None)  # torchao's own product ignores the zero points too.
     elif type(weight) is getattr(torchao, "IntxUnpackedToInt8Tensor", False):
         found = Int8(weight.qdata, weight.scale, weight.zero_point)
-    return found if found and found.is_readable() else None
+    return found if found and "int8" in kernels and found.is_readable() else None
 
 
 def why_unread(name: str) -> str:

@@ -66,6 +66,7 @@ class PatchedModel:
         self._original, self._muted, self._wrap, self._fuser = original, muted, wrap, Fuser(context)
         self._hooks: list[dict[int, Forward]] = [*_GLOBAL_HOOKS]
         self._decoder, self._has_compiled_part = original.get_decoder(), False
+        self._shared = compat.shared_functions(original)
         self._copies: dict[int, _Copied] = {}
         # A global hook may ask which module it was given, and must find the user's own.
         self.model: Any = self._leave(original) if any(_GLOBAL_HOOKS) else self._copy(original, inside=False)
@@ -73,15 +74,15 @@ class PatchedModel:
 
     @functools.cached_property
     def code(self) -> Hashable:
-        """A hash of the code that a pass runs: the modules' classes and modes, their functions and weight types."""
-        modules = [(type(m), m.training, type(m._parameters.get("weight"))) for m in self._python_modules()]
-        classes = dict.fromkeys(cls for cls, _, _ in modules)
-        return hash((*modules, *(self.context.code_of(cls).identity for cls in classes)))
+        """A hash of the code that a pass runs: the modules' classes and weight types, and every function."""
+        modules = [(type(module), type(module._parameters.get("weight"))) for module in self._python_modules()]
+        classes = dict.fromkeys(cls for cls, _ in modules)
+        return hash((*modules, *self._shared, *(self.context.code_of(cls).identity for cls in classes)))
 
     @property
     def is_stable(self) -> bool:
         """Whether a pass does the same in every call with equal `code`, so that a verdict on it may be kept."""
-        if self.steered or not packages_of(compat.attention_function(self._original)) <= STABLE:
+        if self.steered or not all(packages_of(function) <= STABLE for function in self._shared):
             return False
         modules = self._python_modules() if self.foreign else ()
         return all(self.context.code_of(type(module)).packages_for(module) <= STABLE for module in modules)
@@ -117,6 +118,8 @@ class PatchedModel:
         finally:
             self._muted = muted
             for names, before in saved:
+                for added in names.keys() - before.keys():
+                    del names[added]
                 names.update(before)
 
     @contextlib.contextmanager

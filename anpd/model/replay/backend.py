@@ -74,10 +74,13 @@ class Backend(Protocol):
     """
 
     name: str  # as `stats.backend` shows it
-    work: Workload  # `open` may lower its `tokens` and `slots`.
+    uses_kernels: bool = False  # If True, passes run whole on our CPU kernels, and the prefill must round alike.
+    work: Workload  # `open` may reduce its `tokens` and `slots`.
     forward: Forward  # This runs the model's Python, as plain steps and chains always do.
     static_widths: Sequence[int] = ()  # If all passes of a width have the same shapes, these are the widths to use.
     arena: "Arena | None" = None  # the buffers that the KV cache must use, if shapes are static
+
+    def __init__(self, work: Workload) -> None: ...
 
     def why_not(self) -> str | None:
         """Why it cannot run the segment, or None if it can."""

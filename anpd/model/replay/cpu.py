@@ -15,7 +15,7 @@ from anpd.model.replay.pool import POOL_BYTES, PlanKey, size_of
 
 
 class Replay(Capturing):
-    name = "replay"
+    name, uses_kernels = "replay", True
 
     def __init__(self, work: Workload) -> None:
         super().__init__(work)

@@ -4,7 +4,7 @@ A tensor is summarised by its address and layout. Its values do not matter, beca
 """
 
 from collections.abc import Hashable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +19,11 @@ _DEPTH = 5  # Containers and objects within an attribute are followed this many 
 _LARGEST = 4096  # A container with more items than this is summarised by its identity.
 
 
+class Fingerprint(NamedTuple):
+    code: Hashable
+    modules: Hashable
+
+
 class Fingerprinter:
     """Makes summaries that refer to no module or tensor. It caches, so make a new one if the model may have changed."""
 
@@ -28,6 +33,11 @@ class Fingerprinter:
 
     def of_modules(self, modules: Iterable[Any]) -> Hashable:
         return tuple([(id(type(m)), tuple(map(id, m._modules.values())), self.of_attributes(m)) for m in modules])
+
+    def of_settings(self, modules: Iterable[Any], config: Any) -> Hashable:
+        """A hash of the config and of the modules' scalar attributes. Unlike `of_modules`, it ignores tensors."""
+        scalars = [value for module in modules for value in vars(module).values() if type(value) in _SCALARS]
+        return hash((*scalars, self._of(config, _DEPTH)))
 
     def of_attributes(self, module: nn.Module, tensors: bool = True) -> Hashable:
         skipped = _SKIPPED if tensors else _SKIPPED | {"_parameters", "_buffers"}

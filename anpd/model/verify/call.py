@@ -3,7 +3,6 @@
 from collections.abc import Hashable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from anpd.kernels.selection import Kernels
@@ -14,7 +13,6 @@ from anpd.model.patch.patched import PatchedModel
 from anpd.model.patch.site import Context, WeightsOf
 from anpd.model.replay import lowering
 from anpd.model.replay.backend import Report, StandIn
-from anpd.model.replay.cpu import Replay
 from anpd.model.replay.eager import Eager
 from anpd.model.verify import choice, probe
 from anpd.model.verify.choice import Segment
@@ -68,7 +66,7 @@ class ModelCall:
     def slowed_by(self, segment: Segment | None, report: Report) -> list[str]:
         """What kept a segment, or with None the prefill, from full speed. `report` is that of its last pass."""
         setup, causes = self._setup, list[str | None]()
-        if setup.backends[0] is Replay:
+        if setup.backends[0].uses_kernels:
             causes += [self.kernels.why_none, *self.kernels.left_out.values()]
             causes += map(formats.why_unread, sorted(setup.context.unread))
         if segment and segment.verifier.mode != "tree" and report.backend == Eager.name:
@@ -90,9 +88,8 @@ class ModelCall:
         positions = (ids if kwargs.get("inputs_embeds") is None else kwargs["inputs_embeds"]).shape[1]
         if context.enabled and setup.lowers(state) and not context.leaves_to_torch(positions):
             run = lowering.Lowered(run, self.kernels, at_once=False)
-        before = _random_state(model.device)
+        setup.prefilled_on_kernels = context.enabled and not self.kernels.why_none
         outputs = run(model if setup.compiled else self.model, ids, self._config, kwargs)
-        setup.may_be_random = not torch.equal(before, _random_state(model.device))
         context.prefilling, context.enabled, setup.patched.prefilled = False, True, True
         setup.patched.sync()
         if "logits_to_keep" in kwargs:
@@ -131,17 +128,14 @@ class ModelCall:
         setup = self._setup
         if self.kernels.why_none or self.model is setup.original:
             return
+        if not setup.patched.is_stable:  # The user's code may remember its first input, which must be the prompt.
+            self._kernels_verdict = probe.UNPROVED
+            return
         if (key := setup.key) not in (verdicts := setup.verdicts):
             forward = setup.lowered(state)
             verdicts[key] = probe.why_no_kernels(state, setup.patched, forward, setup.sample_tokens())
             if verdicts[key] is None and isinstance(forward, lowering.Lowered) and not forward.mattered:
                 setup.runner.needs_no_lowering.add(key)
         self._kernels_verdict = verdicts[key]
-        if self._kernels_verdict == probe.WRONG_KERNELS:
-            self.kernels.switch_off(probe.WRONG_KERNELS)
-
-
-def _random_state(device: torch.device) -> Tensor:
-    if device.type in ("cpu", "meta"):
-        return torch.get_rng_state()
-    return torch.cat((torch.get_rng_state(), torch.get_device_module(device).get_rng_state(device)))
+        if self._kernels_verdict and self._kernels_verdict != probe.UNPROVED:
+            self.kernels.switch_off(self._kernels_verdict)

@@ -9,9 +9,8 @@ import torch
 from anpd.model.cache import kv_cache
 from anpd.model.compat import UNLIMITED
 from anpd.model.replay.backend import Unavailable, Workload
-from anpd.model.replay.cpu import Replay
 from anpd.model.replay.eager import Compiled, Eager
-from anpd.model.replay.fingerprint import Fingerprinter
+from anpd.model.replay.fingerprint import Fingerprint, Fingerprinter
 from anpd.model.replay.pool import PlanKey, Plans
 from anpd.model.verify import probe
 from anpd.model.verify.chain import ChainVerifier
@@ -28,6 +27,7 @@ _ROUNDS_ACTIVATIONS = (
     "the model quantises its activations, which would turn a wider pass's rounding into other tokens; "
     "quantise only the weights"
 )
+_WRONG_PREFILL = f"{probe.WRONG_KERNELS} again; they read this call's prompt, so repeat the call for a sure answer"
 _KEEPS_COMPILING = "{}, and drafts without compiling could be slower than compiled steps; use the default cache"
 
 
@@ -75,7 +75,8 @@ def fastest(setup: Setup, state: State, left: int, max_length: int) -> Segment:
     if setup.compiled:
         return plain(setup, state, min(room, left), _KEEPS_COMPILING.format(refusals[-1]))
     if judge.blames_kernels():
-        setup.kernels.switch_off(probe.WRONG_KERNELS)
+        setup.verdicts[setup.key] = probe.WRONG_KERNELS  # The next call's prefill does without them too.
+        setup.kernels.switch_off(_WRONG_PREFILL if setup.prefilled_on_kernels else probe.WRONG_KERNELS)
         return fastest(setup, state, left, max_length)
     return plain(setup, state, min(room, left), refusals[-1])
 
@@ -101,7 +102,6 @@ class _Judge:
             past_limits=tuple(rules.length >= limit for limit in limits),
             is_batch=len(state.ids) > 1,
             is_padded=state.is_padded,
-            may_be_random=setup.may_be_random,
             keeps_hidden_states=setup.hidden is not None,
             threads=torch.get_num_threads(),
             inference_mode=torch.is_inference_mode_enabled(),
@@ -130,7 +130,7 @@ class _Judge:
             if work.slots < probe.ROOM:
                 return self._rules.room.reason
             # A compiled back end is tried without compiling, which would take minutes for a width that may go unused.
-            forward = setup.lowered(self._state) if way.backend is Replay else setup.model
+            forward = setup.lowered(self._state) if backend.uses_kernels else setup.model
             verdicts[key] = self._probe.why_not(way, dataclasses.replace(work, compiled=None), width, forward)
         verdict = verdicts[key]
         return f"on the {backend.name} back end, {verdict}" if verdict and way.backend is not Eager else verdict
@@ -149,5 +149,5 @@ class _Judge:
 def _plans(setup: Setup, key: CallKey) -> Plans:
     """The fingerprint is taken here, and not at the call's start, because a prefill may change the model."""
     summary = Fingerprinter()
-    pool = setup.runner.plans((setup.patched.code, summary.of_modules(setup.patched.modules)))
+    pool = setup.runner.plans(Fingerprint(setup.patched.code, summary.of_modules(setup.patched.modules)))
     return Plans(pool, PlanKey(key), summary.storages)

@@ -1,4 +1,4 @@
-"""The keys under which verdicts and plans are kept between calls. Each holds all that its result depends on."""
+"""The keys under which verdicts and plans are kept between calls. A changed key means a new proof or capture."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -13,10 +13,10 @@ class ModelKey:
     """What decides the arithmetic of any pass."""
 
     code: Hashable
+    settings: Hashable  # the config, and the modules' attributes that are numbers, flags or names
     dtype: torch.dtype
     precision: torch.dtype
     device: torch.device
-    attention: Hashable  # the attention's name, and the function that is registered under it
     kernels: KernelsKey
     has_users_code: bool
 
@@ -31,7 +31,6 @@ class CallKey:
     past_limits: tuple[bool, ...]  # for each of the config's limits, whether the text has passed it
     is_batch: bool
     is_padded: bool
-    may_be_random: bool
     keeps_hidden_states: bool
     threads: int
     inference_mode: bool

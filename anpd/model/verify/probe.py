@@ -32,7 +32,7 @@ from anpd.model.verify.verifier import State, Verifier
 WIDTH = 8  # A probe's draft has at least this many nodes.
 ROOM = WIDTH + 2  # A probe needs this many slots.
 WRONG_KERNELS = "our kernels give other logits than the model's own code, and are not used"
-UNPROVED = "the prefill runs in torch, as the model cannot be tried on a short text first"
+UNPROVED = "the prefill runs in torch, as the model cannot safely be tried on a short text first"
 _SUBJECTS = {"tree": "a tree mask", "chain": "several tokens in one pass", "plain": "our kernels"}
 
 
@@ -59,7 +59,7 @@ def sample_tokens(vocabulary: int, allowed: Callable[[int], bool]) -> list[int]:
 
 
 def why_no_kernels(state: State, patched: PatchedModel, forward: Forward, tokens: list[int]) -> str | None:
-    """Compare `forward` with the user's model on a short prompt. Returns None, WRONG_KERNELS or UNPROVED."""
+    """Compare `forward` with the user's model on a short prompt. UNPROVED means that the user's model did not run."""
     inputs: dict[str, Any] = {"use_cache": True, "return_dict": True}
     if encoder_decoder := state.model.config.is_encoder_decoder:
         inputs |= {name: state.kwargs.get(name) for name in ("encoder_outputs", "attention_mask")}
@@ -75,10 +75,9 @@ def why_no_kernels(state: State, patched: PatchedModel, forward: Forward, tokens
         with patched.trial():
             found = forward(**inputs).logits
         return None if _is_rounding(found, wanted, state.model.dtype, users) else WRONG_KERNELS
-    except (torch.OutOfMemoryError, MemoryError):
-        raise
-    except Exception:  # The model needs more than text, or draws random numbers, or else a kernel raised.
-        return UNPROVED if wanted is None else WRONG_KERNELS
+    except Exception as error:  # The model needs more than text, or draws random numbers, or else a kernel raised.
+        errors.raise_if_out_of_memory(error)
+        return UNPROVED if wanted is None else f"our kernels fail ({errors.summary(error)}), and are not used"
 
 
 class Way(NamedTuple):
@@ -91,7 +90,11 @@ class Way(NamedTuple):
     def open(self, state: State, work: Workload) -> Verifier:
         backend = self.backend(work)
         backend.open()
-        return self.verifier(state, backend)
+        try:
+            return self.verifier(state, backend)
+        except BaseException:
+            backend.close()
+            raise
 
 
 class Probe:
@@ -117,9 +120,10 @@ class Probe:
                     return None
         except RandomModel:
             return "the model draws random numbers in each pass (if it is in training mode, call model.eval())"
-        except (torch.OutOfMemoryError, MemoryError, Unavailable):
-            raise  # A lack of memory says nothing about the model, so it must not become a verdict.
+        except Unavailable:
+            raise  # The back end may have what it needs in a later call, so this must not become a verdict.
         except Exception as error:
+            errors.raise_if_out_of_memory(error)
             return f"the model fails on {subject} ({errors.summary(error)})"
         return (
             WRONG_KERNELS

@@ -1,6 +1,6 @@
 """What one call works with from start to end: the patched model, its kernels and back ends, and the verdicts on it."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 from anpd.kernels.selection import Kernels
@@ -9,7 +9,7 @@ from anpd.model.patch.hidden_states import HiddenStates
 from anpd.model.patch.patched import PatchedModel, is_compiled
 from anpd.model.patch.site import Context
 from anpd.model.replay import cuda_graph, lowering
-from anpd.model.replay.backend import Backend, Forward, Workload
+from anpd.model.replay.backend import Backend, Forward
 from anpd.model.replay.cpu import Replay
 from anpd.model.replay.eager import Compiled, Eager
 from anpd.model.runner import ModelRunner
@@ -28,16 +28,17 @@ class Setup:
         self.compiled = compiled or (model if not on_cpu and is_compiled(model) else None)
         graphs = cuda_graph.wanted(model.device) or not on_cpu
         # These are tried in order. Drafts in eager passes could be slower than the compiled steps that they replace.
-        self.backends: list[Callable[[Workload], Backend]] = [cuda_graph.CudaGraph if graphs else Replay, Eager]
+        self.backends: list[type[Backend]] = [cuda_graph.CudaGraph if graphs else Replay, Eager]
         if self.compiled:
             self.backends = [cuda_graph.CudaGraph, Compiled] if cuda_graph.wanted(model.device) else [Compiled]
         self.context = Context(model, self.kernels)
         self.hidden = HiddenStates(model, widest) if hidden_states else None
         self.patched = PatchedModel(model, self.context, wrap=self.hidden.wrap if self.hidden else None)
         self.model = model if self.patched.rounds_activations else self.patched.model
-        self.vocabulary = compat.embedded_ids(model)  # The prefill lowers this to the number of logits.
+        self.vocabulary = compat.embedded_ids(model)  # After the prefill, this is at most the number of logits.
         self.pad = getattr(model.config.get_text_config(decoder=True), "pad_token_id", None)
-        self.may_be_random = False  # This is True if the prefill changed the random state.
+        self.prefilled_on_kernels = False
+        self._settings = self.context.fingerprinter.of_settings(self.patched.modules, model.config)
         self.own_verdicts: dict[Hashable, str | None] = {}
 
     @property
@@ -48,15 +49,14 @@ class Setup:
     @property
     def key(self) -> ModelKey:
         model = self.original
-        attention = compat.attention_name(model), compat.attention_function(model)
         return ModelKey(
-            self.patched.code,
-            model.dtype,
-            probe.precision(model),
-            model.device,
-            attention,
-            self.kernels.key,
-            bool(self.patched.users_code()),
+            code=self.patched.code,
+            settings=self._settings,
+            dtype=model.dtype,
+            precision=probe.precision(model),
+            device=model.device,
+            kernels=self.kernels.key,
+            has_users_code=bool(self.patched.users_code()),
         )
 
     def may_draft(self, token: int) -> bool:
@@ -71,7 +71,7 @@ class Setup:
 
     def lowers(self, state: State) -> bool:
         """Whether the prefill and single steps must be lowered, so that they round as the replayed passes will."""
-        if self.backends[0] is not Replay or self.kernels.why_none or self.model is self.original:
+        if not self.backends[0].uses_kernels or self.kernels.why_none or self.model is self.original:
             return False
         if self.key in self.runner.needs_no_lowering:  # Lowering costs some 30 microseconds for every torch call.
             return False

@@ -57,7 +57,90 @@ def test_a_fault_of_ours_gives_plains_tokens_and_says_so(fault, dtype, monkeypat
             assistant, options = NGramAssistant(draft_tokens=0), prompt() | {"max_new_tokens": 6}
             zoo.assert_same(model.generate(**options, assistant=assistant), model.generate(**options))
             stats = assistant.stats
-        assert stats.backend == "eager" and "our kernels give other logits" in stats.slowed_by[0]
+        assert stats.backend == "eager" and stats.slowed_by[0].startswith(
+            "our kernels fail (IndexError" if fault is a_kernel_that_raises else "our kernels give other logits"
+        )
+
+
+def test_kernels_that_fail_the_probe_read_no_later_prompt(monkeypatch):
+    Kernels(torch.device("cpu"), torch.float32)
+    model, assistant, attend = build(), NGramAssistant(), attention.attention
+    monkeypatch.setattr(attention, "attention", lambda q, k, *rest: attend(q, k, *rest) * (k.shape[2] < 16))
+    model.generate(**prompt(), max_new_tokens=20, assistant=assistant)
+    assert "they read this call's prompt" in assistant.stats.slowed_by[0]
+    assert compare(model, **LOGITS)[2].slowed_by[0] == probe.WRONG_KERNELS
+
+
+@pytest.mark.parametrize("keys", [8, 32], ids=["before the prefill", "in the probe"])
+def test_a_lack_of_memory_is_no_verdict(keys, monkeypatch):
+    Kernels(torch.device("cpu"), torch.float32)
+    model, attend = build(), attention.attention
+
+    def starving(q, k, *rest):
+        return torch.empty(1 << 60) if k.shape[2] == keys else attend(q, k, *rest)
+
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="allocate"):
+        patch.setattr(attention, "attention", starving)
+        model.generate(**prompt(), max_new_tokens=20, assistant=NGramAssistant())
+    assert compare(model)[2].slowed_by == ()
+
+
+@pytest.mark.parametrize("where", ["a module", "a closure"])
+def test_the_users_code_sees_the_prompt_first(where):
+    class Centred(torch.nn.Identity):
+        def forward(self, x):
+            return x - vars(self).setdefault("mean", x.mean(1, keepdim=True))
+
+    def make():
+        model, centred = build(), Centred()
+        if where == "a module":
+            model.model.norm = torch.nn.Sequential(centred, model.model.norm)
+        else:
+            model.model.norm.forward = lambda x, forward=model.model.norm.forward: forward(centred(x))
+        return model
+
+    plain = make().generate(**prompt(), max_new_tokens=40)
+    assistant = zoo.oracle(plain[:, 24:])
+    zoo.assert_same(make().generate(**prompt(), max_new_tokens=40, assistant=assistant), plain)
+    zoo.assert_speculated(assistant.stats)
+    assert assistant.stats.backend == "eager" and probe.UNPROVED in assistant.stats.slowed_by
+
+
+def another_attention(model, monkeypatch):
+    attend = torch.nn.functional.scaled_dot_product_attention
+    monkeypatch.setattr(
+        torch.nn.functional, "scaled_dot_product_attention", lambda q, *a, **k: attend(q * 0.3, *a, **k)
+    )
+
+
+def another_update(model, monkeypatch):
+    layer, update = transformers.DynamicLayer, transformers.DynamicLayer.update
+    monkeypatch.setattr(layer, "update", lambda self, k, v, *a, **kw: update(self, k.round(), v.round(), *a, **kw))
+
+
+def another_mask(model, monkeypatch):
+    def windowed(*args, mask_function, make=transformers.AttentionMaskInterface._global_mapping["sdpa"], **kwargs):
+        kwargs["allow_is_causal_skip"] = False
+        return make(*args, mask_function=lambda b, h, q, k: mask_function(b, h, q, k) & (k > q - 6), **kwargs)
+
+    monkeypatch.setitem(transformers.AttentionMaskInterface._global_mapping, "sdpa", windowed)
+
+
+def another_call(model, monkeypatch):
+    monkeypatch.setattr(torch.nn.Linear, "__call__", lambda self, x: torch.nn.Module.__call__(self, x) + 0.1)
+
+
+def another_config(model, monkeypatch):
+    model.config.is_causal = False
+
+
+@pytest.mark.parametrize("change", [another_attention, another_update, another_mask, another_call, another_config])
+def test_a_change_between_calls_is_proved_anew(change, monkeypatch):
+    model = build("bloom" if change is another_config else "llama")
+    before = compare(model)[0]
+    change(model, monkeypatch)
+    after, _, stats = compare(model, speculates=False)
+    assert not torch.equal(before, after) and stats.backend == "eager"
 
 
 def test_a_fault_that_only_a_replay_has_costs_only_the_replay(monkeypatch):
