@@ -50,7 +50,7 @@ def _generators(model: Any, action: str) -> list[Any]:
 
 
 def _holds(assistant: Assistant, models: list[Any]) -> bool:
-    """Whether a model is the assistant's own draft model, or is named by its function for making drafters."""
-    closure = getattr(assistant._make_drafter, "__closure__", None) or ()
-    held = [*vars(assistant).values(), *gc.get_referents(*closure)]
+    """Whether a model is the assistant's own draft model, or is bound into its function for making drafters."""
+    parts = [getattr(assistant._make_drafter, name, None) or () for name in ("__closure__", "args", "keywords")]
+    held = [*vars(assistant).values(), *gc.get_referents(*parts[0], *parts[1:])]
     return any(value is model for value in held for model in models)

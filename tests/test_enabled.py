@@ -1,6 +1,7 @@
 """An enabled model drafts in every call that does not ask for something else, and stays the user's own."""
 
 import copy
+import functools
 import gc
 import pickle
 import threading
@@ -147,7 +148,14 @@ def test_the_model_is_saved_copied_pickled_and_freed_as_ever(tmp_path, warned):
     assert [reference() for reference in alive] == [None, None]
 
 
-@pytest.mark.parametrize("make", [DraftModelAssistant, lambda model: anpd.Assistant(lambda: model)])
+@pytest.mark.parametrize(
+    "make",
+    [
+        DraftModelAssistant,
+        lambda model: anpd.Assistant(lambda: model),
+        lambda model: anpd.Assistant(functools.partial(id, model)),
+    ],
+)
 def test_an_assistant_that_keeps_its_model_alive_warns(warned, make):
     model = zoo.build()
     anpd.enable(model, make(model))

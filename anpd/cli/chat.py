@@ -23,7 +23,7 @@ class Chat:
     def __init__(self, loaded: models.Loaded, memory: Memory, args: Namespace) -> None:
         self._loaded, self._memory, self._args = loaded, memory, args
         self._turns: list[dict[str, str]] = []
-        self._cache = PromptCache(UNLIMITED, loaded.model.config)
+        self._cache, self._resumes = PromptCache(UNLIMITED, loaded.model.config), False
 
     def answer(self, message: str) -> None:
         loaded, args = self._loaded, self._args
@@ -32,6 +32,7 @@ class Chat:
         inputs = loaded.check_length(loaded.encode([text], templated=True), args.max_new_tokens)
         ids, printer = inputs["input_ids"][0].tolist(), Printer(loaded.tokenizer)
         cache, reused = self._cache.find(None, ids)
+        self._cache = PromptCache(UNLIMITED, loaded.model.config)  # Only the latest turn is worth its memory.
         assistant = assistant_for(args.draft_bits, draft_tokens=args.draft_tokens, memory=self._memory)
         options = loaded.options(args.max_new_tokens, args.temperature) | {"return_dict_in_generate": True}
         options |= {CACHE_NAME: cache, "cache_implementation": None}
@@ -41,9 +42,9 @@ class Chat:
             printer.end()
             raise
         say(f"{assistant.stats}; {reused} prompt tokens were cached", "dim", stderr=True)
-        self._cache = PromptCache(UNLIMITED, loaded.model.config)  # Only the latest turn is worth its memory.
-        # If the call took drafts, the probe has shown that the model can go on from its cache with several tokens.
-        resumable = assistant.stats.mode != "plain" and not loaded.model.config.is_encoder_decoder
+        # Once a call has taken drafts or been replayed, the model is proved to go on from a cache with several tokens.
+        self._resumes |= assistant.stats.mode != "plain" or assistant.stats.backend == "replay"
+        resumable = self._resumes and not loaded.model.config.is_encoder_decoder
         self._cache.keep(None, result.sequences[0].tolist(), result.get(CACHE_NAME), resumable)
         reply = loaded.tokenizer.decode(result.sequences[0, len(ids) :], skip_special_tokens=True)
         self._turns = [*turns, {"role": "assistant", "content": reply}]

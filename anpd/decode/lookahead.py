@@ -23,7 +23,11 @@ class Choice(NamedTuple):
 
 
 class Lookahead:
-    """Row r has ahead[r] past the last emitted column, and may draft depths[r] deep. Passes may take `slots` more."""
+    """What a costly drafter may do before a pass.
+
+    `ahead[row]` lists the row's accepted tokens that are not yet emitted, and `depths[row]` is how deep its draft may
+    go. The drafter's own passes may take up to `slots` slots of the cache.
+    """
 
     def __init__(
         self, call: ModelCall, verifier: Verifier, sampler: Sampler, score: Score,

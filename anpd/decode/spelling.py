@@ -37,7 +37,10 @@ class Spelling:
     def shares(
         self, path: tuple[int, ...], allowed: Mask, lengths: Callable[[list[int]], list[int]]
     ) -> dict[int, float]:
-        """The chances of `allowed` tokens after `path`, which begins with the root. Empty where most are allowed."""
+        """The chance of each `allowed` token after `path`, which begins with the root.
+
+        The result is empty if the grammar allows so much of the vocabulary that it says little about the next token.
+        """
         count = np.count_nonzero(allowed)
         if count > FEW and count * _TIGHT > len(allowed):
             return {}

@@ -132,7 +132,8 @@ def _auto_class(config: Any) -> Any:
 
 def fetch(auto_class: Any, name: str, **options: Any) -> Any:
     """Call `from_pretrained`, without running any code that comes with the model."""
-    with explained(f"Cannot load {name!r}", f"Check that the model is whole. {_GIVE_A_MODEL}"):
+    cure = f"Check that the model is whole. {_GIVE_A_MODEL}" if os.path.isdir(name) else _GIVE_A_MODEL
+    with explained(f"Cannot load {name!r}", cure):
         return auto_class.from_pretrained(name, trust_remote_code=False, **options)
 
 

@@ -23,10 +23,10 @@ def test_chat_reuses_its_cache_and_says_what_plain_decoding_says(folder, tmp_pat
     assert learnt(tmp_path / "memory")
 
 
-@pytest.mark.parametrize("name", ["qwen3_next", "qwen3_5_text"])
-def test_chat_goes_on_from_a_recurrent_state(name, tmp_path, capsys, monkeypatch):
+@pytest.mark.parametrize(("name", "drafts"), [("qwen3_next", "auto"), ("qwen3_5_text", "auto"), ("qwen3_5_text", "0")])
+def test_chat_goes_on_from_a_recurrent_state(name, drafts, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.StringIO("one two\nthree\n"))
-    assert main(["chat", save_model(tmp_path, name), "--max-new-tokens", "5"]) == 0
+    assert main(["chat", save_model(tmp_path, name), "--max-new-tokens", "5", "--draft-tokens", drafts]) == 0
     printed, turns = capsys.readouterr(), []
     for message in ("one two", "three"):
         turns.append({"role": "user", "content": message})
