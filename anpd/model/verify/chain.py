@@ -1,23 +1,19 @@
 """Verify one chain for each row, with the model's own masks and positions. All rows keep the same number of tokens."""
 
-import contextlib
-import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from anpd.draft import DraftTree
 from anpd.model import compat
-from anpd.model.cache.kv_cache import KVCache
-from anpd.model.replay.backend import Backend, Report, StandIn
-from anpd.model.verify.verifier import NodePaths, Output, State, Verifier, extended
+from anpd.model.replay.backend import Backend, Report
+from anpd.model.verify.verifier import NodePaths, Output, RollbackVerifier, State, extended
 
 
-class ChainVerifier(Verifier):
+class ChainVerifier(RollbackVerifier):
     mode = "chain"
 
     def __init__(self, state: State, backend: Backend) -> None:
-        self._state, self.backend = state, backend
-        self._past, self.kwargs = state.ids[:, :-1], state.kwargs
-        self._cache = KVCache(state.cache)
+        super().__init__(state, backend)
+        self._past = state.ids[:, :-1]
         self._cache.open(len(state.ids), backend.work.tokens, backend.work.kernels)
 
     def run(self, trees: Sequence[DraftTree], width: int) -> Output:
@@ -36,16 +32,6 @@ class ChainVerifier(Verifier):
         kept = len(paths[0])
         self._cache.keep(paths)
         self._past, self.kwargs = self._fed[:, : self._past.shape[1] + kept], self._kwargs_after[kept]
-
-    def settle(self, tokens: int) -> None:
-        self._cache.settle(self._cache.start + tokens)
-
-    @contextlib.contextmanager
-    def branch(self, stand_in: StandIn) -> Iterator[Verifier]:
-        other = copy.copy(self)
-        other.backend = self.backend.for_stand_in(stand_in)
-        with self._cache.provisional():
-            yield other
 
     def close(self, tokens: int | None) -> None:
         self._cache.close(None if tokens is None else min(self._cache.lengths))

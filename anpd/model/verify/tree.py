@@ -1,8 +1,6 @@
 """Verify a tree for each row, with our own masks and positions. Each row keeps its own number of tokens."""
 
-import contextlib
-import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,10 +9,9 @@ from torch import Tensor
 
 from anpd.draft import DraftTree
 from anpd.model import compat
-from anpd.model.cache.kv_cache import KVCache
-from anpd.model.replay.backend import Backend, Forward, Pass, StandIn
+from anpd.model.replay.backend import Backend, Forward, Pass
 from anpd.model.verify import masks
-from anpd.model.verify.verifier import NodePaths, Output, State, Verifier, filled
+from anpd.model.verify.verifier import NodePaths, Output, RollbackVerifier, State, filled
 
 
 class _Layout(NamedTuple):
@@ -27,18 +24,17 @@ class _Layout(NamedTuple):
     positions: torch.Size | None
 
 
-class TreeVerifier(Verifier):
+class TreeVerifier(RollbackVerifier):
     mode = "tree"
 
     def __init__(self, state: State, backend: Backend, windows: dict[str, int | None]) -> None:
         """`windows` has the window of each layer type: 0 for full attention, or None if the type takes no mask."""
-        self._state, self.backend, self.kwargs = state, backend, state.kwargs
         self._unmasked = {layer_type: None for layer_type, window in windows.items() if window is None}
         masked = {layer_type: window for layer_type, window in windows.items() if window is not None}
         self._inputs = state.inputs(state.ids, state.kwargs, 1)
         self._device = self._inputs[state.key("input_ids")].device
-        self._cache = cache = KVCache(state.cache)
-        rows, work = len(state.ids), backend.work
+        super().__init__(state, backend)
+        cache, rows, work = self._cache, len(state.ids), backend.work
         real = state.kwargs.get(state.key("attention_mask"))
         real = torch.ones((rows, cache.start), device=self._device) if real is None else real[:, :-1]
         if real.shape != (rows, cache.start):
@@ -97,18 +93,8 @@ class TreeVerifier(Verifier):
     def keep(self, paths: NodePaths) -> None:
         self._cache.keep(paths)
 
-    def settle(self, tokens: int) -> None:
-        self._cache.settle(self._cache.start + tokens)
-
     def rewind(self, row: int, tokens: int) -> None:
         self._cache.lengths[row] = min(self._cache.lengths[row], self._cache.start + tokens)
-
-    @contextlib.contextmanager
-    def branch(self, stand_in: StandIn) -> Iterator[Verifier]:
-        other = copy.copy(self)
-        other.backend = self.backend.for_stand_in(stand_in)
-        with self._cache.provisional():
-            yield other
 
     def close(self, tokens: int | None) -> None:
         self._cache.close(None if tokens is None else self._cache.start + tokens)

@@ -1,7 +1,8 @@
 """What a verifier is: it feeds drafts to the model, and keeps the accepted ones in the cache."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+import copy
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from anpd.draft import DraftTree
 from anpd.model import compat
+from anpd.model.cache.kv_cache import KVCache
 from anpd.model.compat import Kwargs
 from anpd.model.replay.backend import Backend, Report, StandIn
 
@@ -85,6 +87,24 @@ class Verifier(Protocol):
 
     def close(self, tokens: int | None) -> None:
         """Leave the user's cache and `kwargs` `tokens` further on. Give None if nobody will use them again."""
+
+
+class RollbackVerifier(Verifier):
+    """The base of the verifiers that take drafts. Each opens `_cache`, which lets it undo what a pass wrote."""
+
+    def __init__(self, state: State, backend: Backend) -> None:
+        self._state, self.backend, self.kwargs = state, backend, state.kwargs
+        self._cache = KVCache(state.cache)
+
+    def settle(self, tokens: int) -> None:
+        self._cache.settle(self._cache.start + tokens)
+
+    @contextmanager
+    def branch(self, stand_in: StandIn) -> Iterator[Verifier]:
+        other = copy.copy(self)
+        other.backend = self.backend.for_stand_in(stand_in)
+        with self._cache.provisional():
+            yield other
 
 
 def filled(values: list[int], width: int) -> list[int]:
