@@ -50,7 +50,7 @@ class Sampler:
 
         self.prompt_length = ids.shape[1]
         limits = [c.max_length for c in criteria if type(c) is transformers.MaxLengthCriteria]
-        self._most = max(1, min(limits, default=1 << 40) - self.prompt_length)
+        self._most = max(1, min(limits, default=compat.UNLIMITED) - self.prompt_length)
         # The two usual criteria are checked in Python, which saves waiting for a GPU once for every token.
         endings = [c for c in criteria if type(c) is transformers.EosTokenCriteria]
         self._endings = {token for c in endings for token in c.eos_token_id.flatten().tolist()}

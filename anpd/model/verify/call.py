@@ -33,7 +33,6 @@ class ModelCall:
             setup.may_draft,
         )
         self._config, self._kwargs = config, kwargs
-        self._kernels_verdict: str | None = None
         self._stand_ins: dict[Hashable, PatchedModel] = {}
 
     @property
@@ -71,7 +70,7 @@ class ModelCall:
             causes += map(formats.why_unread, sorted(setup.context.unread))
         if segment and segment.verifier.mode != "tree" and report.backend == Eager.name:
             causes.append(f"passes are not replayed in {segment.verifier.mode} mode")
-        causes += [segment.passed_over if segment else None, report.slowed_by, self._kernels_verdict]
+        causes += [segment.passed_over if segment else None, report.slowed_by, setup.prefill_verdict]
         causes.append(_PROBED_AGAIN if setup.own_verdicts else None)
         return list(dict.fromkeys(filter(None, causes)))
 
@@ -84,11 +83,10 @@ class ModelCall:
             setup.hidden.open()
         if kwargs.get("logits_to_keep") == 1 and self._config.prefill_chunk_size is None:
             kwargs["logits_to_keep"] = 1 if setup.patched.rounds_activations or self.has_hooks else wanted
-        context.prefilling, context.enabled, run = True, self._kernels_verdict is None, compat.prefill
+        context.prefilling, context.enabled, run = True, setup.prefill_verdict is None, compat.prefill
         positions = (ids if kwargs.get("inputs_embeds") is None else kwargs["inputs_embeds"]).shape[1]
         if context.enabled and setup.lowers(state) and not context.leaves_to_torch(positions):
             run = lowering.Lowered(run, self.kernels, at_once=False)
-        setup.prefilled_on_kernels = context.enabled and not self.kernels.why_none
         outputs = run(model if setup.compiled else self.model, ids, self._config, kwargs)
         context.prefilling, context.enabled, setup.patched.prefilled = False, True, True
         setup.patched.sync()
@@ -129,13 +127,13 @@ class ModelCall:
         if self.kernels.why_none or self.model is setup.original:
             return
         if not setup.patched.is_stable:  # The user's code may remember its first input, which must be the prompt.
-            self._kernels_verdict = probe.UNPROVED
+            setup.prefill_verdict = probe.UNPROVED
             return
-        if (key := setup.key) not in (verdicts := setup.verdicts):
+        if (key := setup.key) not in (verdicts := setup.runner.verdicts):
             forward = setup.lowered(state)
             verdicts[key] = probe.why_no_kernels(state, setup.patched, forward, setup.sample_tokens())
             if verdicts[key] is None and isinstance(forward, lowering.Lowered) and not forward.mattered:
                 setup.runner.needs_no_lowering.add(key)
-        self._kernels_verdict = verdicts[key]
-        if self._kernels_verdict and self._kernels_verdict != probe.UNPROVED:
-            self.kernels.switch_off(self._kernels_verdict)
+        setup.prefill_verdict = verdicts[key]
+        if setup.prefill_verdict and setup.prefill_verdict != probe.UNPROVED:
+            self.kernels.switch_off(setup.prefill_verdict)

@@ -76,7 +76,7 @@ def fastest(setup: Setup, state: State, left: int, max_length: int) -> Segment:
         return plain(setup, state, min(room, left), _KEEPS_COMPILING.format(refusals[-1]))
     if judge.blames_kernels():
         setup.verdicts[setup.key] = probe.WRONG_KERNELS  # The next call's prefill does without them too.
-        setup.kernels.switch_off(_WRONG_PREFILL if setup.prefilled_on_kernels else probe.WRONG_KERNELS)
+        setup.kernels.switch_off(probe.WRONG_KERNELS if setup.prefill_verdict else _WRONG_PREFILL)
         return fastest(setup, state, left, max_length)
     return plain(setup, state, min(room, left), refusals[-1])
 

@@ -37,7 +37,7 @@ class Setup:
         self.model = model if self.patched.rounds_activations else self.patched.model
         self.vocabulary = compat.embedded_ids(model)  # After the prefill, this is at most the number of logits.
         self.pad = getattr(model.config.get_text_config(decoder=True), "pad_token_id", None)
-        self.prefilled_on_kernels = False
+        self.prefill_verdict: str | None = None  # This says why the check before the prefill kept it off our kernels.
         self._settings = self.context.fingerprinter.of_settings(self.patched.modules, model.config)
         self.own_verdicts: dict[Hashable, str | None] = {}
 
