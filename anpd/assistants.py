@@ -1,13 +1,13 @@
 """The classes that users pass as `assistant=`."""
 
+import copy
 import functools
-import threading
 from collections.abc import Callable
 from numbers import Integral
 from typing import Any, Literal
 
 from anpd.decode.request import Request
-from anpd.decode.stats import Stats
+from anpd.decode.stats import Reports, Stats
 from anpd.draft import Drafter
 from anpd.drafters.calibration import Margins
 from anpd.drafters.ngram import NGramDrafter, PaperDrafter
@@ -25,7 +25,9 @@ class Assistant:
     An assistant holds only settings and stats, so one assistant can serve many calls, models and threads.
     """
 
-    def __init__(self, make_drafter: Callable[[], Drafter], *, draft_tokens: DraftTokens = "auto") -> None:
+    def __init__(
+        self, make_drafter: Callable[[], Drafter], *, draft_tokens: DraftTokens = "auto", trust_hooks: bool = False
+    ) -> None:
         if not callable(make_drafter):
             raise TypeError(
                 f"Assistant needs a way to make drafters, not a {type(make_drafter).__name__}. "
@@ -33,8 +35,8 @@ class Assistant:
             )
         self._make_drafter = make_drafter
         self._chains_only = False
-        self.draft_tokens = draft_tokens
-        self._latest, self._per_thread = Stats(), threading.local()
+        self.draft_tokens, self.trust_hooks = draft_tokens, trust_hooks
+        self._reports = Reports()
 
     @property
     def draft_tokens(self) -> DraftTokens:
@@ -50,25 +52,33 @@ class Assistant:
         self._draft_tokens: DraftTokens = int(value) if whole else "auto"
 
     @property
+    def trust_hooks(self) -> bool:
+        """Whether to draft although a pass runs the user's hooks or patches, which then see drafted tokens too."""
+        return self._trust_hooks
+
+    @trust_hooks.setter
+    def trust_hooks(self, value: bool) -> None:
+        if not isinstance(value, bool):
+            raise TypeError(f"trust_hooks is {value!r}. Give True or False.")
+        self._trust_hooks = value
+
+    @property
     def stats(self) -> Stats:
-        """The stats of this thread's last call. If this thread made no call, those of the latest call on any thread."""
-        return getattr(self._per_thread, "stats", self._latest)
+        """The stats of this thread's last call, or of a later call whose thread ended without reading them.
+
+        A thread that made no call is shown the latest call on any thread.
+        """
+        return self._reports.read()
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(draft_tokens={self.draft_tokens!r})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_per_thread"}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _per_thread=threading.local())
+        return vars(self) | {"_reports": copy.copy(self._reports)}  # A copy of the assistant has stats of its own.
 
     def _drafter_maker(self) -> Callable[[], Drafter]:
         """Check the settings, which may have changed since the last call, and return a maker of drafters."""
         return self._make_drafter
-
-    def _report(self, stats: Stats) -> None:
-        self._latest = self._per_thread.stats = stats
 
 
 class NGramAssistant(Assistant):
@@ -85,8 +95,9 @@ class NGramAssistant(Assistant):
         prediction: Any = None,
         memory: Memory | None = None,
         tokenizer: Any = None,
+        trust_hooks: bool = False,
     ) -> None:
-        super().__init__(NGramDrafter, draft_tokens=draft_tokens)
+        super().__init__(NGramDrafter, draft_tokens=draft_tokens, trust_hooks=trust_hooks)
         self.prediction, self.memory, self.tokenizer = prediction, memory, tokenizer
         self._drafter_maker()  # Check the settings now, so that a wrong one fails before the first call.
 
@@ -125,9 +136,16 @@ class QuantizedAssistant(NGramAssistant):
         prediction: Any = None,
         memory: Memory | None = None,
         tokenizer: Any = None,
+        trust_hooks: bool = False,
     ) -> None:
         self.bits, self._margins = bits, Margins()
-        super().__init__(draft_tokens=draft_tokens, prediction=prediction, memory=memory, tokenizer=tokenizer)
+        super().__init__(
+            draft_tokens=draft_tokens,
+            prediction=prediction,
+            memory=memory,
+            tokenizer=tokenizer,
+            trust_hooks=trust_hooks,
+        )
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(bits={self.bits!r}, draft_tokens={self.draft_tokens!r})"
@@ -166,4 +184,6 @@ def request_for(assistant: object) -> Request:
             cure = "Wrap a drafter's class: assistant=anpd.Assistant(YourDrafter)."
         raise TypeError(f"assistant= takes an anpd assistant, not {given}. {cure}")
     size = None if assistant.draft_tokens == "auto" else assistant.draft_tokens
-    return Request(assistant._drafter_maker(), size, assistant._chains_only, assistant._report)
+    return Request(
+        assistant._drafter_maker(), size, assistant._chains_only, assistant.trust_hooks, assistant._reports.add
+    )

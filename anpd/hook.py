@@ -17,9 +17,9 @@ import torch
 import transformers
 from transformers import GenerationMixin
 
-from anpd import arguments, ignored
+from anpd import ignored
 from anpd.decode.request import Request
-from anpd.decode.stats import Stats
+from anpd.decode.stats import Stats, length_of, plain_stats
 
 _SUPPORTED = "transformers>=5.17,<6"
 _NEEDED = ("_sample", "_prefill", "_update_model_kwargs_for_generation", "_valid_auto_compile_criteria")
@@ -87,15 +87,16 @@ def _wrap_generate(request_for: Callable[[object], Request], stock: Any) -> Any:
         request.model, request.tokenizer = self, kwargs.get("tokenizer")
         inputs = (*args[:1], kwargs.get("inputs"), kwargs.get("input_ids"))
         request.source = next((value for value in inputs if value is not None), None)
-        token = _waiting.set(request)
+        outer = _waiting.get()
         try:
+            _waiting.set(request)
             result = stock(self, *args, **kwargs)
             if request.stats is None:
-                skipped = 1 if self.config.is_encoder_decoder else _length(request.source)
-                request.stats = _plain_stats(result, skipped, _other_method(kwargs, settings))
+                skipped = 1 if self.config.is_encoder_decoder else length_of(request.source)
+                request.stats = plain_stats(result, skipped, _other_method(kwargs, settings))
             return result
         finally:
-            _waiting.reset(token)
+            _waiting.set(outer)
             request.report(request.stats or _FAILED)
 
     return generate
@@ -141,11 +142,12 @@ def _chosen(
             assistant = default
             others = [value for value in _in_configs(model, args, kwargs) if value is not default]
             ignored.misplaced(request_for, others, ignored.IN_CONFIG)
-    token = _running.set(running)
+    outer = _running.get()
     try:
+        _running.set(running)
         yield assistant
     finally:
-        _running.reset(token)
+        _running.set(outer)
 
 
 def _default(model: Any) -> object:
@@ -181,33 +183,9 @@ def _wrap_sample(_: object, stock: Any) -> Any:
         if request is None or request.model is not self:
             return stock(self, *args, **kwargs)
         _waiting.set(None)
-        if reason := _why_plain(self, args, kwargs):
-            result = stock(self, *args, **kwargs)
-            request.stats = _plain_stats(result, _length(args[0] if args else None), reason)
-            return result
-        kwargs.pop("synced_gpus", None)
-        return _load_loop()(request, *args, **arguments.with_python_numbers(kwargs))
+        return _load_sample()(request, functools.partial(stock, self), args, kwargs)
 
     return _sample
-
-
-def _why_plain(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
-    if type(model)._sample is not GenerationMixin._sample or len(args) != 1 or args[0].dim() != 2:
-        return f"{type(model).__name__} has a decoding loop of its own"
-    config = kwargs["generation_config"]
-    adapter = getattr(model.prepare_inputs_for_generation, "__self__", model)
-    if adapter is not model and getattr(getattr(adapter, "active_peft_config", None), "is_prompt_learning", False):
-        return "prompt tuning rewrites the inputs of every pass"
-    if not kwargs.get("use_cache"):
-        return "use_cache=False leaves no cache to draft on; pass use_cache=True"
-    if kwargs.get("synced_gpus"):
-        return "synced_gpus needs the same passes on every rank"
-    pads = any(hasattr(criterion, "eos_token_id") for criterion in kwargs["stopping_criteria"])
-    if pads and (pad := config._pad_token_tensor) is not None and (pad.numel() > 1 or pad.is_floating_point()):
-        return "the padding is not one token id; pass a whole number as pad_token_id"
-    if config.return_dict_in_generate and (config.output_attentions or config.output_hidden_states):
-        return "attentions and hidden states are returned one pass a token"
-    return None
 
 
 def _other_method(kwargs: dict[str, Any], settings: list[Any]) -> str:
@@ -264,26 +242,16 @@ def check_version() -> None:
         raise _unsupported("that version is outside the supported range")
     if missing := [name for name in _NEEDED if not hasattr(GenerationMixin, name)]:
         raise _unsupported(f"it has no GenerationMixin.{missing[0]}")
-    _load_loop()
+    _load_sample()
 
 
-def _load_loop() -> Callable[..., Any]:
+def _load_sample() -> Callable[..., Any]:
     """The loop is imported late, so that a name missing from transformers fails only calls with an assistant."""
     try:
-        from anpd.decode.loop import decode
+        from anpd.decode.sample import sample
     except (ImportError, AttributeError) as error:
         raise _unsupported(str(error)) from error
-    return decode
-
-
-def _length(ids: Any) -> int:
-    return int(ids.shape[-1]) if isinstance(ids, torch.Tensor) and not ids.is_floating_point() else 0
-
-
-def _plain_stats(result: Any, skipped: int, reason: str) -> Stats:
-    sequences = getattr(result, "sequences", result)
-    steps = max(_length(sequences) - skipped, 0)
-    return Stats(tokens=steps and steps * len(sequences), passes=steps, reason=reason)
+    return sample
 
 
 def _total(parts: list[Stats]) -> Stats:

@@ -22,8 +22,8 @@ from anpd.ngram.text import Texts
 class _CostlyAssistant(Assistant):
     """The base of assistants whose drafts take time to compute. With `ngrams`, the n-gram table drafts as well."""
 
-    def __init__(self, draft_tokens: DraftTokens, ngrams: bool) -> None:
-        super().__init__(NGramDrafter, draft_tokens=draft_tokens)
+    def __init__(self, draft_tokens: DraftTokens, ngrams: bool, trust_hooks: bool) -> None:
+        super().__init__(NGramDrafter, draft_tokens=draft_tokens, trust_hooks=trust_hooks)
         self.ngrams = ngrams
         self._calibration = Calibration()
         self._drafter_maker()  # Check the settings now, so that a wrong one fails before the first call.
@@ -60,9 +60,10 @@ class DraftModelAssistant(_CostlyAssistant):
         tokenizer: Any = None,
         draft_tokens: DraftTokens = "auto",
         ngrams: bool = True,
+        trust_hooks: bool = False,
     ) -> None:
         self.model, self.draft_tokenizer, self.tokenizer = model, draft_tokenizer, tokenizer
-        super().__init__(draft_tokens, ngrams)
+        super().__init__(draft_tokens, ngrams, trust_hooks)
 
     def _costly_drafter(self, calibration: Calibration) -> CostlyDrafter:
         # This import is late so that an unsupported transformers cannot break `import anpd`.
@@ -82,11 +83,16 @@ class LayerSkipAssistant(_CostlyAssistant):
     """Drafts with the model itself, leaving out the layers in `skip`. By default, a short trial chooses the layers."""
 
     def __init__(
-        self, skip: Iterable[int] | None = None, *, draft_tokens: DraftTokens = "auto", ngrams: bool = True
+        self,
+        skip: Iterable[int] | None = None,
+        *,
+        draft_tokens: DraftTokens = "auto",
+        ngrams: bool = True,
+        trust_hooks: bool = False,
     ) -> None:
         skip = skip.tolist() if isinstance(skip, torch.Tensor) else skip
         self.skip = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else skip
-        super().__init__(draft_tokens, ngrams)
+        super().__init__(draft_tokens, ngrams, trust_hooks)
 
     def _costly_drafter(self, calibration: Calibration) -> CostlyDrafter:
         from anpd.drafters.layer_skip import LayerSkipDrafter
@@ -112,13 +118,18 @@ class MedusaAssistant(_CostlyAssistant):
     """Drafts a tree with Medusa heads, from a folder, a weights file or a name on the Hugging Face Hub."""
 
     def __init__(
-        self, heads: str | os.PathLike[str], *, draft_tokens: DraftTokens = "auto", ngrams: bool = True
+        self,
+        heads: str | os.PathLike[str],
+        *,
+        draft_tokens: DraftTokens = "auto",
+        ngrams: bool = True,
+        trust_hooks: bool = False,
     ) -> None:
         if not isinstance(heads, str | os.PathLike):
             raise TypeError(f"heads must be a folder or a Hub name, not a {type(heads).__name__}. Pass the path.")
         self._heads = checkpoint.load(heads)
         self._copies: dict[_Placement, Heads] = {}
-        super().__init__(draft_tokens, ngrams)
+        super().__init__(draft_tokens, ngrams, trust_hooks)
 
     def _costly_drafter(self, calibration: Calibration) -> CostlyDrafter:
         return MedusaDrafter(calibration, self._heads, self._placed)

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import pickle
+import threading
 
 import numpy as np
 import pytest
@@ -31,7 +32,7 @@ def run(model, assistant=None, lengths=(24,), **options):
 )
 def test_each_setting_speculates_and_counts_its_passes(assistant, mode):
     model, widths = zoo.build(dtype=torch.float64), []  # Without kernels, no pass is padded to a wider size.
-    plain = run(model, repetition_penalty=0.5)
+    plain, assistant.trust_hooks = run(model, repetition_penalty=0.5), True
     model.model.embed_tokens.register_forward_pre_hook(lambda _, args: widths.append(args[0].shape[1]))
     assert_same(run(model, assistant, repetition_penalty=0.5), plain)
     stats = assistant.stats
@@ -215,3 +216,18 @@ def test_an_unsupported_transformers_troubles_only_those_who_pass_an_assistant(m
     with pytest.raises(RuntimeError, match=r"cannot work with transformers .*transformers>=5.17,<6"):
         run(model, NGramAssistant())
     assert_same(run(model), plain)
+
+
+def test_a_thread_that_ends_leaves_its_stats_unless_it_has_read_them(model):
+    assistant = NGramAssistant()
+    run(model, assistant, max_new_tokens=3)
+    for work, tokens in (
+        (lambda: run(model, assistant, max_new_tokens=9), 9),
+        (lambda: (run(model, assistant, max_new_tokens=5), assistant.stats), 9),
+    ):
+        worker = threading.Thread(target=work)
+        worker.start()
+        worker.join()
+        assert assistant.stats.tokens == tokens
+    run(model, assistant, max_new_tokens=4)
+    assert assistant.stats.tokens == 4

@@ -19,6 +19,7 @@ from anpd.decode.step import Outcome, Wanted
 from anpd.draft import DraftTree
 from anpd.kernels.selection import KernelsKey
 from anpd.kernels.tiles import TOKENS
+from anpd.model.ranks import Ranks, is_distributed
 from anpd.model.verify.call import ModelCall
 from anpd.model.verify.choice import Segment
 
@@ -28,23 +29,25 @@ class RowDrafting:
 
     def __init__(
         self, request: Request, call: ModelCall, segment: Segment, sampler: Sampler, sequences: list[Sequence],
-        score: Score, together: bool,
+        score: Score, ranks: Ranks, together: bool,
     ) -> None:  # fmt: skip
         """`together` says that a drafted token counts only if every row's is right."""
         self._call, self._segment, self._sampler, self._sequences = call, segment, sampler, sequences
         self._score, self._backend, mode = score, segment.verifier.backend, segment.verifier.mode
-        self._branching = mode == "tree" and not request.chains_only
+        self._ranks, self._branching = ranks, mode == "tree" and not request.chains_only
         self._draft_tokens = 0 if mode == "plain" else request.draft_tokens  # With None, the sizer chooses.
         self._sizer = self._new_sizer(request, together) if self._draft_tokens is None else None
+        self._suspects: set[int] = set()  # Tokens from a pass that gave NaN are not drafted until they are emitted.
         self.drafted = 0  # nodes so far, without the roots
 
     def draft(self, wanted: Wanted) -> tuple[list[DraftTree], int]:
         slots, rows = self._backend.work.slots - wanted.used, len(self._sequences)
+        most = min(slots, self._backend.work.widest)
         widest = self._sizer.ceiling(wanted.context) if self._sizer else 1 + (self._draft_tokens or 0)
-        widest = max(1, min(widest, slots))
+        widest = max(1, min(widest, most))
         drafts = {row: self._draft(row, depth, widest) for row, depth in wanted.depths.items()}
         if costly := {row: depth for row, depth in wanted.depths.items() if self._sequences[row].costly}:
-            widest = min(sizer.WIDEST_WITH_STEPS, slots) if self._sizer and widest < sizer.WIDEST_WITH_STEPS else widest
+            widest = min(sizer.WIDEST_WITH_STEPS, most) if self._sizer and widest < sizer.WIDEST_WITH_STEPS else widest
             self._take_steps(drafts, costly, wanted.ahead, widest, slots)
         trees = [drafts.get(row) or wanted.known[row].first(widest) for row in range(rows)]
         if self._sizer:
@@ -56,11 +59,15 @@ class RowDrafting:
             width = widest
         else:
             width = min(self._backend.rounded(max(map(len, trees)), rows), widest)
+        trees, width = self._ranks.first((trees, width))  # Drafts can differ between ranks, as their memories can.
         self.drafted += sum(len(trees[row]) - 1 for row in drafts)
         return trees, width
 
     def learn(self, outcome: Outcome) -> None:
-        wanted, trees, width, scores, seconds, paths, tokens = outcome
+        wanted, trees, width, scores, seconds, paths, tokens, discarded = outcome
+        if discarded or self._suspects:
+            self._suspects.update(token for tree in discarded or () for token in tree.tokens[1:].tolist())
+            self._suspects.difference_update(*tokens)
         for row in wanted.depths:
             found = scores.rows[row], scores.logits[row]
             self._sequences[row].observe(tokens[row], trees[row], paths[row], *found, self._branching)
@@ -75,7 +82,10 @@ class RowDrafting:
             tree = self._sequences[row].steer(tree, self._sampler, row, widest - 1, depth, self._branching)
         if (last := self._segment.last_token) is not None:
             tree = tree.without(np.flatnonzero(tree.tokens[tree.parents] == last).tolist())
-        return admit(tree, widest, depth, self._call.may_draft, self._branching)
+        return admit(tree, widest, depth, self._may_draft, self._branching)
+
+    def _may_draft(self, token: int) -> bool:
+        return self._call.may_draft(token) and token not in self._suspects
 
     def _take_steps(
         self, drafts: dict[int, DraftTree], depths: dict[int, int], ahead: list[list[int]], widest: int, slots: int
@@ -105,9 +115,8 @@ class RowDrafting:
     def _new_sizer(self, request: Request, together: bool) -> Sizer:
         model, rows, backend = request.model, len(self._sequences), self._backend
         widths, knee = backend.static_widths or sizer.WIDTHS, None
-        # Widths that follow timings would make ranks disagree and hang, and a seed's sampled drafts differ by run.
-        ranks = torch.distributed.is_available() and torch.distributed.is_initialized()
-        if ranks or any(sequence.costly and sequence.costly.samples for sequence in self._sequences):
+        # If they followed timings, a costly drafter's steps would differ by rank, and a seed's sampled drafts by run.
+        if is_distributed() or any(sequence.costly and sequence.costly.samples for sequence in self._sequences):
             return Sizer(widths, None, together=together)
         if self._call.reads_all_weights and not backend.static_widths:  # Unused lanes cost as much as used ones.
             widths = [width for width in widths if width * rows % TOKENS == 0 or (width == 1 and rows > 2)]

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from anpd import ngram
-from anpd.decode import sizer
+from anpd.decode import fallback, sizer
+from anpd.decode.callbacks import Callbacks
 from anpd.decode.drafting import RowDrafting
 from anpd.decode.pacing import InStep, RunAhead
 from anpd.decode.request import Request
@@ -20,7 +21,10 @@ from anpd.decode.sequence import Sequence, contexts
 from anpd.decode.stats import Stats
 from anpd.decode.step import step
 from anpd.model import compat
+from anpd.model.ranks import Ranks
 from anpd.model.replay.backend import Report
+from anpd.model.users_code import Findings, inspect_model
+from anpd.model.verify import logits
 from anpd.model.verify.call import ModelCall
 from anpd.model.verify.choice import TOO_SHORT, Segment
 from anpd.model.verify.verifier import Output
@@ -31,10 +35,18 @@ _SPARE_LOGITS = 5 << 20  # At most this many logits are held for those guesses, 
 _BRIEF = 10  # Once drafts have run, a segment this short in a lesser mode, as at a limit, is left out of the stats.
 _LEAD = 128  # A row may run this many columns ahead.
 _STATE_LEAD = 24  # The lead is shorter with recurrent layers, which step through it again in every pass.
+_NARROW = 8  # If memory holds passes below this width, the stats say so.
+_NARROWED = "a row drafts at most {} tokens, to keep the batch's logits small; give a number as draft_tokens for more"
+# Each change to the model in mid-answer costs a new probe and new plans. Drafts go on after this many changes, and
+# after one more for so many tokens.
+_CHANGES, _TOKENS_A_CHANGE = 2, 64
+_KEEPS_CHANGING = "a logits processor, stopping criterion or streamer keeps changing the model"
 
 
 def decode(
     request: Request,
+    findings: Findings,
+    ranks: Ranks,
     input_ids: Tensor,
     logits_processor: Any,
     stopping_criteria: Any,
@@ -44,34 +56,44 @@ def decode(
 ) -> Any:
     """What `GenerationMixin._sample` returns, in fewer passes."""
     ngram.compile_all()
-    sampler = Sampler(input_ids, logits_processor, stopping_criteria, generation_config, streamer)
+    model = request.model
+    callbacks = Callbacks(model, ranks, [logits_processor, stopping_criteria, streamer])
+    sampler = Sampler(input_ids, logits_processor, stopping_criteria, generation_config, streamer, callbacks)
     sequences = [Sequence(request, context) for context in contexts(request, input_ids, generation_config, kwargs)]
-    widest = sizer.WIDTHS[-1] if request.draft_tokens is None else request.draft_tokens + 1
-    call = ModelCall(request.model, generation_config, kwargs, widest, sequences[0].wants_hidden_state)
+    widest = ranks.first(_widest(request, len(input_ids)))
+    call = ModelCall(model, findings, generation_config, kwargs, widest, sequences[0].wants_hidden_state)
     cache_is_seen = generation_config.return_dict_in_generate or compat.is_users(call.cache)
-    loop = _Loop(request, call, sampler, sequences, cache_is_seen)
+    loop = _Loop(request, call, sampler, sequences, callbacks, ranks, cache_is_seen)
     try:
         loop.prefill(ids_are_prompt=kwargs.get("inputs_embeds") is None)
-        if call.has_hooks and not sampler.done:  # One plain step reveals a hook that steers only single steps.
-            loop.run(call.open_single_step(sampler.ids))
         while not sampler.done:
-            loop.run(call.open(sampler.ids, max(sampler.left, 1)))
-    finally:
-        call.close()
-        for sequence in sequences:
-            sequence.close()
-        request.stats = loop.stats()
+            loop.run(loop.next_segment())
+        loop.close()
+    except BaseException:
+        call.roll_back()
+        loop.close()
+        raise
     for sequence, emitted in zip(sequences, sampler.tokens):
         sequence.finish(emitted)
-    return sampler.finish(generation_config, request.model.config.is_encoder_decoder, call.cache)
+    return sampler.finish(generation_config, model.config.is_encoder_decoder, call.cache)
+
+
+def _widest(request: Request, rows: int) -> int:
+    if request.draft_tokens is not None:
+        return request.draft_tokens + 1
+    most = logits.widest(request.model, rows, sizer.WIDTHS[-1])
+    return max(width for width in sizer.WIDTHS if width <= most)
 
 
 class _Loop:
     def __init__(
-        self, request: Request, call: ModelCall, sampler: Sampler, sequences: list[Sequence], cache_is_seen: bool
-    ) -> None:
+        self, request: Request, call: ModelCall, sampler: Sampler, sequences: list[Sequence], callbacks: Callbacks,
+        ranks: Ranks, cache_is_seen: bool,
+    ) -> None:  # fmt: skip
         self._request, self._call, self._sampler, self._sequences = request, call, sampler, sequences
-        self._cache_is_seen = cache_is_seen
+        self._callbacks, self._ranks, self._cache_is_seen = callbacks, ranks, cache_is_seen
+        self._changes = 0  # how often the user's callbacks have changed the model
+        self._hooks_are_new = True
         self._foreseeable = len(sequences) > 1 and not sampler.sampling
         guesses = max(sequence.top_guesses for sequence in sequences)
         self._score = functools.partial(score, call, guesses, sequences[0].context.temperature)
@@ -79,15 +101,15 @@ class _Loop:
         self._backends, self._report = Counter[str](), Report("eager")  # The report is that of the last pass.
         self._mode, self._slowed_by = "plain", list[str]()
         self._reason: str | None = None
-        text = request.model.config.get_text_config(decoder=True)
-        self._spare_positions = _SPARE_LOGITS // (len(sequences) * (getattr(text, "vocab_size", None) or 1 << 16))
+        self._spare_positions = _SPARE_LOGITS // (len(sequences) * (compat.vocabulary_of(request.model) or 1 << 16))
 
     def prefill(self, ids_are_prompt: bool) -> None:
         sampler, first, wanted = self._sampler, self._sequences[0], 1
         if ids_are_prompt and first.top_guesses and self._request.draft_tokens != 0 and first.context.temperature <= 1:
             wanted = max(1, min(_PROMPT_GUESSES, self._spare_positions, sampler.left))
         self._passes += 1
-        scores = self._score(self._call.prefill(sampler.ids, wanted))
+        scores = self._score(self._call.prefill(sampler.ids, self._ranks.first(wanted)))
+        self._callbacks.after_a_pass()
         greedy = [scores.best(row, -1) for row in range(len(self._sequences))]
         column = sampler.emit(
             sampler.pick(torch.stack([own[-1] for own in scores.logits])) if sampler.needs_logits else greedy
@@ -96,12 +118,30 @@ class _Loop:
         for sequence, token, guesses in zip(self._sequences, column, scores.rows):
             sequence.observe_prompt(token, guesses)
 
+    def next_segment(self) -> Segment:
+        call, sampler, left = self._call, self._sampler, max(self._sampler.left, 1)
+        if sampler.model_changed:
+            sampler.model_changed, self._changes, self._hooks_are_new = False, self._changes + 1, True
+            findings = inspect_model(self._request.model, call.cache)
+            reason = fallback.why_untrusted(self._request, findings, self._ranks)
+            if reason or self._changes > _CHANGES + len(sampler.columns) // _TOKENS_A_CHANGE:
+                self._callbacks.stop_watching()
+                return call.open_unpatched(sampler.ids, left, reason or _KEEPS_CHANGING)
+            call.renew(sampler.ids, findings)
+        hooks_are_new, self._hooks_are_new = self._hooks_are_new, False
+        if hooks_are_new and any(self._ranks.gather(call.has_hooks)):
+            return call.open_single_step(sampler.ids)  # One plain step reveals a hook that steers only single steps.
+        return call.open(sampler.ids, left)
+
     def run(self, segment: Segment) -> None:
         sampler, start, mode = self._sampler, len(self._sampler.columns), segment.verifier.mode
+        work = segment.verifier.backend.work
         try:
             pacing = self._pacing(segment)
             together = type(pacing) is InStep
-            drafting = RowDrafting(self._request, self._call, segment, sampler, self._sequences, self._score, together)
+            drafting = RowDrafting(
+                self._request, self._call, segment, sampler, self._sequences, self._score, self._ranks, together
+            )
             try:
                 while not pacing.done:
                     step(drafting, segment.verifier, self._score_pass, pacing)
@@ -112,11 +152,20 @@ class _Loop:
             self._call.end(segment, sampler.steps - start if needed else None)
             if _MODES.index(mode) >= _MODES.index(self._mode) or segment.tokens > _BRIEF:
                 self._reason, self._slowed_by = segment.reason, self._call.slowed_by(segment, self._report)
+                if self._request.draft_tokens is None and mode != "plain" and work.widest < _NARROW:
+                    self._slowed_by.append(_NARROWED.format(work.widest - 1))
             self._mode = max(self._mode, mode, key=_MODES.index)
         if pacing.overruled:
             self._stop_foreseeing()
 
-    def stats(self) -> Stats:
+    def close(self) -> None:
+        """This may be called again if it was interrupted."""
+        self._call.close()
+        for sequence in self._sequences:
+            sequence.close()
+        self._request.stats = self._stats()
+
+    def _stats(self) -> Stats:
         mode, reason, drafter = self._mode, self._reason, self._sequences[0].costly
         if self._request.draft_tokens == 0:
             mode, reason = "plain", "draft_tokens=0"
@@ -134,7 +183,8 @@ class _Loop:
         sampler = self._sampler
         if not (self._foreseeable and segment.verifier.mode == "tree"):
             return InStep(sampler, self._sequences, segment.tokens)
-        lead = min(_LEAD, max(8, self._spare_positions)) if sampler.needs_logits else _LEAD
+        least = min(_NARROW, segment.verifier.backend.work.widest + 1)
+        lead = min(_LEAD, max(least, self._spare_positions)) if sampler.needs_logits else _LEAD
         lead = min(lead, _STATE_LEAD) if segment.verifier.backend.work.has_recurrent_layers else lead
         pads_matter = self._cache_is_seen or sampler.needs_logits or segment.tokens < sampler.left
         return RunAhead(sampler, self._sequences, segment.tokens, lead, pads_matter)
@@ -142,6 +192,7 @@ class _Loop:
     def _score_pass(self, output: Output) -> Scores:
         self._passes, self._report = self._passes + 1, output.report
         self._backends[output.report.backend] += 1
+        self._callbacks.after_a_pass()
         return self._score(output)
 
     def _stop_foreseeing(self) -> None:

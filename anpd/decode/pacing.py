@@ -33,7 +33,7 @@ class InStep:
 
     @property
     def done(self) -> bool:
-        return self._sampler.done or self.emitted >= self._tokens or self.overruled
+        return self._sampler.done or self.emitted >= self._tokens or self.overruled or self._sampler.model_changed
 
     def wanted(self) -> Wanted:
         sampler, depth = self._sampler, self._tokens - self.emitted - 1
@@ -58,7 +58,7 @@ class InStep:
             column = sampler.emit(picks, drafted=None not in map(DraftTree.child, trees, nodes, picks))
             for own, token in zip(tokens, column):
                 own.append(token)
-            return None if sampler.done else column
+            return None if sampler.done or sampler.model_changed else column
 
         walk(trees, pick, paths)
         return tokens
@@ -80,8 +80,8 @@ class _Foreseen(NamedTuple):
 class RunAhead(InStep):
     """Each row of a greedy batch queues up to `lead` picks that it foresees. A column is emitted when all have one.
 
-    If a processor makes the sampler pick another token than was foreseen, the segment ends as `overruled`. Unless
-    `pads_matter`, a row that has ended is fed no more padding.
+    If a processor makes the sampler pick another token than was foreseen, or changes the model, the segment ends as
+    `overruled`. Unless `pads_matter`, a row that has ended is fed no more padding.
     """
 
     def __init__(self, sampler: Sampler, sequences: list[Sequence], tokens: int, lead: int, pads_matter: bool) -> None:
@@ -138,7 +138,7 @@ class RunAhead(InStep):
         logits = [entry.logits for entry in entries.values() if entry.logits is not None]
         column = sampler.emit(sampler.pick(torch.stack(logits)) if logits else picks)
         self.accepted += sum(entry.was_drafted for entry in entries.values())
-        self.overruled = any(column[row] != picks[row] for row in entries)
+        self.overruled = sampler.model_changed or any(column[row] != picks[row] for row in entries)
         for row in filter(sampler.is_padding, live):
             self._queues[row].clear()
             self._ended[row] = self.emitted

@@ -13,6 +13,7 @@ class Request:
     make_drafter: Callable[[], Drafter]
     draft_tokens: int | None  # With None, the sizer chooses.
     chains_only: bool
+    trust_hooks: bool
     report: Callable[[Stats], None]
     # The hook fills in the rest.
     model: Any = None

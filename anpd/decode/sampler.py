@@ -12,6 +12,7 @@ import transformers
 from torch import Tensor
 
 from anpd.decode.accept import Proposal, after_proposal
+from anpd.decode.callbacks import Callbacks
 from anpd.decode.grammar import Grammar
 from anpd.model import compat
 
@@ -38,9 +39,12 @@ def _for_row(processor: Any, row: int) -> Any:
 
 
 class Sampler:
-    def __init__(self, ids: Tensor, processors: Any, criteria: Any, config: Any, streamer: Any) -> None:
+    def __init__(
+        self, ids: Tensor, processors: Any, criteria: Any, config: Any, streamer: Any, callbacks: Callbacks
+    ) -> None:
         self._ids, self._processors, self._criteria, self._streamer = ids, processors, criteria, streamer
-        self.sampling = bool(config.do_sample)
+        self.sampling, self._callbacks = bool(config.do_sample), callbacks
+        self.model_changed = False  # If this is True, the rest of the last pass comes from a model that is gone.
         self._scores: Any = () if config.return_dict_in_generate and config.output_scores else None
         self._logits: Any = () if config.return_dict_in_generate and config.output_logits else None
         self.needs_logits = bool(self.sampling or processors or self._scores is not None or self._logits is not None)
@@ -108,7 +112,7 @@ class Sampler:
         """The tokens for these logits, [rows, vocabulary], given what each row's drafter drew."""
         ids, self.steps = self.ids, len(self.columns) + 1
         logits = logits.to(ids.device, torch.float32, copy=True)
-        scores = self._processors(ids, logits)
+        scores = self._callbacks.run(self._processors, ids, logits)
         if self._scores is not None:
             self._scores += (scores,)
         if self._logits is not None:
@@ -134,11 +138,12 @@ class Sampler:
         if self._usual_criteria:
             ended = [token in self._endings or self.left <= 0 for token in column]
         else:
-            ended = self._criteria(self.ids, self._scores).expand(len(column)).tolist()
+            ended = self._callbacks.run(self._criteria, self.ids, self._scores).expand(len(column)).tolist()
         self.live = [live and not end for live, end in zip(self.live, ended)]
         if self._streamer is not None:
             put_drafted = getattr(self._streamer, "put_drafted", None) if drafted and not self.done else None
-            (put_drafted or self._streamer.put)(torch.tensor(column, device="cpu"))
+            self._callbacks.run(put_drafted or self._streamer.put, torch.tensor(column, device="cpu"))
+        self.model_changed = self._callbacks.changed_the_model()
         return column
 
     def finish(self, config: Any, encoder_decoder: bool, cache: Any) -> Any:

@@ -1,6 +1,11 @@
-"""What a call did."""
+"""What a call did, and which call's stats a thread is shown."""
 
+import itertools
+import threading
 from dataclasses import dataclass, field
+from typing import Any
+
+import torch
 
 
 @dataclass(frozen=True)
@@ -25,3 +30,58 @@ class Stats:
             + (f": {self.reason}" if self.reason else "")
             + (f"; slowed: {self.slowed_by[0]}" if self.slowed_by else "")
         )
+
+
+def length_of(ids: Any) -> int:
+    return int(ids.shape[-1]) if isinstance(ids, torch.Tensor) and not ids.is_floating_point() else 0
+
+
+def plain_stats(result: Any, skipped: int, reason: str) -> Stats:
+    """The stats of a call that transformers decoded. The first `skipped` tokens of its result are not new."""
+    sequences = getattr(result, "sequences", result)
+    steps = max(length_of(sequences) - skipped, 0)
+    return Stats(tokens=steps and steps * len(sequences), passes=steps, reason=reason)
+
+
+@dataclass(eq=False)
+class _Report:
+    stats: Stats
+    number: int  # A later call has a higher number.
+    thread: threading.Thread
+
+
+class Reports:
+    """The stats of one assistant's calls on any number of threads.
+
+    A thread is shown its own last call. A thread that streams an answer ends without reading its stats, so those are
+    left to the other threads: each is shown them in place of its own earlier call.
+    """
+
+    _numbers = itertools.count(1)
+
+    def __init__(self, stats: Stats | None = None) -> None:
+        self._latest, self._own = stats or Stats(), threading.local()
+        self._unread: dict[threading.Thread, _Report] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Reports, (self._latest,)
+
+    def add(self, stats: Stats) -> None:
+        report = _Report(stats, next(self._numbers), threading.current_thread())
+        self._latest, self._own.report, self._unread[report.thread] = stats, report, report
+        for old in self._left_behind()[:-1]:
+            self._unread.pop(old.thread, None)
+
+    def read(self) -> Stats:
+        if (own := getattr(self._own, "report", None)) is None:
+            return self._latest
+        self._unread.pop(own.thread, None)
+        return max([own, *self._left_behind()], key=_number).stats
+
+    def _left_behind(self) -> list[_Report]:
+        """The unread stats of threads that have ended, with the latest last."""
+        return sorted((report for report in self._unread.copy().values() if not report.thread.is_alive()), key=_number)
+
+
+def _number(report: _Report) -> int:
+    return report.number

@@ -17,7 +17,12 @@ def step(drafting: "Drafting", verifier: Verifier, score: Callable[[Output], Sco
     # Verify: one pass of the model gives the logits after every node.
     began = time.perf_counter()
     scores = score(verifier.run(trees, width))
-    seconds = time.perf_counter() - began
+    seconds, discarded = time.perf_counter() - began, None
+    if verifier.mode != "plain" and not wanted.depths.keys().isdisjoint(scores.spoilt):
+        # A drafted token may have given NaN, so the pass is made again with no draft.
+        verifier.discard()
+        discarded, trees = trees, [tree.first(1) for tree in trees]
+        scores = score(verifier.run(trees, width if verifier.backend.static_widths else 1))
 
     # Accept: from each root, emit what plain decoding would pick, for as long as the tree holds it.
     paths: list[list[int]] = [[] for _ in trees]  # `accept` fills in each row's accepted nodes as it goes.
@@ -29,7 +34,7 @@ def step(drafting: "Drafting", verifier: Verifier, score: Callable[[Output], Sco
         pacing.settle(verifier)
 
     # Learn: each drafter sees its new tokens and the model's guesses, and the sizer sees what the pass cost.
-    drafting.learn(Outcome(wanted, trees, width, scores, seconds, paths, tokens))
+    drafting.learn(Outcome(wanted, trees, width, scores, seconds, paths, tokens, discarded))
     return scores
 
 
@@ -53,6 +58,7 @@ class Outcome(NamedTuple):
     seconds: float
     paths: list[list[int]]  # the accepted nodes
     tokens: list[list[int]]  # the new tokens
+    discarded: list[DraftTree] | None  # the drafts of a first try, if that gave NaN
 
 
 class Drafting(Protocol):

@@ -12,6 +12,7 @@ from transformers.modeling_outputs import BaseModelOutput
 from anpd.draft import DraftTree
 from anpd.model import compat
 from anpd.model.replay.backend import StandIn
+from anpd.model.users_code import inspect_model
 from anpd.model.verify import probe
 from anpd.model.verify.call import ModelCall
 from anpd.model.verify.choice import Segment
@@ -94,7 +95,7 @@ class DraftRunner:
             self._start = max(0, min(len(text) - self._window // 2, length - 1))
         ids = torch.tensor([self._known(text[self._start : length + 1])], device=self._model.device)
         config, kwargs = self._prepared(ids[:, :-1])
-        call = ModelCall(self._model, config, kwargs, _WIDEST)
+        call = ModelCall(self._model, inspect_model(self._model, compat.cache_in(kwargs)), config, kwargs, _WIDEST)
         try:
             call.prefill(ids[:, :-1], 1)
             segment = call.open(ids, self._window)

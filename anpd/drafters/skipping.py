@@ -40,7 +40,6 @@ class Skipping:
 
     def close(self) -> None:
         self._patched.close()
-        del self._patched
 
     def _wrap(self, module: nn.Module, whole: Forward) -> Forward:
         if (index := self._indices.get(id(module))) is None:

@@ -1,7 +1,7 @@
 """The Python code that a module's forward runs, and whose code it is.
 
 A library's code depends only on its arguments and on the module's attributes. A user's code may depend on anything.
-So a user's code is never replaced by a kernel, runs in every pass, and is probed again in every call.
+So only a library's code is replaced by a kernel, or left out of a replay.
 """
 
 import functools
@@ -15,20 +15,20 @@ from typing import Any
 # The code of these packages may be replaced by kernels, and replayed.
 LIBRARIES = {"torch", "numpy", "transformers", "peft", "kernels", "huggingface_hub"}
 LIBRARIES |= sys.stdlib_module_names - {"unittest"}
-# These packages do things that a replay would miss, but they do the same in every call, so a verdict on them is kept.
-# `transformers_modules` holds the code that comes with a checkpoint.
-STABLE = LIBRARIES | {"accelerate", "bitsandbytes", "compressed_tensors", "optimum", "torchao"}
-STABLE |= {"transformers_modules", "einops", "flash_attn", "triton"}
+
+
+def home_of(function: Any) -> str:
+    """The name of the Python module that defines a function, or the class of another callable."""
+    # `__module__` would mislead, because a patch made with `functools.wraps` copies it from the original.
+    return str(getattr(function, "__globals__", {"__name__": type(function).__module__}).get("__name__", ""))
 
 
 def packages_of(function: Any) -> set[str]:
     """The top-level packages that define a function and the decorators around it."""
     if isinstance(function, functools.partial):
         return packages_of(function.func)
-    # `__module__` would mislead, because a patch made with `functools.wraps` copies it from the original.
-    home = getattr(function, "__globals__", {"__name__": type(function).__module__}).get("__name__", "")
     inside = getattr(function, "__wrapped__", None)
-    return {home.partition(".")[0], *(() if inside is None else packages_of(inside))}
+    return {home_of(function).partition(".")[0], *(() if inside is None else packages_of(inside))}
 
 
 def is_from_a_library(function: Any) -> bool:
@@ -51,10 +51,11 @@ class Code:
             bare = inspect.unwrap(function)
             # Follow calls within the files that define the class, but not into the rest of the library.
             if isinstance(bare, FunctionType) and (function is functions[0] or bare.__module__ in files):
-                used = _names(bare.__code__)
+                used = names_in(bare.__code__)
                 names.update(used)
                 methods = [f for name in used if isinstance(f := getattr(module_class, name, None), FunctionType)]
-                functions += [f for f in (*_named(bare.__globals__, used, 2), *methods) if f not in functions]
+                named = callables_named(bare.__globals__, used, 2)
+                functions += [f for f in (*named, *methods) if f not in functions]
         functions.append(module_class.__call__)
         return cls(tuple(functions), frozenset(names), frozenset().union(*map(packages_of, functions)))
 
@@ -70,16 +71,19 @@ class Code:
         return self.packages.union(*map(packages_of, called)) if called else self.packages
 
 
-def _names(code: CodeType) -> tuple[str, ...]:
-    inner = (name for constant in code.co_consts if isinstance(constant, CodeType) for name in _names(constant))
+@functools.lru_cache(maxsize=4096)
+def names_in(code: CodeType) -> tuple[str, ...]:
+    """Every attribute and global that the code names."""
+    inner = (name for constant in code.co_consts if isinstance(constant, CodeType) for name in names_in(constant))
     return (*code.co_names, *inner)
 
 
-def _named(scope: dict[str, Any], names: tuple[str, ...], depth: int) -> Iterator[Any]:
+def callables_named(scope: dict[str, Any], names: tuple[str, ...], depth: int) -> Iterator[Any]:
+    """The functions that have one of these names in `scope`, or in a Python module up to `depth` names away."""
     for name in filter(scope.__contains__, names):
         value = scope[name]
         if isinstance(value, ModuleType):
-            yield from _named(vars(value), names, depth - 1) if depth else ()
+            yield from callables_named(vars(value), names, depth - 1) if depth else ()
         elif callable(value) and not isinstance(value, type):
             yield value
             # transformers wraps some functions in a module, so that a kernel from the Hub can take their place.

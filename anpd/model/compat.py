@@ -70,12 +70,22 @@ def attention_name(model: Any) -> str:
     return str(model.config.get_text_config(decoder=True)._attn_implementation)
 
 
-def shared_functions(model: Any) -> list[Any]:
-    """Functions that a pass runs, although no module's forward names them: attention, its mask, and cache updates."""
-    name = attention_name(model)
-    updates = [cls.update for cls in vars(cache_utils).values() if isinstance(cls, type) and "update" in vars(cls)]  # type: ignore[attr-defined]
+def shared_functions(model: Any, cache: Any) -> list[Any]:
+    """Functions that a pass runs, although no module's forward names them: attention, its mask, and the cache's own."""
+    name, caches = attention_name(model), [cache, getattr(cache, "self_attention_cache", None)]
+    layers = [layer for part in caches for layer in getattr(part, "layers", ())]
+    classes = dict.fromkeys(
+        [*(x for x in vars(cache_utils).values() if isinstance(x, type)), *map(type, caches + layers)]
+    )
+    methods = [
+        getattr(cls, method, None) for cls in classes for method in ("update", "get_mask_sizes", "get_seq_length")
+    ]
     registered = ALL_ATTENTION_FUNCTIONS.get(name), ALL_MASK_ATTENTION_FUNCTIONS.get(name)
-    return [*registered, nn.functional.scaled_dot_product_attention, *updates]
+    return [*registered, nn.functional.scaled_dot_product_attention, nn.Module._call_impl, *methods]
+
+
+def vocabulary_of(model: Any) -> int | None:
+    return getattr(model.config.get_text_config(decoder=True), "vocab_size", None)
 
 
 def embedded_ids(model: Any) -> int:
@@ -86,15 +96,10 @@ def embedded_ids(model: Any) -> int:
         return UNLIMITED
 
 
-def is_only_offloaded(module: Any) -> bool:
-    """Whether the `forward` set on this module is only accelerate's wrapper, which moves tensors between devices."""
-    forward, hook = vars(module)["forward"], getattr(module, "_hf_hook", None)
-    wrapper, inside = getattr(forward, "func", None), getattr(module, "_old_forward", None)
-    homes = [getattr(wrapper, "__module__", ""), *(type(part).__module__ for part in getattr(hook, "hooks", [hook]))]
-    return (
-        all(home.startswith("accelerate.") for home in homes)
-        and getattr(inside, "__func__", None) is type(module).forward
-    )
+def offloaders(module: Any) -> list[Any]:
+    """The hooks that accelerate's wrapper runs around this module's forward."""
+    hook = vars(module).get("_hf_hook")
+    return [] if hook is None else list(getattr(hook, "hooks", [hook]))
 
 
 def adapt_every_token(kwargs: Kwargs) -> None:
@@ -111,23 +116,9 @@ def record_past(layer: Any, tokens: int) -> None:
         activate(**({"recurrent_states_to_keep": tokens} if takes_count else {}))
 
 
-def contents_size(layer: Any) -> Any:
-    """A value that changes when a recording layer takes in tokens. Before 5.25, not every layer has a length."""
-    states = getattr(layer, "conv_states", {}).values()
-    length = int(layer.get_seq_length()) if hasattr(layer, "get_seq_length") else 0
-    return length, [state.shape for state in states if state is not None]
-
-
 def count_tokens(layer: Any, tokens: int) -> None:
     if (length := getattr(layer, "cumulative_length_linear", None)) is not None:
         length.add_(tokens)
-
-
-def snapshot(layer: Any) -> Callable[[], None]:
-    """A function that restores a layer's recurrent states. Mamba changes them before the cache has recorded them."""
-    states = getattr(layer, "recurrent_states", {})
-    saved = {index: state.clone() for index, state in states.items() if state is not None}
-    return lambda: states.update(saved)
 
 
 def stop_recording(layer: Any) -> None:

@@ -304,7 +304,7 @@ def test_an_interruption_inside_a_pass_leaves_a_cache_to_go_on_from(name):
             max_new_tokens=48,
             streamer=streamer,
             **{CACHE: cache},
-            assistant=oracle(plain[:, 24:]),
+            assistant=oracle(plain[:, 24:], trust_hooks=True),
         )
     so_far = plain[:, : 23 + len(streamer.log)]
     assert cache.get_seq_length(1) == so_far.shape[1] - 1

@@ -80,7 +80,7 @@ def test_auto_gives_the_same_output(kind, make):
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_users_cache_model_and_hooks_are_left_as_plain_decoding_leaves_them(kind, make):
     model, caches, calls = model_of(), [DynamicCache(), DynamicCache()], []
-    assistant, names = make(kind, model), [sorted(vars(module)) for module in model.modules()]
+    assistant, names = make(kind, model, trust_hooks=True), [sorted(vars(module)) for module in model.modules()]
     model.generate(**zoo.prompt(), max_new_tokens=30, **{zoo.CACHE: caches[0]})
     with model.model.embed_tokens.register_forward_hook(lambda *_: calls.append(None)):
         model.generate(**zoo.prompt(), max_new_tokens=30, **{zoo.CACHE: caches[1]}, assistant=assistant)

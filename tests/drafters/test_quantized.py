@@ -97,6 +97,7 @@ def test_the_users_code_never_sees_a_guess():
 
     model.model.layers[0].register_forward_hook(lambda *_: passes.append(None))
     assistant, processors = fixed(), transformers.LogitsProcessorList([processor])
+    assistant.trust_hooks = True
     ids = model.generate(
         **prompt(), max_new_tokens=40, logits_processor=processors, streamer=Streamer(), assistant=assistant
     )

@@ -137,7 +137,7 @@ def test_image_placeholders_are_never_drafted(make):
     assert stats.mode == "tree"
     fed = []
     model.get_input_embeddings().register_forward_pre_hook(lambda _, args: fed.append(args[0]))
-    assistant = zoo.oracle(plain[:, 24:], junk=[5, 63])
+    assistant = zoo.oracle(plain[:, 24:], junk=[5, 63], trust_hooks=True)
     assert_same(model.generate(**inputs, **options, assistant=assistant), plain)
     passes = [ids for ids in fed if ids.dim() == 2]
     assert len(passes) > 5 and not any((ids == 63).any() for ids in passes[1:])

@@ -1,18 +1,15 @@
 """Today's families run whole on our kernels: their own mix of layers, with norms and clamps that matter."""
 
 import functools
-import signal
 
 import pytest
 import torch
-import transformers
 import zoo
 from zoo import check, compare, prompt
 
 from anpd import NGramAssistant, QuantizedAssistant
-from anpd.kernels import experts, recurrence, simd
+from anpd.kernels import experts, simd
 from anpd.kernels.linear import Dense
-from anpd.model.cache.state_layer import StateLayer
 from anpd.model.replay.capture import Capture
 
 LOGITS = {"return_dict_in_generate": True, "output_logits": True}
@@ -166,7 +163,7 @@ def test_torch_breaks_the_ties_between_experts_in_float32():
 def test_a_hook_on_an_experts_activation_still_fires():
     model, fired = zoo.build("mixtral", torch.float32), []
     model.model.layers[0].mlp.experts.act_fn.register_forward_hook(lambda _, args, out: fired.append(out) or out * 2)
-    compare(model, **LOGITS)
+    compare(model, **LOGITS, trust_hooks=True)
     assert fired
 
 
@@ -181,26 +178,6 @@ def test_lora_on_bare_parameters(name, targets):
     config = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, **targets)
     stats = compare(peft.get_peft_model(zoo.build(name, torch.float32), config).eval(), **LOGITS)[2]
     assert stats.mode == "tree" and "wrapped forward" in stats.slowed_by[0]
-
-
-@pytest.mark.parametrize("method", ["advance", "hand_back"])
-def test_ctrl_c_while_a_state_is_saved_leaves_the_cache_right(method, monkeypatch):
-    model, owner = build("qwen3_5_text"), recurrence if method == "advance" else StateLayer
-    plain, cache = compare(model)[1], transformers.DynamicCache(config=model.config)
-    original = getattr(owner, method)
-
-    def interrupted(*args):
-        result = original(*args)
-        if method == "advance" or not isinstance(cache.layers[0], StateLayer):  # and not the probe's
-            signal.raise_signal(signal.SIGINT)
-        return result
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(owner, method, interrupted)
-        model.generate(**prompt(), max_new_tokens=40, **{zoo.CACHE: cache}, assistant=zoo.oracle(plain[:, 24:]))
-    known = plain[:, : int(cache.get_seq_length()) + 1]
-    more = {"input_ids": known, "attention_mask": torch.ones_like(known), "max_new_tokens": 4} | LOGITS
-    zoo.assert_same(model.generate(**more, **{zoo.CACHE: cache}), model.generate(**more), 2e-3)
 
 
 def test_a_choice_of_no_expert_adds_nothing():

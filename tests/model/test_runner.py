@@ -97,16 +97,16 @@ def test_a_change_between_calls_counts(change, monkeypatch):
     model = warm()
     before, *_ = compare(model)
     change(model, monkeypatch)
-    assert not torch.equal(compare(model, **LOGITS)[0].sequences, before)
+    assert not torch.equal(compare(model, trust_hooks=True, **LOGITS)[0].sequences, before)
 
 
 def test_a_bare_function_of_the_users_runs_in_every_pass():
     model, strength = warm(), [1.0]
     del model.model.layers[0].mlp.act_fn
     model.model.layers[0].mlp.act_fn = lambda x: F.silu(x) * strength[0]
-    before, *_ = compare(model)
+    before, *_ = compare(model, trust_hooks=True)
     strength[0] = -2.0
-    after, _, stats = compare(model)
+    after, _, stats = compare(model, trust_hooks=True)
     assert not torch.equal(after, before) and "model.layers.0.mlp" in stats.slowed_by[0]
 
 
@@ -134,7 +134,10 @@ def test_autocast_and_inference_mode_do_not_share_plans():
     assert torch.equal(logits, logits.bfloat16().float()) and "autocast" in assistant.stats.slowed_by[0]
 
 
-@pytest.mark.parametrize("assistant", [NGramAssistant(draft_tokens=7), LayerSkipAssistant([1], draft_tokens=3)])
+@pytest.mark.parametrize(
+    "assistant",
+    [NGramAssistant(draft_tokens=7, trust_hooks=True), LayerSkipAssistant([1], draft_tokens=3, trust_hooks=True)],
+)
 @pytest.mark.parametrize("hooked", [False, True])
 def test_dropping_the_model_frees_its_weights_at_once(assistant, hooked):
     model = warm()
@@ -143,7 +146,7 @@ def test_dropping_the_model_frees_its_weights_at_once(assistant, hooked):
     gc.collect()
     gc.disable()
     try:
-        model.generate(**prompt(), max_new_tokens=48, assistant=assistant)
+        model.generate(**prompt(), max_new_tokens=48, assistant=assistant, logits_processor=[lambda _, x: x])
         storages = [weakref.ref(weight.untyped_storage()) for weight in model.parameters()]
         del model
         assert not any(storage() is not None for storage in storages)
@@ -210,10 +213,10 @@ def test_stats_say_why_the_fast_path_did_not_run(make, backend, words):
 def test_stats_name_the_hook_that_prevents_replay():
     model = warm()
     with model.model.layers[1].register_forward_hook(lambda *_: None):
-        stats = compare(model)[2]
+        stats = compare(model, trust_hooks=True)[2]
     assert stats.backend == "eager" and "a forward hook on model.layers.1" in stats.slowed_by[0]
     model(**prompt(), output_hidden_states=True)  # This leaves hooks of transformers' own behind.
-    assert compare(model)[2].backend == "replay"
+    assert compare(model, trust_hooks=True)[2].backend == "replay"
 
 
 @pytest.mark.parametrize("fault", ["wrong", "does not compile"])
@@ -262,5 +265,5 @@ def test_a_sliding_window_bounds_the_memory(cache, lengths):
     held = [zoo.cache_of(result).layers[0].keys.untyped_storage().nbytes() for result in (ours, plain)]
     assert held[0] <= held[1]
     model.model.register_forward_pre_hook(note, with_kwargs=True)
-    model.generate(**prompt(lengths), **options, assistant=zoo.oracle(plain.sequences[:, 24:]))
+    model.generate(**prompt(lengths), **options, assistant=zoo.oracle(plain.sequences[:, 24:], trust_hooks=True))
     assert 0 < max(slots) < (80 if len(lengths) == 1 else 210)  # A row may run 128 tokens ahead.

@@ -7,6 +7,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from anpd.decode import loop
+from anpd.model import modes
 
 WAITS = {"cpu", "item", "tolist", "nonzero", "equal", "__bool__", "__int__", "__index__", "__float__"}
 
@@ -33,6 +34,7 @@ class Traffic(TorchFunctionMode):
             self.passes.append(self._counts.copy())
 
         monkeypatch.setattr(loop, "step", counted)
+        monkeypatch.setattr(modes, "active", list)  # A mode of the user's would rule drafts out.
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}

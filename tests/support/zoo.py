@@ -182,9 +182,11 @@ class Oracle:
         return DraftTree(tokens, parents, chances)
 
 
-def oracle(answers, draft_tokens=12, **options):
+def oracle(answers, draft_tokens=12, trust_hooks=False, **options):
     answers = answers.tolist() if isinstance(answers, torch.Tensor) else answers
-    return Assistant(functools.partial(Oracle, answers, {}, **options), draft_tokens=draft_tokens)
+    return Assistant(
+        functools.partial(Oracle, answers, {}, **options), draft_tokens=draft_tokens, trust_hooks=trust_hooks
+    )
 
 
 def sequences(result):
@@ -238,7 +240,7 @@ def assert_same_cache(ours, plain, tolerance=1e-4):
             torch.testing.assert_close(found, wanted, atol=tolerance, rtol=tolerance)
 
 
-def compare(model, inputs=None, make=dict, speculates=True, **options):
+def compare(model, inputs=None, make=dict, speculates=True, trust_hooks=False, **options):
     """Generate plainly and with an oracle, each with fresh options from `make`; return the result and stats."""
     inputs = inputs_for(model) if inputs is None else inputs
     options = options if "max_length" in options else {"max_new_tokens": 48} | options
@@ -246,7 +248,7 @@ def compare(model, inputs=None, make=dict, speculates=True, **options):
     plain = model.generate(**inputs, **options, **make())
     state = torch.get_rng_state()
     copies = options.get("num_return_sequences", 1)
-    assistant = oracle(new_tokens(model, inputs, plain)[::copies])
+    assistant = oracle(new_tokens(model, inputs, plain)[::copies], trust_hooks=trust_hooks)
     torch.manual_seed(1)
     ours = model.generate(**inputs, **options, **make(), assistant=assistant)
     assert_same(ours, plain, 1e-4 if model.dtype is torch.float64 else 2e-3)

@@ -4,10 +4,10 @@ A pass writes every row's nodes at the end of the longest row. Then each row's a
 row's own length. When the segment ends, the user's own layers are given the tokens that were kept.
 """
 
-import contextlib
-import copy
-from collections.abc import Iterator, Sequence
-from typing import Any
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -15,14 +15,17 @@ from numpy.typing import NDArray
 from torch import Tensor
 from transformers import Cache, EncoderDecoderCache
 
-from anpd import signals
 from anpd.kernels import slots
 from anpd.kernels.launch import dense
 from anpd.kernels.selection import Kernels
+from anpd.model.cache.checkpoint import Checkpoint
 from anpd.model.cache.layers import ATTENTION_LAYERS, Extent, other_layer
 from anpd.model.cache.state_layer import StateLayer
 from anpd.model.code import is_from_a_library
 from anpd.model.replay.arena import Arena
+from anpd.model.snapshot import Undoing
+
+_Method = TypeVar("_Method", bound=Callable[..., None])
 
 
 def decoder_cache(cache: Any) -> Any:
@@ -39,6 +42,18 @@ def why_no_rollback(cache: Any, padded: bool) -> str | None:
         return "the cache is offloaded"
     causes = (layer.why_no_chain(padded) for layer in map(other_layer, inner.layers) if layer)
     return next(filter(None, causes), None)
+
+
+def _update(method: _Method) -> _Method:
+    """Marks a method that changes several layers, and so leaves the cache broken if Ctrl-C stops it half-way."""
+
+    @functools.wraps(method)
+    def run(cache: "KVCache", *args: Any) -> None:
+        cache._unfinished += 1
+        method(cache, *args)
+        cache._unfinished -= 1
+
+    return cast(_Method, run)
 
 
 class KVCache:
@@ -63,7 +78,11 @@ class KVCache:
         self.pending: list[slots.Move] = []  # Moves wait for the next pass, and go to a GPU with its inputs.
         self._buffers: list[tuple[Tensor, int]] = []  # Each buffer comes with the slot at which it begins.
         self._table: slots.Buffers | None = None  # the same buffers, if our kernel can move their slots
-        self._free_until = 0
+        self._free_until = self._unfinished = 0
+
+    @property
+    def is_intact(self) -> bool:
+        return not self._unfinished
 
     def keys_and_values(self) -> list[Tensor]:
         return [part for layer in self.attention.values() for part in (layer.real.keys, layer.real.values)]
@@ -83,15 +102,15 @@ class KVCache:
         for i, layer in self._slotted.items():
             self._real[i] = layer
 
+    @_update
     def prepare(self, width: int, moves: Tensor | None = None) -> None:
         """Get ready for a pass. If the caller has put `pending` on the device, it is given as `moves`, [3, moves]."""
         self._move(moves)
         extent = self.extent
         extent.shortest, extent.end = min(self.lengths), max(self.lengths)
         if any(state.lags for state in self.states.values()):
-            with signals.uninterrupted():
-                for state in self.states.values():
-                    state.take(extent.settled)
+            for state in self.states.values():
+                state.take(extent.settled)
         if extent.end + width > self._free_until:
             self._buffers, self._table = [], None  # Each old buffer is then freed as soon as it is replaced.
             for layer in self._slotted.values():
@@ -113,6 +132,7 @@ class KVCache:
         starts = [start for layer in self._slotted.values() for start in layer.starts()]
         return self._table.describe(np.array(starts), self.extent.end + width)
 
+    @_update
     def keep(self, paths: Sequence[Sequence[int]]) -> None:
         """Keep these nodes of the last pass, for each row."""
         for other in self.recurrent.values():
@@ -127,22 +147,31 @@ class KVCache:
         self.extent.settled = length
         self.lengths = [max(own, length) for own in self.lengths]
 
-    @contextlib.contextmanager
-    def provisional(self) -> Iterator[None]:
-        """Undo, when the context ends, whatever passes have kept within it."""
-        self._move(None)
-        lengths, recurrent = list(self.lengths), self.recurrent
-        try:
-            self.recurrent = copy.deepcopy(recurrent)  # Passes update these layers in place.
-            for i, layer in self.recurrent.items():
-                self._real[i] = layer.real
-            yield
-        finally:
-            self.lengths, self.recurrent, self.pending = lengths, recurrent, []
-            for i, layer in recurrent.items():
-                self._real[i] = layer.real
+    @_update
+    def discard(self) -> None:
+        """Forget the last pass, and zero every slot that holds no kept token. A mask cannot hide a NaN from torch."""
+        for other in self.recurrent.values():
+            other.undo()
+        for layer in self._slotted.values():
+            for buffer, (row, length) in itertools.product(layer.buffers, enumerate(self.lengths)):
+                buffer[row, :, max(0, length - layer.offset) :] = 0
 
-    @signals.uninterrupted()
+    def provisional(self) -> Undoing:
+        """Undo, when the context ends, whatever passes have kept within it."""
+        self._unfinished += 1
+        self._move(None)
+        lengths, checkpoints = list(self.lengths), [Checkpoint(other.real) for other in self.recurrent.values()]
+
+        def undo() -> None:
+            for other, checkpoint in zip(self.recurrent.values(), checkpoints):
+                other.undo()
+                checkpoint.restore()
+            self.lengths, self.pending = lengths, []
+            self._unfinished -= 1
+
+        return Undoing(undo)
+
+    @_update
     def close(self, length: int | None) -> None:
         """Put the user's layers back, with the first `length` tokens. Give None if nobody will read the cache again."""
         for other in self.recurrent.values():
@@ -169,15 +198,9 @@ class KVCache:
 
     def _move(self, moves: Tensor | None) -> None:
         pending, self.pending = self.pending, []
-        try:
-            if pending and self._table:
-                self._table.move(pending)
-            elif pending:
-                moves = torch.tensor(pending, device="cpu").T if moves is None else moves
-                for buffer, offset in self._buffers:
-                    slots.move_reference(buffer, offset, moves)
-        except BaseException:
-            # Ctrl-C may come when only some layers are done. A move cannot be repeated, so drop the moved tokens.
-            for row, _, target in pending:
-                self.lengths[row] = min(self.lengths[row], target)
-            raise
+        if pending and self._table:
+            self._table.move(pending)
+        elif pending:
+            moves = torch.tensor(pending, device="cpu").T if moves is None else moves
+            for buffer, offset in self._buffers:
+                slots.move_reference(buffer, offset, moves)

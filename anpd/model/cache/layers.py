@@ -1,7 +1,6 @@
 """One class for each type of layer in a transformers cache: what it allows, and how it keeps an accepted path."""
 
 import contextlib
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +9,7 @@ from transformers import Cache, DynamicLayer, cache_utils
 
 from anpd.kernels import slots
 from anpd.model import compat
+from anpd.model.cache.checkpoint import Checkpoint
 from anpd.model.replay import capture
 
 
@@ -195,7 +195,7 @@ class RecurrentLayer:
         self.real, self._name = real, type(real).__name__
         self.why_no_tree = f"the cache's {self._name} follows one sequence"
         self.last_slot = None if getattr(real, "is_sliding", False) else getattr(real, "max_cache_len", None)
-        self._undo: tuple[Any, int, Callable[[], None]] | None = None
+        self._before: Checkpoint | None = None  # the layer before the last pass, until some of that pass is kept
 
     def why_no_chain(self, padded: bool) -> str | None:
         if not getattr(self.real, "is_croppable", False):
@@ -207,20 +207,22 @@ class RecurrentLayer:
 
     def prepare(self, width: int) -> None:
         compat.record_past(self.real, width)
-        self._undo = compat.contents_size(self.real), width, compat.snapshot(self.real)
+        self._before, self._width = Checkpoint(self.real), width
 
     def keep(self, tokens: int) -> None:
-        assert self._undo is not None
-        (_, width, _), self._undo = self._undo, None
-        self.real.crop(tokens - width)
+        if tokens:
+            self._before = None
+            self.real.crop(tokens - self._width)
+        self.undo()
+
+    def undo(self) -> None:
+        """Forget a pass of which nothing was kept, however far it got. Not every layer can crop a whole pass."""
+        if self._before:
+            self._before.restore()
+            self._before = None
 
     def close(self) -> None:
-        if self._undo:  # A pass was interrupted, perhaps after it reached this layer.
-            size, width, restore = self._undo
-            if compat.contents_size(self.real) != size:
-                with contextlib.suppress(IndexError, RuntimeError):  # A half-updated layer cannot be cropped.
-                    self.real.crop(-width)
-            restore()
+        self.undo()
         compat.stop_recording(self.real)
 
 

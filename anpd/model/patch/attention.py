@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anpd import signals
 from anpd.kernels import attention, launch, rowwise
 from anpd.model.patch.site import Fused, Site
 from anpd.model.patch.trace import Operations, Trace
@@ -71,6 +72,7 @@ class EagerAttention:
             )
         return self._agrees[id(module), options]
 
+    @signals.uninterrupted()  # It switches torch's modes off and on again.
     def _compare(self, module: Any, heads: int, kv_heads: int, size: int, kwargs: dict[str, Any]) -> bool:
         if any(isinstance(x, Tensor) for name, x in kwargs.items() if name not in ("s_aux", "position_ids")):
             return False

@@ -8,25 +8,25 @@ import contextlib
 import functools
 import inspect
 import operator
-from collections.abc import Callable, Hashable, Iterator, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
 
+from anpd import signals
 from anpd.model import compat
-from anpd.model.code import STABLE, packages_of
 from anpd.model.patch import formats
 from anpd.model.patch.fusions import Fuser
 from anpd.model.patch.site import Context, has_hooks
 from anpd.model.replay import lowering
 from anpd.model.replay.backend import Forward
+from anpd.model.snapshot import Snapshot
+from anpd.model.users_code import GLOBAL_HOOKS, is_encoder
 
 Wrap = Callable[[nn.Module, Forward], Forward]  # This is given each module with its new forward, and may wrap that.
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks")
-_GLOBAL_HOOKS = (nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks)
 
 
 def is_compiled(model: nn.Module) -> bool:
@@ -40,7 +40,7 @@ def _has_compiled_forward(module: nn.Module) -> bool:
 
 
 def _is_users(hook: Forward) -> bool:
-    """A hook is the user's unless it is one of those that transformers leaves in place to gather hidden states."""
+    """Whether a hook is in use. transformers leaves idle ones in place once it has gathered hidden states."""
     return not (getattr(hook, "__module__", None) or "").startswith("transformers.")
 
 
@@ -59,39 +59,23 @@ class PatchedModel:
 
     def __init__(self, original: Any, context: Context, muted: bool = False, wrap: Wrap | None = None) -> None:
         self.context, self.modules = context, list[nn.Module]()  # These are the user's modules that a pass may run.
-        self.steered = False  # This becomes True if a patch or a hook of the user's may change a pass's values.
+        self.steered = False  # This becomes True if a hook may change a pass's values.
         self.foreign: str | None = None  # This names the first code in the model that is not a library's.
         self.rounds_activations = self.prefilled = False
         self.observing = True  # While this is True, a hook's tensors are copied, to see whether it changes them.
         self._original, self._muted, self._wrap, self._fuser = original, muted, wrap, Fuser(context)
-        self._hooks: list[dict[int, Forward]] = [*_GLOBAL_HOOKS]
+        self._hooks: list[dict[int, Forward]] = [*GLOBAL_HOOKS]
         self._decoder, self._has_compiled_part = original.get_decoder(), False
-        self._shared = compat.shared_functions(original)
         self._copies: dict[int, _Copied] = {}
         # A global hook may ask which module it was given, and must find the user's own.
-        self.model: Any = self._leave(original) if any(_GLOBAL_HOOKS) else self._copy(original, inside=False)
-        self.steered |= _users_hooks(*_GLOBAL_HOOKS)
-
-    @functools.cached_property
-    def code(self) -> Hashable:
-        """A hash of the code that a pass runs: the modules' classes and weight types, and every function."""
-        modules = [(type(module), type(module._parameters.get("weight"))) for module in self._python_modules()]
-        classes = dict.fromkeys(cls for cls, _ in modules)
-        return hash((*modules, *self._shared, *(self.context.code_of(cls).identity for cls in classes)))
-
-    @property
-    def is_stable(self) -> bool:
-        """Whether a pass does the same in every call with equal `code`, so that a verdict on it may be kept."""
-        if self.steered or not all(packages_of(function) <= STABLE for function in self._shared):
-            return False
-        modules = self._python_modules() if self.foreign else ()
-        return all(self.context.code_of(type(module)).packages_for(module) <= STABLE for module in modules)
+        self.model: Any = self._leave(original) if any(GLOBAL_HOOKS) else self._copy(original)
+        self.steered |= _users_hooks(*GLOBAL_HOOKS)
 
     def hook(self) -> str | None:
         """The name of one of the user's hooks that is in place now, or None if there is none."""
         if not any(self._hooks):
             return None
-        if _users_hooks(*_GLOBAL_HOOKS):
+        if _users_hooks(*GLOBAL_HOOKS):
             return "a global forward hook"
         hooked = (m for m in self.modules if has_hooks(m) and _users_hooks(m._forward_pre_hooks, m._forward_hooks))
         return next((f"a forward hook on {self._name(module)}" for module in hooked), None)
@@ -111,16 +95,14 @@ class PatchedModel:
         """Run passes that leave no trace: hooks that only watch do not fire, and modules get their attributes back."""
         self.sync()
         modules = (*self._python_modules(), *(copied.copy for copied in self._copies.values()))
-        saved = [(names, dict(names)) for module in modules for names in (vars(module), module._buffers)]
-        muted, self._muted = self._muted, self._muted or not self.steered
+        saved, muted = Snapshot([names for module in modules for names in (vars(module), module._buffers)]), self._muted
         try:
+            self._muted = muted or not self.steered
             yield
         finally:
-            self._muted = muted
-            for names, before in saved:
-                for added in names.keys() - before.keys():
-                    del names[added]
-                names.update(before)
+            with signals.uninterrupted():
+                self._muted = muted
+                saved.restore()
 
     @contextlib.contextmanager
     def users_model(self) -> Iterator[Any]:
@@ -137,9 +119,9 @@ class PatchedModel:
 
     def close(self) -> None:
         """Break reference cycles, which would keep the weights alive after the user drops the model."""
-        for copied in self._copies.values():
+        copies, self._copies, self.modules, self._hooks = self._copies, {}, [], []
+        for copied in copies.values():
             vars(copied.copy).clear()
-        self._copies, self.modules, self._hooks = {}, [], []
         self.model = self._original = self._decoder = self._wrap = None
 
     def _python_modules(self) -> list[Any]:
@@ -155,22 +137,19 @@ class PatchedModel:
         self.rounds_activations |= formats.rounds_activations(module)
 
     def _leave(self, module: nn.Module) -> nn.Module:
-        """Use the user's module itself. We cannot see what its hooks and patches do, so we assume that they steer."""
+        """Use the user's module itself. We cannot see what its hooks do, so we assume that they steer."""
         for part in module.modules():
             self._watch(part)
-            patched = "forward" in vars(part) and not _has_compiled_forward(part) and not compat.is_only_offloaded(part)
-            self.steered |= patched or _users_hooks(part._forward_pre_hooks, part._forward_hooks)
+            self.steered |= _users_hooks(part._forward_pre_hooks, part._forward_hooks)
         return module
 
-    def _copy(self, module: Any, inside: bool) -> Any:
-        """`inside` says whether the module is part of the decoder."""
+    def _copy(self, module: Any) -> Any:
         if module is None or id(module) in self._copies:
             return module if module is None else self._copies[id(module)].copy
         if "_orig_mod" in module._modules and not has_hooks(module):  # `torch.compile(module)` made this wrapper.
             self._has_compiled_part = True
-            return self._copy(module._orig_mod, inside)
-        inside = inside or module is self._decoder
-        if not inside and isinstance(module, PreTrainedModel) and self._decoder not in module.modules():
+            return self._copy(module._orig_mod)
+        if is_encoder(module, self._decoder):
             return module  # An encoder runs only once, so it is not worth patching.
         # A forward that is set on the module, as offloading does, is bound to the original and would ignore a copy.
         wrapped = "forward" in vars(module) and not _has_compiled_forward(module)
@@ -184,7 +163,7 @@ class PatchedModel:
         state = vars(copy)
         state.update(vars(module), _compiled_call_impl=None)
         if module._modules:
-            state["_modules"] = {name: self._copy(child, inside) for name, child in module._modules.items()}
+            state["_modules"] = {name: self._copy(child) for name, child in module._modules.items()}
             state.update(state["_modules"])  # A child is then found without the slow `Module.__getattr__`.
         self._watch(module)
         for name in _HOOKS:

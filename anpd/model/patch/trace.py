@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anpd import errors
-from anpd.model.replay.lowering import ThreadSafeMode
+from anpd import errors, signals
+from anpd.model.modes import ThreadSafeMode
 
 _aten = torch.ops.aten
 _UNTRACEABLE = {torch.Tag.data_dependent_output, torch.Tag.nondeterministic_seeded}
@@ -23,7 +23,7 @@ class Trace(ThreadSafeMode):
     def of(self, function: Callable[[], Any]) -> Hashable | None:
         """The expression for what `function` returns. It is None if the function fails or has side effects."""
         try:
-            with torch.inference_mode(False), torch.no_grad(), self:
+            with signals.uninterrupted(), torch.inference_mode(False), torch.no_grad(), self:
                 return self._expression(function())
         except Exception as error:
             errors.raise_if_out_of_memory(error)

@@ -10,7 +10,7 @@ import ctypes
 import functools
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import numpy as np
@@ -18,14 +18,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils import _pytree
 
 from anpd.kernels import launch
 from anpd.kernels.selection import Kernels
+from anpd.model.modes import Mode
 from anpd.model.replay import lowering
 from anpd.model.replay.backend import Forward, Pass
 from anpd.model.replay.capturing import Uncapturable
 from anpd.model.replay.plan import Plan
+
+Allocate = Callable[[int], NDArray[np.uint8]]  # This gives another block of so many bytes.
 
 _aten = torch.ops.aten
 _ALLOCATIONS = {_aten.empty, _aten.empty_like, _aten.new_empty}
@@ -70,15 +73,16 @@ class _Lease(weakref.ref[np.ndarray]):
 class _Buffers:
     """The plan's memory. A block is reused as soon as the model drops it, so a replay stays in the CPU's caches."""
 
-    def __init__(self) -> None:
+    def __init__(self, allocate: Allocate) -> None:
         self.blocks: dict[int, np.ndarray] = {}
+        self._allocate = allocate
         self._free: defaultdict[int, list[_Lease]] = defaultdict(list)
         self._leases: list[_Lease] = []
 
     def like(self, tensor: Tensor) -> Tensor:
         size = tensor.untyped_storage().nbytes()
         free = self._free[size]
-        block = free.pop().block if free else torch.empty(size, dtype=torch.uint8, device="cpu").numpy()
+        block = free.pop().block if free else self._allocate(size)
         self.blocks[block.ctypes.data] = block
         lease = block[:]
         self._leases.append(_Lease(lease, free.append))  # A callback in Python could swallow a Ctrl-C.
@@ -95,14 +99,14 @@ def address_of(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
-class Capture(lowering.Mode):
+class Capture(Mode):
     """`weights` holds the addresses of the storages that outlive the call."""
 
-    def __init__(self, weights: Container[int], kernels: Kernels) -> None:
+    def __init__(self, weights: Container[int], kernels: Kernels, allocate: Allocate) -> None:
         super().__init__()
         self._obstacle: str | None = None  # why the pass cannot be replayed
         self._weights, self._kernels, self._gave_length = weights, kernels, False
-        self._buffers = _Buffers()
+        self._buffers = _Buffers(allocate)
         self._moving: dict[int, tuple[Tensor, int]] = {}  # by id: the tensor, and its row of the descriptors
         self._steps: list[Any] = []
         self._kept: list[object] = []
@@ -211,7 +215,7 @@ class Capture(lowering.Mode):
             result = func(*args, **kwargs)
             allocates = func not in _VIEWS and type(result) is Tensor and result.is_cpu and result.numel()
             return self._buffers.like(result) if allocates else result
-        given = [value for value in tree_leaves((args, kwargs)) if isinstance(value, Tensor)]
+        given = [value for value in _pytree.tree_leaves((args, kwargs)) if isinstance(value, Tensor)]
         self._check(func, given)
         if name in lowering.IN_PLACE and not self._obstacle and self._lowered(name, given[:1], args, kwargs):
             return args[0]
@@ -245,7 +249,7 @@ class Capture(lowering.Mode):
         if not (fresh and self._lowered(name, outputs, args, kwargs)):
             self._end_jobs()
             self._in_torch[name] += 1
-            held = tree_map_only(Tensor, self._hold, (args, kwargs, outputs if fresh else []))
+            held = _pytree.tree_map_only(Tensor, self._hold, (args, kwargs, outputs if fresh else []))
             self._steps.append(functools.partial(_again, func, *held))
         return result
 

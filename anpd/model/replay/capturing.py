@@ -7,6 +7,7 @@ from typing import Self
 
 from torch import Tensor
 
+from anpd import errors
 from anpd.model.replay.backend import Backend, Pass, Report, StandIn, Workload
 from anpd.model.replay.eager import Eager
 from anpd.model.replay.pool import PlanKey
@@ -48,6 +49,10 @@ class Capturing(Backend):
             except Uncapturable as error:
                 obstacle, steady = str(error), False
                 (self._pool.obstacles if error.lasting else self._obstacles)[key] = obstacle
+            except Exception as error:  # If the fault is the model's own, the eager pass raises it again.
+                errors.raise_if_out_of_memory(error)
+                obstacle = self._obstacles[key] = f"no replay, as capturing failed ({errors.summary(error)})"
+                steady = False
         return step.run(self.forward, *step.inputs), Report(Eager.name, steady, obstacle)
 
     def for_stand_in(self, stand_in: StandIn) -> Self | Eager:

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils import _pytree
 
 from anpd import errors
+from anpd.model.modes import ThreadSafeMode
 from anpd.model.replay import arena as arenas
 from anpd.model.replay.backend import Pass, Report
 from anpd.model.replay.capture import address_of, depends_on_values
@@ -56,7 +56,7 @@ def wanted(device: torch.device) -> bool:
     return value == "1" and device.type in RECORDERS
 
 
-class Audit(TorchDispatchMode):
+class Audit(ThreadSafeMode):
     """Watches an eager pass for what a graph could not repeat. `known` holds the addresses that outlive the call."""
 
     def __init__(self, known: Container[int]) -> None:
@@ -68,7 +68,7 @@ class Audit(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, result = func.overloadpacket.__name__, func(*args, **(kwargs or {}))
         given, made = (
-            [x for x in tree_leaves(values) if type(x) in (Tensor, torch.nn.Parameter)]
+            [x for x in _pytree.tree_leaves(values) if type(x) in (Tensor, torch.nn.Parameter)]
             for values in ((args, kwargs), result)
         )
         # Attention is tagged as random for its dropout, which the probe has ruled out.

@@ -7,14 +7,12 @@ Each function in the tables takes the operation's results, not yet written, and 
 returns whether it wrote the results.
 """
 
-import functools
 import threading
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _python_dispatch as dispatch
 
 from anpd.kernels import pointwise as p
 from anpd.kernels import reductions
@@ -22,8 +20,8 @@ from anpd.kernels.launch import PLAIN
 from anpd.kernels.linear import Dense
 from anpd.kernels.selection import Kernels
 from anpd.kernels.transposed import Transposed
+from anpd.model.modes import Mode
 
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _SHORT = 1024  # The softmax and top-k kernels take numbers one by one, so longer rows than this stay with torch.
 _UNARY = {
     "clone": p.COPY, "_to_copy": p.COPY, "rsqrt": p.RSQRT, "exp": p.EXP, "sigmoid": p.SIGMOID, "silu": p.SILU,
@@ -33,40 +31,6 @@ _BINARY = {"add": p.ADD, "sub": p.SUB, "mul": p.MUL, "div": p.DIV}
 _PRODUCTS = {"mm", "addmm"}
 _COPIES = {"clone", "_to_copy", "cat", "copy_"}  # torch gives the same bits for these, so only a capture lowers them.
 IN_PLACE = {"add_", "sub_", "mul_", "div_", "copy_"}
-
-
-class ThreadSafeMode(dispatch.TorchDispatchMode):
-    """Entering torch's own mode also sets flags that all threads share, and two threads can leave them set."""
-
-    def __enter__(self) -> Self:
-        dispatch._push_mode(self)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        dispatch._pop_mode()
-
-
-class Mode(ThreadSafeMode):
-    """A dispatch mode that sees the same operations with and without `torch.inference_mode`."""
-
-    def handle(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-        raise NotImplementedError
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, is_composite = _facts_of(func)
-        if not is_composite:
-            return self.handle(func, name, args, kwargs or {})
-        with self:  # In inference mode, an operation such as `linear` arrives whole, and must be taken apart.
-            return func._op_dk(_COMPOSITE, *args, **(kwargs or {}))
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Nothing is compiled within the mode, and torch's guard against that is slow.
-
-
-@functools.cache
-def _facts_of(func: Any) -> tuple[str, bool]:
-    return func.overloadpacket.__name__, func.has_kernel_for_dispatch_key(_COMPOSITE)
 
 
 class _Local(threading.local):

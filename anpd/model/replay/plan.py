@@ -1,6 +1,7 @@
 """A captured pass on a CPU: lists of kernel jobs that compiled code walks, and the few torch operations between."""
 
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +11,8 @@ from torch import Tensor
 
 from anpd.kernels import launch
 from anpd.kernels.attention import SCRATCH_PER_KEY
+
+_ROOM = 64  # A block has spare room for passes up to this width. Wider ones are rare.
 
 
 @dataclass(eq=False)
@@ -39,7 +42,42 @@ class Plan:
                 step()
         return self.result
 
+
+class PlanSet:
+    """The plans for one sort of call, at all widths. Only one runs at a time, so they share their memory."""
+
+    outlives_call = True
+
+    def __init__(self) -> None:
+        self.plans: dict[Hashable, Plan] = {}
+        self._blocks: dict[tuple[int, int], NDArray[np.uint8]] = {}  # by the bytes for each node, and a serial number
+
+    def allocator(self, width: int, widest: int) -> Callable[[int], NDArray[np.uint8]]:
+        """A function that gives a new plan for passes of `width` nodes its blocks, one at a time.
+
+        A new block has room for the same tensor in the `widest` pass. Its pages take no memory until they are used.
+        """
+        nodes, taken = max(min(widest, _ROOM), 1 << (width - 1).bit_length()), Counter[int]()
+
+        def allocate(size: int) -> NDArray[np.uint8]:
+            taken[each := -(-size // width)] += 1
+            if (block := self._blocks.get((each, taken[each]))) is None or len(block) < size:
+                block = torch.empty(each * nodes, dtype=torch.uint8, device="cpu").numpy()
+                self._blocks[each, taken[each]] = block
+            return block[:size]
+
+        return allocate
+
+    @property
+    def buffers(self) -> list[NDArray[np.uint8]]:
+        """The part of each block that some plan uses."""
+        used = sorted((buffer for plan in self.plans.values() for buffer in plan.buffers), key=len)
+        return list({buffer.ctypes.data: buffer for buffer in used}.values())
+
     def clear(self) -> None:
-        """Forget the last pass's tokens and activations."""
+        """Forget the last call's tokens and activations, and the plans that read its tensors."""
         for buffer in self.buffers:
             buffer.fill(0)
+        self.plans = {key: plan for key, plan in self.plans.items() if plan.outlives_call}
+        used = {buffer.ctypes.data for buffer in self.buffers}
+        self._blocks = {key: block for key, block in self._blocks.items() if block.ctypes.data in used}

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-POOL_BYTES = 256 << 20  # Idle plans may hold this much, which is mostly logits. A call may use as much again.
+POOL_BYTES = 256 << 20  # Idle plans may hold this much, which is mostly logits. The last two sets are always kept.
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class PlanKey:
     arena: Hashable = None  # the size of the arena, for a graph
     layout: Hashable = None
     stand_in: Hashable = None
-    shape: tuple[int, ...] | None = None  # rows and width
+    shape: tuple[int, ...] | None = None  # rows and width, or only the rows for a set of plans
 
 
 class _Idle(NamedTuple):
@@ -25,12 +25,12 @@ class _Idle(NamedTuple):
     size: int
 
 
-def size_of(plan: Any) -> int:
+def _size_of(plan: Any) -> int:
     return sum(buffer.nbytes for buffer in plan.buffers)
 
 
 class PlanPool:
-    """The idle plans, or a GPU's idle arenas, for a model with one fingerprint.
+    """The idle sets of plans, or a GPU's idle arenas, for a model with one fingerprint.
 
     A call borrows the ones that it uses, so two threads never share one.
     """
@@ -51,7 +51,7 @@ class PlanPool:
         if plan.outlives_call:
             plan.clear()
             with self._lock:
-                self._idle.append(_Idle(key, plan, size_of(plan)))
+                self._idle.append(_Idle(key, plan, _size_of(plan)))
                 while len(self._idle) > 2 and sum(idle.size for idle in self._idle) > POOL_BYTES:
                     del self._idle[0]
 

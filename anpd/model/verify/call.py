@@ -7,6 +7,7 @@ from torch import Tensor
 
 from anpd.kernels.selection import Kernels
 from anpd.model import compat
+from anpd.model.cache.checkpoint import Checkpoint
 from anpd.model.compat import Kwargs
 from anpd.model.patch import formats
 from anpd.model.patch.patched import PatchedModel
@@ -14,6 +15,7 @@ from anpd.model.patch.site import Context, WeightsOf
 from anpd.model.replay import lowering
 from anpd.model.replay.backend import Report, StandIn
 from anpd.model.replay.eager import Eager
+from anpd.model.users_code import Findings
 from anpd.model.verify import choice, probe
 from anpd.model.verify.choice import Segment
 from anpd.model.verify.setup import Setup
@@ -23,17 +25,13 @@ _PROBED_AGAIN = "every call spends a few passes on a probe, because the user's c
 
 
 class ModelCall:
-    def __init__(self, model: Any, config: Any, kwargs: Kwargs, widest: int, hidden_states: bool = False) -> None:
+    def __init__(
+        self, model: Any, findings: Findings, config: Any, kwargs: Kwargs, widest: int, hidden_states: bool = False
+    ) -> None:
         """A pass has at most `widest` nodes a row. With `hidden_states`, it keeps what the output layer read."""
-        self._setup = setup = Setup(model, compat.compiled_call(model, config, kwargs), widest, hidden_states)
-        self.model, self.runner, self.kernels, self.may_draft = (
-            setup.model,
-            setup.runner,
-            setup.kernels,
-            setup.may_draft,
-        )
         self._config, self._kwargs = config, kwargs
-        self._stand_ins: dict[Hashable, PatchedModel] = {}
+        self._checkpoint: Checkpoint | None = None  # This is the user's own cache, as it last was between segments.
+        self._set_up(Setup(model, findings, compat.compiled_call(model, config, kwargs), widest, hidden_states))
 
     @property
     def cache(self) -> Any:
@@ -79,6 +77,7 @@ class ModelCall:
         setup, state, kwargs = self._setup, self._state(ids), dict(self._kwargs)
         context, model = setup.context, setup.original
         self._check_kernels(state)
+        self._take_checkpoint()
         if setup.hidden:
             setup.hidden.open()
         if kwargs.get("logits_to_keep") == 1 and self._config.prefill_chunk_size is None:
@@ -93,6 +92,7 @@ class ModelCall:
         if "logits_to_keep" in kwargs:
             kwargs["logits_to_keep"] = self._kwargs["logits_to_keep"]
         self._kwargs = compat.one_token_on(model, kwargs, outputs)
+        self._take_checkpoint()
         logits = outputs.logits[:, -wanted:]
         setup.vocabulary = min(logits.shape[-1], setup.vocabulary)
         return Output.of_rows(logits, [logits.shape[1]] * len(logits), Report(Eager.name))
@@ -105,18 +105,48 @@ class ModelCall:
     def open_single_step(self, ids: Tensor) -> Segment:
         return choice.plain(self._setup, self._state(ids), 1, choice.TOO_SHORT)
 
+    def open_unpatched(self, ids: Tensor, left: int, reason: str) -> Segment:
+        return choice.unpatched(self._setup, self._state(ids), left, reason)
+
     def end(self, segment: Segment, tokens: int | None) -> None:
         """Close a segment that added `tokens`. Give None if nobody will use the cache again."""
-        segment.verifier.close(tokens)
+        if segment.verifier.is_intact:  # Otherwise an exception is on its way, and `roll_back` follows.
+            segment.verifier.close(tokens)
+            self._kwargs = segment.verifier.kwargs
+            self._take_checkpoint()
         segment.verifier.backend.close()
-        self._kwargs = segment.verifier.kwargs
+
+    def renew(self, ids: Tensor, findings: Findings) -> None:
+        """Between segments, start afresh from the user's model, which has changed."""
+        old = self._setup
+        self.close()
+        self._set_up(Setup(old.original, findings, old.compiled, old.widest, old.hidden is not None))
+        self._setup.vocabulary, self._setup.patched.prefilled = old.vocabulary, True
+        if self._setup.hidden:
+            self._setup.hidden.open()
+        self._check_kernels(self._state(ids))
+
+    def roll_back(self) -> None:
+        """After an exception, leave the user's cache as it was when a prefill or a segment last ended in order."""
+        if self._checkpoint:
+            self._checkpoint.restore()
 
     def close(self) -> None:
+        """This may be called again if it was interrupted."""
         if self._setup.hidden:
             self._setup.hidden.close()
         self._setup.patched.sync()
         for patched in (self._setup.patched, *self._stand_ins.values()):
             patched.close()
+
+    def _set_up(self, setup: Setup) -> None:
+        self._setup, self._stand_ins = setup, dict[Hashable, PatchedModel]()
+        self.model, self.runner, self.kernels = setup.model, setup.runner, setup.kernels
+        self.may_draft = setup.may_draft
+
+    def _take_checkpoint(self) -> None:
+        if self.cache is not None and compat.is_users(self.cache):
+            self._checkpoint = Checkpoint(self.cache)
 
     def _state(self, ids: Tensor) -> State:
         return State(self.model, ids, self._kwargs)
@@ -126,7 +156,7 @@ class ModelCall:
         setup = self._setup
         if self.kernels.why_none or self.model is setup.original:
             return
-        if not setup.patched.is_stable:  # The user's code may remember its first input, which must be the prompt.
+        if not setup.is_stable:  # The user's code may remember its first input, which must be the prompt.
             setup.prefill_verdict = probe.UNPROVED
             return
         if (key := setup.key) not in (verdicts := setup.runner.verdicts):

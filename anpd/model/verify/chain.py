@@ -29,8 +29,8 @@ class ChainVerifier(RollbackVerifier):
         return Output.of_rows(logits, [*map(len, trees)], Report(self.backend.name))
 
     def keep(self, paths: NodePaths) -> None:
-        kept = len(paths[0])
-        self._cache.keep(paths)
+        kept = min(map(len, paths))  # The paths differ only if Ctrl-C came while they were being filled in.
+        self._cache.keep([range(kept)] * len(paths))
         self._past, self.kwargs = self._fed[:, : self._past.shape[1] + kept], self._kwargs_after[kept]
 
     def close(self, tokens: int | None) -> None:

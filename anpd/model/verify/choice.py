@@ -1,5 +1,6 @@
 """Choose how to run a segment: the first verifier and back end that the rules allow and that the probe proves."""
 
+import contextlib
 import dataclasses
 import functools
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from anpd.model.replay.backend import Unavailable, Workload
 from anpd.model.replay.eager import Compiled, Eager
 from anpd.model.replay.fingerprint import Fingerprint, Fingerprinter
 from anpd.model.replay.pool import PlanKey, Plans
-from anpd.model.verify import probe
+from anpd.model.verify import logits, probe
 from anpd.model.verify.chain import ChainVerifier
 from anpd.model.verify.keys import CallKey, VerdictKey
 from anpd.model.verify.plain import PlainVerifier
@@ -43,10 +44,17 @@ class Segment:
 
 
 def plain(setup: Setup, state: State, tokens: int, reason: str) -> Segment:
-    work = Workload(setup.model, setup.compiled, setup.kernels, setup.patched.users_code, tokens, tokens)
+    work = Workload(setup.model, setup.compiled, setup.kernels, setup.users_code, tokens, tokens)
     # The few steps at a limit or at the answer's end are lowered, so that they round as the trees around them do.
     forward = setup.lowered(state) if tokens <= probe.ROOM else setup.model
     return Segment(PlainVerifier(state, Compiled(work) if setup.compiled else Eager(work, forward)), tokens, reason)
+
+
+def unpatched(setup: Setup, state: State, left: int, reason: str) -> Segment:
+    """Plain steps on the user's own model, which follow any change to it."""
+    work = Workload(setup.original, setup.compiled, setup.kernels, setup.users_code, left, left)
+    state = dataclasses.replace(state, model=setup.original)
+    return Segment(PlainVerifier(state, Compiled(work) if setup.compiled else Eager(work)), left, reason)
 
 
 def fastest(setup: Setup, state: State, left: int, max_length: int) -> Segment:
@@ -112,7 +120,7 @@ class _Judge:
     def workload(self, way: Way) -> Workload:
         setup, rules, slots = self._setup, self._rules, self._rules.slots(way.mode)
         return Workload(
-            setup.model, setup.compiled, setup.kernels, setup.patched.users_code, min(slots, self._left), slots,
+            setup.model, setup.compiled, setup.kernels, setup.users_code, min(slots, self._left), slots,
             setup.widest, rules.length, rules.cache.keys_and_values, bool(rules.cache.recurrent),
             setup.hidden is not None, self._plans,
         )  # fmt: skip
@@ -123,7 +131,7 @@ class _Judge:
         if refusal := backend.why_not() or (self._rules.why_no_tree if way.mode == "tree" else None):
             return refusal
         # The user's code may count positions from the end of a pass, so it is tried on the widest draft.
-        has_users_code = setup.patched.steered or setup.patched.foreign
+        has_users_code = not setup.is_stable or setup.patched.foreign
         width = max(probe.WIDTH, min(setup.widest, work.slots - 2) if has_users_code else 0)
         key, verdicts = VerdictKey(self._key, way.mode, backend.name, width), setup.verdicts
         if key not in verdicts:
@@ -137,17 +145,20 @@ class _Judge:
 
     def blames_kernels(self) -> bool:
         """Whether even single steps on our kernels differ from the user's model."""
-        return (
-            not self._setup.kernels.why_none and self.why_not(Way("plain", PlainVerifier, Eager)) == probe.WRONG_KERNELS
-        )
+        with contextlib.suppress(Unavailable):
+            plain_steps = Way("plain", PlainVerifier, Eager)
+            return not self._setup.kernels.why_none and self.why_not(plain_steps) == probe.WRONG_KERNELS
+        return False
 
     @functools.cached_property
     def _probe(self) -> probe.Probe:
-        return probe.Probe(self._state, self._setup.patched, self._setup.sample_tokens())
+        setup, state = self._setup, self._state
+        is_large = logits.widest(setup.original, len(state.ids), probe.WIDTH) < probe.WIDTH
+        return probe.Probe(state.two_rows() if is_large else state, setup.patched, setup.sample_tokens())
 
 
 def _plans(setup: Setup, key: CallKey) -> Plans:
     """The fingerprint is taken here, and not at the call's start, because a prefill may change the model."""
     summary = Fingerprinter()
-    pool = setup.runner.plans(Fingerprint(setup.patched.code, summary.of_modules(setup.patched.modules)))
+    pool = setup.runner.plans(Fingerprint(setup.findings.identity, summary.of_modules(setup.patched.modules)))
     return Plans(pool, PlanKey(key), summary.storages)

@@ -29,7 +29,7 @@ class Masks:
         """`real` is [rows, slots so far], and false at padding. `windows` has each layer type's window, or 0."""
         self._real, self._windows = real, windows
         self._padding = (real.cumsum(-1) == 0).sum(-1).view(-1, 1, 1, 1)
-        self._hidden = torch.finfo(dtype).min
+        self._hidden = -torch.inf  # The dtype's least number would not hide a key whose score is as large.
         self._buffer = real.new_empty((len(real), 1, 0, 0), dtype=dtype)
         self._settled = self._written = 0
 

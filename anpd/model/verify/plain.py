@@ -14,11 +14,17 @@ class PlainVerifier(Verifier):
     def __init__(self, state: State, backend: Backend) -> None:
         self._state, self.backend = state, backend
         self._past, self.kwargs = state.ids[:, :-1], state.kwargs
+        self._is_running = False
+
+    @property
+    def is_intact(self) -> bool:
+        return not self._is_running
 
     def run(self, trees: Sequence[DraftTree], width: int) -> Output:
-        self._past = extended(self._past, trees, 1)
+        self._past, self._is_running = extended(self._past, trees, 1), True
         outputs = self.backend.forward(**self._state.inputs(self._past, self.kwargs, 1), return_dict=True)
         self.kwargs = compat.one_token_on(self._state.model, self.kwargs, outputs)
+        self._is_running = False
         return Output.of_rows(outputs.logits[:, -1:], [1] * len(trees), Report(self.backend.name))
 
     def keep(self, paths: NodePaths) -> None:

@@ -6,7 +6,6 @@ A `Probe` comes before a segment, and compares drafts, before and after a rollba
 """
 
 import contextlib
-import copy
 import dataclasses
 import math
 import random
@@ -18,13 +17,14 @@ from torch import Tensor
 
 from anpd import errors
 from anpd.draft import DraftTree
-from anpd.model import compat
-from anpd.model.cache.kv_cache import decoder_cache
-from anpd.model.cache.layers import ATTENTION_LAYERS
+from anpd.model.cache.checkpoint import Checkpoint
+from anpd.model.cache.kv_cache import KVCache
+from anpd.model.modes import Mode
 from anpd.model.patch.patched import PatchedModel
-from anpd.model.replay import lowering
 from anpd.model.replay.backend import Backend, Forward, Unavailable, Workload
 from anpd.model.replay.eager import Eager
+from anpd.model.snapshot import Undoing
+from anpd.model.verify import logits
 from anpd.model.verify.chain import ChainVerifier
 from anpd.model.verify.plain import PlainVerifier
 from anpd.model.verify.verifier import State, Verifier
@@ -33,6 +33,7 @@ WIDTH = 8  # A probe's draft has at least this many nodes.
 ROOM = WIDTH + 2  # A probe needs this many slots.
 WRONG_KERNELS = "our kernels give other logits than the model's own code, and are not used"
 UNPROVED = "the prefill runs in torch, as the model cannot safely be tried on a short text first"
+_SAMPLES = 6
 _SUBJECTS = {"tree": "a tree mask", "chain": "several tokens in one pass", "plain": "our kernels"}
 
 
@@ -52,32 +53,38 @@ _COARSE = _Tolerance(1.5e-2, 1e-1)  # This is for bfloat16.
 _MOST_SENSITIVE = 5  # A model that amplifies rounding, as GPT-2 does, may exceed `loose` by up to this factor.
 
 
-def sample_tokens(vocabulary: int, allowed: Callable[[int], bool]) -> list[int]:
-    """Nineteen arbitrary tokens, which are the same in every call, and distinct if the vocabulary has enough."""
-    draws = (token for token in random.Random(0).choices(range(vocabulary), k=200) if allowed(token))
-    return (list(dict.fromkeys(draws)) * 19 or [0] * 19)[:19]
+def sample_tokens(vocabulary: int, allowed: Callable[[int], bool]) -> list[list[int]]:
+    """Some lists of nineteen arbitrary tokens, the same in every call, and distinct if the vocabulary has enough.
+
+    A later list is used only if the model gives NaN on the earlier ones, as it may on a token that it never learnt.
+    """
+    draws = [random.Random(seed).choices(range(vocabulary), k=200) for seed in range(_SAMPLES)]
+    return [(list(dict.fromkeys(filter(allowed, tokens))) * 19 or [0] * 19)[:19] for tokens in draws]
 
 
-def why_no_kernels(state: State, patched: PatchedModel, forward: Forward, tokens: list[int]) -> str | None:
+def why_no_kernels(state: State, patched: PatchedModel, forward: Forward, samples: list[list[int]]) -> str | None:
     """Compare `forward` with the user's model on a short prompt. UNPROVED means that the user's model did not run."""
     inputs: dict[str, Any] = {"use_cache": True, "return_dict": True}
     if encoder_decoder := state.model.config.is_encoder_decoder:
         inputs |= {name: state.kwargs.get(name) for name in ("encoder_outputs", "attention_mask")}
-    inputs[state.key("input_ids")] = state.ids.new_tensor([tokens[:WIDTH]] * (len(state.ids) if encoder_decoder else 1))
 
     def users() -> Tensor:
         with patched.trial(), patched.users_model() as model, _NoRandomness():
             return model(**inputs).logits
 
-    wanted = None
-    try:
-        wanted = users()
-        with patched.trial():
-            found = forward(**inputs).logits
-        return None if _is_rounding(found, wanted, state.model.dtype, users) else WRONG_KERNELS
-    except Exception as error:  # The model needs more than text, or draws random numbers, or else a kernel raised.
-        errors.raise_if_out_of_memory(error)
-        return UNPROVED if wanted is None else f"our kernels fail ({errors.summary(error)}), and are not used"
+    for tokens in samples:
+        wanted, rows = None, len(state.ids) if encoder_decoder else 1
+        inputs[state.key("input_ids")] = state.ids.new_tensor([tokens[:WIDTH]] * rows)
+        try:
+            if logits.are_nan(wanted := users()).all(0).any():
+                continue
+            with patched.trial():
+                found = forward(**inputs).logits
+            return None if _is_rounding(found, wanted, state.model.dtype, users) else WRONG_KERNELS
+        except Exception as error:  # The model needs more than text, or draws random numbers, or a kernel raised.
+            errors.raise_if_out_of_memory(error)
+            return UNPROVED if wanted is None else f"our kernels fail ({errors.summary(error)}), and are not used"
+    return UNPROVED
 
 
 class Way(NamedTuple):
@@ -98,25 +105,24 @@ class Way(NamedTuple):
 
 
 class Probe:
-    """Tries ways to run one segment, on copies of the call's own cache, which covers encoders, images and padding.
+    """Tries ways to run one segment on the call's own cache, which covers encoders, images and padding.
 
-    Every try feeds a root and the same three tokens after it, and gives their logits, [rows, 4, vocabulary].
+    Every try feeds a root and the same three tokens after it, gives their logits, [rows, 4, vocabulary], and then puts
+    the cache back.
     """
 
-    def __init__(self, state: State, patched: PatchedModel, tokens: list[int]) -> None:
-        self._state, self._patched, self._tokens = state, patched, tokens
-        self._roots = tokens[-1:] * len(state.ids)  # The real roots are not used, as they may be special tokens.
+    def __init__(self, state: State, patched: PatchedModel, samples: list[list[int]]) -> None:
+        self._state, self._patched, self._samples = state, patched, samples
         self._precision = precision(state.model)
-        self._references: dict[int, Tensor] = {}
+        self._references: dict[tuple[int, ...], Tensor] = {}  # by the tokens that were fed
 
     def why_not(self, way: Way, work: Workload, width: int, forward: Forward) -> str | None:
         """Why `way` fails with drafts of `width` nodes, or None. `forward` rounds as the way's passes should."""
-        self._work, self._width, subject = work, width, _SUBJECTS[way.mode]
-        # In half precision, one unlucky tie between experts can fail an attempt. A real fault fails both.
-        attempts = range(2 if self._precision.itemsize < 4 else 1)
+        self._work = dataclasses.replace(work, keys_and_values=KVCache(self._state.cache).keys_and_values)
+        self._width, subject = width, _SUBJECTS[way.mode]
         try:
             with self._patched.trial():
-                if any(self._passes(way, forward, attempt) for attempt in attempts):
+                if self._passes_on_a_sample(way, forward):
                     return None
         except RandomModel:
             return "the model draws random numbers in each pass (if it is in training mode, call model.eval())"
@@ -131,15 +137,33 @@ class Probe:
             else f"with {subject} the model gives other logits than with single steps"
         )
 
+    def _passes_on_a_sample(self, way: Way, forward: Forward) -> bool:
+        # In half precision, one unlucky tie between experts can fail an attempt. A real fault fails both.
+        attempts, was_judged = range(2 if self._precision.itemsize < 4 else 1), False
+        for tokens in self._samples:
+            # The real roots are not used, as they may be special tokens.
+            self._tokens, self._roots = tokens, tokens[-1:] * len(self._state.ids)
+            try:
+                return any(self._passes(way, forward, attempt) for attempt in attempts)
+            except _NanLogits as error:
+                was_judged |= not error.are_the_users
+        if not was_judged:
+            raise Unavailable("the model's logits are NaN, so drafts cannot be proved safe")
+        return False
+
     def _passes(self, way: Way, forward: Forward, attempt: int) -> bool:
         tight, loose = _TOLERANCES.get(self._precision, _COARSE)
         if self._work.has_recurrent_layers:  # Their trees are computed in float32, and round otherwise than chains.
             tight = loose = max(loose, _TOLERANCES[torch.float32].loose)
-        if attempt not in self._references:
+        if (wanted := self._references.get(fed := (self._roots[0], *self._words(attempt)[0]))) is None:
             with _NoRandomness():
-                self._references[attempt] = self._users_steps(attempt)
-        wanted = self._references[attempt]
+                wanted = self._users_steps(attempt)
+            if logits.are_nan(wanted).all(0).any():
+                raise _NanLogits(are_the_users=True)
+            self._references[fed] = wanted
         found = {"tree": self._tree, "chain": self._chain, "plain": self._steps}[way.mode](way, attempt)
+        if (logits.are_nan(found) & ~logits.are_nan(wanted)).any():
+            raise _NanLogits(are_the_users=False)
         if way.mode == "chain" and self._width > WIDTH and not self._error_at_end(way, attempt) <= loose:
             return False
         if _errors(found, wanted).max() <= (tight if way.mode == "tree" else loose):
@@ -198,19 +222,17 @@ class Probe:
 
     @contextlib.contextmanager
     def _trial(self, way: Way) -> Iterator[Verifier]:
-        cache = self._state.cache
-        # Dynamic layers replace their tensors and never write into them, so the copy can share those tensors.
-        caches = [decoder_cache(cache), getattr(cache, "cross_attention_cache", None)]
-        layers = [layer for part in caches if part is not None for layer in part.layers]
-        dynamic = [layer for layer in layers if type(layer) in ATTENTION_LAYERS and not layer.is_compileable]
-        shared = {id(tensor): tensor for layer in dynamic for tensor in (layer.keys, layer.values)}
-        kwargs = compat.with_cache(self._state.kwargs, copy.deepcopy(cache, shared))
-        verifier = way.open(dataclasses.replace(self._state, kwargs=kwargs), self._work)
-        with contextlib.closing(verifier.backend):
-            try:
+        with Undoing(Checkpoint(self._state.cache).restore):
+            verifier = way.open(self._state, self._work)
+            with Undoing(verifier.backend.close), Undoing(lambda: verifier.close(None)):
                 yield verifier
-            finally:
-                verifier.close(None)
+
+
+class _NanLogits(Exception):
+    """The logits of a try say nothing, since one of its tokens gives NaN. Other tokens must be tried."""
+
+    def __init__(self, are_the_users: bool) -> None:
+        self.are_the_users = are_the_users  # If this is False, only the way that is being tried gave NaN.
 
 
 def _eager(mode: str, forward: Forward) -> Way:
@@ -248,7 +270,7 @@ def _is_rounding(found: Tensor, wanted: Tensor, dtype: torch.dtype, users: Calla
         return error <= 2 * float(typical(_errors(users(), wanted)))
 
 
-class _Jitter(lowering.Mode):
+class _Jitter(Mode):
     """Disturbs every matrix product by about one rounding, to show how much this model amplifies rounding."""
 
     def __init__(self, size: float) -> None:
@@ -267,7 +289,7 @@ class RandomModel(Exception):
     pass
 
 
-class _NoRandomness(lowering.Mode):
+class _NoRandomness(Mode):
     """Stops a model before it draws a random number, and so leaves the generator as it was."""
 
     def handle(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:

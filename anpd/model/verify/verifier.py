@@ -8,12 +8,14 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+from transformers import DynamicCache
 
 from anpd.draft import DraftTree
 from anpd.model import compat
 from anpd.model.cache.kv_cache import KVCache
 from anpd.model.compat import Kwargs
 from anpd.model.replay.backend import Backend, Report, StandIn
+from anpd.model.snapshot import parts_of
 
 NodePaths = Sequence[Sequence[int]]  # For each row, this lists nodes from the root down.
 
@@ -38,6 +40,19 @@ class State:
     def inputs(self, ids: Tensor, kwargs: Kwargs, width: int) -> Kwargs:
         """The model's arguments for a pass over the last `width` columns of `ids`."""
         return dict(self.model.prepare_inputs_for_generation(ids, next_sequence_length=width, **kwargs))
+
+    def two_rows(self) -> "State":
+        """A copy with only the most and the least padded row, if the inputs are plain text, or else this state."""
+        tensors = {name: value for name, value in self.kwargs.items() if isinstance(value, Tensor)}
+        is_text = all(name in ("attention_mask", "position_ids") and x.dim() == 2 for name, x in tensors.items())
+        if len(self.ids) <= 2 or not is_text or type(self.cache) is not DynamicCache:
+            return self
+        rows = tensors.get("attention_mask", torch.ones_like(self.ids)).sum(1).argsort()[[0, -1]]
+        # The layers replace their tensors when they choose rows, so the copy can start out sharing them.
+        cache = copy.deepcopy(self.cache, {id(tensor): tensor for tensor in parts_of([self.cache], 5)[1]})
+        cache.reorder_cache(rows)
+        chosen = {name: x.expand(len(self.ids), -1)[rows] for name, x in tensors.items()}
+        return State(self.model, self.ids[rows], compat.with_cache(self.kwargs, cache) | chosen)
 
     def key(self, name: str) -> str:
         """The name under which the decoder takes an argument."""
@@ -68,11 +83,19 @@ class Verifier(Protocol):
     backend: Backend
     kwargs: Kwargs  # After `close`, these are the arguments with which `generate` would go on.
 
+    @property
+    def is_intact(self) -> bool:
+        """Whether `close` can still leave the cache right. It cannot if an update of the cache was interrupted."""
+
     def run(self, trees: Sequence[DraftTree], width: int) -> Output:
         """One pass over a tree for each row. No tree has more than `width` nodes, and filler may bring it to that."""
 
     def keep(self, paths: NodePaths) -> None:
         """Keep these nodes of the last pass and forget the others. Only in tree mode may the paths differ in length."""
+
+    def discard(self) -> None:
+        """Forget the last pass, and wipe whatever any rejected node has left in the cache."""
+        raise TypeError(f"A pass cannot be undone in {self.mode} mode.")
 
     def settle(self, tokens: int) -> None:
         """Promise that no row will be rewound to fewer than `tokens`, so that a window may drop what is older."""
@@ -95,6 +118,13 @@ class RollbackVerifier(Verifier):
     def __init__(self, state: State, backend: Backend) -> None:
         self._state, self.backend, self.kwargs = state, backend, state.kwargs
         self._cache = KVCache(state.cache)
+
+    @property
+    def is_intact(self) -> bool:
+        return self._cache.is_intact
+
+    def discard(self) -> None:
+        self._cache.discard()
 
     def settle(self, tokens: int) -> None:
         self._cache.settle(self._cache.start + tokens)

@@ -75,7 +75,7 @@ def test_hooks_fire_once_a_pass_with_their_own_module():
     plain = model.generate(**prompt(), max_new_tokens=48)
     for module in watched:
         module.register_forward_hook(lambda module, args, output: calls.append(module))
-    assistant = zoo.oracle(plain[:, 24:])
+    assistant = zoo.oracle(plain[:, 24:], trust_hooks=True)
     assert_same(model.generate(**prompt(), max_new_tokens=48, assistant=assistant), plain)
     zoo.assert_speculated(assistant.stats)
     assert [calls.count(module) for module in watched] == [assistant.stats.passes] * 4
@@ -84,13 +84,13 @@ def test_hooks_fire_once_a_pass_with_their_own_module():
 @pytest.mark.parametrize(("positions", "mode"), [(slice(None), "tree"), (slice(-1, None), "plain")])
 def test_a_steering_hook_is_part_of_what_is_proved(positions, mode):
     model = build(dtype=torch.float32)
-    unsteered, *_ = compare(model)
+    unsteered, *_ = compare(model, trust_hooks=True)
 
     def steer(module, args, output):
         output[:, positions] += torch.linspace(-2, 2, 32)
 
     model.model.layers[0].mlp.register_forward_hook(steer)
-    ours, _, stats = compare(model, speculates=mode == "tree")
+    ours, _, stats = compare(model, speculates=mode == "tree", trust_hooks=True)
     assert stats.mode == mode and not torch.equal(ours, unsteered)
 
 
@@ -110,12 +110,12 @@ def test_steering_that_is_easy_to_miss(way):
 
     if way != "patched":
         layer.register_forward_hook(steer)
-    unsteered, *_ = compare(model)
+    unsteered, *_ = compare(model, trust_hooks=True)
     strength[0] = 1.0
     if way == "patched":
         layer.forward = patched
     with torch.inference_mode(way == "inference mode"):
-        ours, _, stats = compare(model, speculates=False)
+        ours, _, stats = compare(model, speculates=False, trust_hooks=True)
     assert stats.mode == "plain" and not torch.equal(ours, unsteered)
 
 
@@ -125,7 +125,7 @@ def test_a_cache_that_updates_in_a_way_of_its_own_decodes_plainly():
             keys, values = super().update(*args, **kwargs)
             return keys, values * (keys.shape[2] < 50)
 
-    *_, stats = compare(build(), make=lambda: {zoo.CACHE: Fading()}, speculates=False)
+    *_, stats = compare(build(), make=lambda: {zoo.CACHE: Fading()}, speculates=False, trust_hooks=True)
     assert "Fading updates itself" in stats.reason
 
 

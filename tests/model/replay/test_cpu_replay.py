@@ -14,7 +14,7 @@ from anpd.model.replay.backend import Pass, Report
 from anpd.model.replay.capture import Capture
 from anpd.model.replay.capturing import Uncapturable
 from anpd.model.replay.cpu import Replay
-from anpd.model.replay.plan import Plan
+from anpd.model.replay.plan import Plan, PlanSet
 
 EVERYTHING = {"return_dict_in_generate": True, "output_logits": True}
 
@@ -29,11 +29,13 @@ def replays(monkeypatch):
 
 def capture(function, x, moving=()):
     step = Pass(lambda forward, x: forward(x), [x], list(moving), lambda: np.zeros((0, 5)), None)
-    return Capture({}, Kernels(torch.device("cpu"), torch.float32)).run(function, step)
+    return Capture({}, Kernels(torch.device("cpu"), torch.float32), PlanSet().allocator(1, 1)).run(function, step)
 
 
 def captured_every_time(backend, step):
-    return Capture({}, backend.work.kernels).run(backend.forward, step).result, Report("replay")
+    return Capture({}, backend.work.kernels, PlanSet().allocator(1, 1)).run(backend.forward, step).result, Report(
+        "replay"
+    )
 
 
 @pytest.mark.parametrize(("dtype", "lengths"), [(torch.float32, (24,)), (torch.bfloat16, (24, 7))])
@@ -107,9 +109,9 @@ def test_the_users_own_forward_runs_in_every_pass(replays, monkeypatch):
 
     model = build(dtype=torch.float32)
     model.model.layers[0].mlp.act_fn = Counting()
-    _, plain, _ = compare(model)
+    _, plain, _ = compare(model, trust_hooks=True)
     calls.clear()
-    assistant, step = zoo.oracle(plain[:, 24:]), loop.step
+    assistant, step = zoo.oracle(plain[:, 24:], trust_hooks=True), loop.step
     monkeypatch.setattr(loop, "step", lambda *args: (calls.clear(), step(*args), in_each.append(len(calls))))
     model.generate(**prompt(), max_new_tokens=48, assistant=assistant)
     assert not replays and in_each == [1] * (assistant.stats.passes - 1)
@@ -148,3 +150,22 @@ def test_a_llama_pass_leaves_compiled_code_only_at_its_start(monkeypatch):
             "embedding.default", "_to_copy.default", "cos.default", "sin.default",
         ]  # fmt: skip
         assert not any(buffer.any() for buffer in plan.buffers), "a plan keeps nothing of a call that has ended"
+
+
+@pytest.mark.parametrize("method", ["launched", "_hold"])
+def test_an_unexpected_error_in_a_capture_costs_only_the_replay(method, monkeypatch):
+    model = build()
+    compare(model, prompt((24, 24)))  # With the verdict in place, the error comes in the answer and not in the probe.
+    monkeypatch.setattr(Capture, method, lambda *_: {}["gone"])
+    stats = compare(model, prompt((24, 24, 24)))[2]
+    assert stats.backend == "eager" and "capturing failed (KeyError" in stats.slowed_by[0]
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt_oss"])
+def test_a_private_name_of_torch_that_is_gone_is_named(name, monkeypatch):
+    model = build(name)
+    monkeypatch.delattr(torch._C, "_DisableTorchDispatch")
+    stats = compare(model)[2]
+    assert stats.backend == "eager" and "has no torch._C._DisableTorchDispatch" in stats.slowed_by[0]
+    monkeypatch.delattr(torch.utils._python_dispatch, "_push_mode")
+    assert "has no torch.utils._python_dispatch._push_mode" in compare(model, speculates=False)[2].reason

@@ -212,7 +212,7 @@ def test_auto_uses_few_widths_and_a_hook_fires_in_every_pass(device):
     model, fired = build(device), []
     check(model, NGramAssistant(), inputs(model), speculates=False, max_new_tokens=150)
     model.model.layers[0].register_forward_hook(lambda *_: fired.append(None))
-    stats = check(model, NGramAssistant(draft_tokens=3), inputs(model), speculates=False)
+    stats = check(model, NGramAssistant(draft_tokens=3, trust_hooks=True), inputs(model), speculates=False)
     assert len(fired) == 48 + stats.passes and "hook" in stats.slowed_by[0]
 
 

@@ -100,7 +100,7 @@ def test_the_users_code_sees_the_prompt_first(where):
         return model
 
     plain = make().generate(**prompt(), max_new_tokens=40)
-    assistant = zoo.oracle(plain[:, 24:])
+    assistant = zoo.oracle(plain[:, 24:], trust_hooks=True)
     zoo.assert_same(make().generate(**prompt(), max_new_tokens=40, assistant=assistant), plain)
     zoo.assert_speculated(assistant.stats)
     assert assistant.stats.backend == "eager" and probe.UNPROVED in assistant.stats.slowed_by
@@ -137,9 +137,9 @@ def another_config(model, monkeypatch):
 @pytest.mark.parametrize("change", [another_attention, another_update, another_mask, another_call, another_config])
 def test_a_change_between_calls_is_proved_anew(change, monkeypatch):
     model = build("bloom" if change is another_config else "llama")
-    before = compare(model)[0]
+    before = compare(model, trust_hooks=True)[0]
     change(model, monkeypatch)
-    after, _, stats = compare(model, speculates=False)
+    after, _, stats = compare(model, speculates=False, trust_hooks=True)
     assert not torch.equal(before, after) and stats.backend == "eager"
 
 
@@ -205,10 +205,10 @@ def test_a_verdict_on_the_users_code_is_not_kept(where, monkeypatch):
     else:
         del model.model.layers[0].mlp.act_fn
         model.model.layers[0].mlp.act_fn = Steering() if "module" in where else lambda x: steered(x.relu())
-    unsteered, _, stats = compare(model)
+    unsteered, _, stats = compare(model, trust_hooks=True)
     assert (stats.mode, stats.backend) == ("tree", "eager") and "probe" in stats.slowed_by[-1]
     strength[0] = 1.0
-    ours, _, stats = compare(model, speculates=False)
+    ours, _, stats = compare(model, speculates=False, trust_hooks=True)
     assert stats.mode == "plain" and "other logits" in stats.reason and not torch.equal(ours, unsteered)
     assert not any("our kernels" in cause for cause in stats.slowed_by)
 
@@ -260,5 +260,5 @@ class Unknown(transformers.LlamaForCausalLM):
 def test_an_unknown_architecture_gets_only_what_it_proves(habit, mode, dtype):
     model = zoo.enliven(Unknown(transformers.LlamaConfig(**zoo.SIZES)), dtype)
     model.habit = habit
-    *_, stats = compare(model, speculates=mode != "plain", do_sample=True)
+    *_, stats = compare(model, speculates=mode != "plain", do_sample=True, trust_hooks=True)
     assert stats.mode == mode

@@ -16,13 +16,13 @@ BATCHES = pytest.mark.parametrize("lengths", [(24,), (24, 19, 21)], ids=["one", 
 def test_a_global_hook_is_shown_the_users_own_module(when, lengths):
     model = build(dtype=torch.float32)
     target, hooks = model.model.layers[0].mlp, torch.nn.modules.module
-    unsteered, *_ = compare(model, prompt(lengths))
+    unsteered, *_ = compare(model, prompt(lengths), trust_hooks=True)
     if when == "before":
         handle = hooks.register_module_forward_pre_hook(lambda m, args: (args[0] + PUSH,) if m is target else None)
     else:
         handle = hooks.register_module_forward_hook(lambda m, _, out: out + PUSH if m is target else None)
     with handle:
-        ours, _, stats = compare(model, prompt(lengths))
+        ours, _, stats = compare(model, prompt(lengths), trust_hooks=True)
     assert not torch.equal(ours, unsteered) and any("global forward hook" in cause for cause in stats.slowed_by)
 
 
@@ -32,7 +32,7 @@ def test_an_offloaded_model_that_is_steered_after_a_first_call(way, last, tmp_pa
     import accelerate
 
     model = accelerate.disk_offload(build(dtype=torch.float32), tmp_path, execution_device="cpu")
-    unsteered, *_ = compare(model)
+    unsteered, *_ = compare(model, trust_hooks=True)
     layer = model.model.layers[0].mlp
 
     def steer(output):
@@ -43,7 +43,7 @@ def test_an_offloaded_model_that_is_steered_after_a_first_call(way, last, tmp_pa
         layer.register_forward_hook(lambda _, args, output: steer(output))
     else:
         layer.forward = lambda x, forward=layer.forward: steer(forward(x))
-    ours, _, stats = compare(model, speculates=last > 1)
+    ours, _, stats = compare(model, speculates=last > 1, trust_hooks=True)
     assert not torch.equal(ours, unsteered) and (stats.mode == "plain") == (last == 1)
 
 
@@ -56,7 +56,7 @@ def test_a_hook_that_reaches_further_than_a_short_probe(positions):
 
     model.model.layers[0].mlp.register_forward_hook(steer)
     plain = model.generate(**prompt(), max_new_tokens=60)
-    assistant = NGramAssistant(draft_tokens=30, prediction=plain[0, 24:])
+    assistant = NGramAssistant(draft_tokens=30, prediction=plain[0, 24:], trust_hooks=True)
     zoo.assert_same(model.generate(**prompt(), max_new_tokens=60, assistant=assistant), plain)
     assert assistant.stats.mode == "plain" and "other logits" in assistant.stats.reason
 

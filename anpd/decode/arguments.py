@@ -12,8 +12,9 @@ from typing import Any
 
 import transformers
 
+from anpd.model.compat import UNLIMITED
+
 _Conversions = dict[str, Callable[[Any], float]]
-_ENDLESS = 1 << 40
 
 
 def _number(value: Any) -> float:
@@ -23,7 +24,7 @@ def _number(value: Any) -> float:
 def _count(value: Any) -> int:
     """Round `value` up, since a limit of 20.5 tokens is reached at 21. Infinity and NaN are never reached."""
     number = _number(value)
-    return math.ceil(max(number, -_ENDLESS)) if number < _ENDLESS else _ENDLESS
+    return math.ceil(max(number, -UNLIMITED)) if number < UNLIMITED else UNLIMITED
 
 
 _EVERY_CALL: _Conversions = dict.fromkeys(("max_length", "max_new_tokens", "num_return_sequences"), _count)

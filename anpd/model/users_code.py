@@ -1,0 +1,185 @@
+"""Find the hooks and patches of the user's that a pass of the model would run.
+
+Such code may count passes, record what it sees, or begin to act late in the answer. No probe can rule that out, so it
+is found by who wrote it, without running it.
+"""
+
+import functools
+import linecache
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from types import FunctionType, MethodType
+from typing import Any, NamedTuple
+
+import torch
+from huggingface_hub.constants import HF_HUB_CACHE
+from torch import nn
+from transformers import PreTrainedModel
+
+from anpd.model import compat, modes
+from anpd.model.code import LIBRARIES, Code, callables_named, home_of, names_in
+
+GLOBAL_HOOKS = (nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks)
+
+# The hooks and wrappers of these packages treat every token and every call alike. `transformers_modules` holds the
+# code that comes with a checkpoint.
+_WRAPPERS = {"accelerate", "anpd", "deepspeed", "kernels", "peft", "transformers", "transformers_modules", "trl"}
+_QUANTISERS = {
+    "aqlm", "auto_gptq", "auto_round", "auto_round_extension", "awq", "bitsandbytes", "compressed_tensors", "eetq",
+    "fbgemm_gpu", "flute", "fouroversix", "fp_quant", "gptqmodel", "hqq", "optimum", "quark", "sinq", "spqr_quant",
+    "torchao", "vptq",
+}  # fmt: skip
+_KERNELS = {"apex", "causal_conv1d", "einops", "fla", "flash_attn", "liger_kernel", "mamba_ssm", "triton", "xformers"}
+_TRUSTED = LIBRARIES | _WRAPPERS | _QUANTISERS | _KERNELS | {"timm", "typing_extensions"}
+# Other hooks from torch, such as a profiler's or an observer's, record what they see.
+_TORCHS_HOOKS = ("torch.distributed.", "torch.nn.utils.", "torch.utils._device")
+_FOLLOWED = (
+    "transformers",
+    "peft.",
+    "torch.nn.",
+)  # The functions that these modules' functions name are looked at too.
+# A pass may call these attributes of a module, although the module's forward does not name them.
+_STEP_METHODS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
+_CALLED = {"forward", "_old_forward", "_call_impl", *_STEP_METHODS}
+
+
+class Findings(NamedTuple):
+    users: str | None  # names the first hook or patch of the user's, as in "a forward hook on model.norm"
+    is_stable: bool  # If this is True, a pass does the same in every call with an equal `identity`.
+    identity: int  # a hash of all the code that was found
+
+
+def inspect_model(model: Any, cache: Any = None) -> Findings:
+    """Look at the code of a pass of `model` on `cache`."""
+    own = type(model.config).__module__.partition(".")[0]  # An architecture is defined beside its config.
+    search = _Search(own, type(model).__module__)
+    users, *_ = *search.in_model(model, cache), None  # The search goes on to the end, to complete the identity.
+    return Findings(users, users is None and own in _TRUSTED, hash(tuple(search.codes)))
+
+
+def are_from_libraries(callbacks: list[Any], packages: set[str]) -> bool:
+    """Whether the objects' classes, and the functions that they hold, are all from known libraries or `packages`."""
+    search = _Search("", "", packages)
+    held = [value for callback in callbacks for value in getattr(callback, "__dict__", {}).values() if callable(value)]
+    listed = [item for callback in callbacks if isinstance(callback, list) for item in callback]
+    return not search.foreign([*callbacks, *held]) and (not listed or are_from_libraries(listed, packages))
+
+
+def in_a_pass(model: Any) -> Iterator[tuple[str, Any]]:
+    """The modules that a pass may run, with their names. An encoder runs only before the passes, and is left out."""
+    decoder, encoder = model.get_decoder(), None
+    for name, module in model.named_modules(remove_duplicate=False):
+        if encoder is not None and name.startswith(encoder):
+            continue
+        if is_encoder(module, decoder):
+            encoder = f"{name}."
+        else:
+            yield name or "the model", module
+
+
+def is_encoder(module: Any, decoder: Any) -> bool:
+    return isinstance(module, PreTrainedModel) and decoder not in module.modules() and module not in decoder.modules()
+
+
+class _Search:
+    """`own` is the package of the model's architecture, and `source` is the Python module of the model's class."""
+
+    def __init__(self, own: str, source: str, also: Iterable[str] = ()) -> None:
+        self._own, self._source, self._trusted = own, source, _TRUSTED.union([own], also)
+        self._seen: dict[int, Any] = {}  # Holding each function keeps its id from being used again.
+        self.codes: list[Any] = []
+
+    def in_model(self, model: Any, cache: Any) -> Iterator[str]:
+        if any(self._is_users_hook(hook) for hooks in GLOBAL_HOOKS for hook in hooks.values()):
+            yield "a global forward hook"
+        yield from (f"the torch mode {type(mode).__name__}" for mode in modes.active() if self._is_users_hook(mode))
+        code_of: Callable[[type], Code] = functools.cache(Code.of)
+        for name, module in in_a_pass(model):
+            attributes = vars(module)
+            hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values(), *compat.offloaders(module))
+            if any(map(self._is_users_hook, hooks)):
+                yield f"a forward hook on {name}"
+            if isinstance(module, torch.jit.ScriptModule):
+                yield f"the scripted module {name}"
+                continue
+            code, weight = code_of(type(module)), type(module._parameters.get("weight"))
+            called = [attributes[key] for key in attributes if key in _CALLED or key in code.names]
+            if id(code) not in self._seen:
+                self._seen[id(code)] = code
+                called.append(type(module).__call__)
+                called += [getattr(type(module), key, None) for key in sorted(_CALLED | code.names)]
+            if weight is not nn.Parameter:
+                called += [getattr(weight, key, None) for key in ("__torch_function__", "__torch_dispatch__")]
+            self.codes += type(module), weight
+            if found := self.foreign(filter(_is_code, called), self._source):
+                yield f"the function {_name_of(found[0])}, which {name} runs"
+        if found := self.foreign(filter(None, compat.shared_functions(model, cache)), self._source):
+            yield f"the function {_name_of(found[0])}"
+
+    def foreign(self, functions: Iterable[Any], importer: str = "") -> list[Any]:
+        """The user's functions among `functions` and what they call, apart from those that were found before."""
+        queue, found = [(function, importer) for function in functions], []
+        for function, named_in in queue:  # The queue grows as the loop finds more functions.
+            if id(function) in self._seen:
+                continue
+            self._seen[id(function)], home = function, home_of(function)
+            self.codes.append(getattr(function, "__code__", None) or (home, str(getattr(function, "__name__", ""))))
+            if not self._is_trusted(function, home, named_in):
+                found.append(function)
+                continue
+            queue += [(inner, named_in) for inner in _wrapped_by(function, home)]
+            if isinstance(function, FunctionType) and home.startswith((*_FOLLOWED, self._own or "-")):
+                names = names_in(function.__code__)
+                queue += [(inner, home) for inner in callables_named(function.__globals__, names, 2) if _is_code(inner)]
+                queue += [(method, home) for method in map(vars(torch.Tensor).get, names) if _is_code(method)]
+        return found
+
+    def _is_trusted(self, function: Any, home: str, named_in: str) -> bool:
+        if (package := home.partition(".")[0]) in self._trusted:
+            return True
+        # A kernel from the Hub has a made-up package name. Any other package counts if the model's own code imports it.
+        is_from_hub = getattr(getattr(function, "__code__", None), "co_filename", "").startswith(HF_HUB_CACHE)
+        return is_from_hub or (named_in.startswith((*_FOLLOWED, self._own or "-")) and _imports(named_in, package))
+
+    def _is_users_hook(self, hook: Any) -> bool:
+        head = hook
+        while isinstance(head, functools.partial):
+            head = head.func
+        package = (home := home_of(head)).partition(".")[0]
+        is_known = package in _WRAPPERS or package in _QUANTISERS or home.startswith(_TORCHS_HOOKS)
+        return not is_known or bool(self.foreign([hook]))
+
+
+def _is_code(value: Any) -> bool:
+    return callable(value) and not isinstance(value, type | nn.Module)
+
+
+def _wrapped_by(function: Any, home: str) -> Iterator[Any]:
+    """The functions that a decorator, a method or a partial function stands for."""
+    inner = [getattr(function, "__wrapped__", None)]
+    if isinstance(function, MethodType):
+        inner = [function.__func__]
+    elif isinstance(function, functools.partial):
+        inner += function.func, *function.args, *function.keywords.values()
+    elif isinstance(function, FunctionType) and not home.startswith("torch._"):  # torch.compile's cells hold its tools.
+        inner += (_contents(cell) for cell in function.__closure__ or ())
+    return filter(_is_code, inner)
+
+
+def _contents(cell: Any) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # The variable has no value.
+        return None
+
+
+@functools.cache
+def _imports(module: str, package: str) -> bool:
+    source = "".join(linecache.getlines(getattr(sys.modules.get(module), "__file__", None) or ""))
+    return re.search(rf"^\s*(from|import) {re.escape(package)}\b", source, re.MULTILINE) is not None
+
+
+def _name_of(function: Any) -> str:
+    code = getattr(function, "__code__", None)
+    return f"{home_of(function)}.{code.co_qualname if code else type(function).__qualname__}"

@@ -1,0 +1,80 @@
+"""Notice when the user's processor, criterion or streamer changes the model in mid-answer."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from anpd.kernels.launch import PLAIN
+from anpd.model.snapshot import Snapshot, parts_of
+from anpd.model.users_code import GLOBAL_HOOKS
+
+_DEPTH = 4  # This reaches the settings of a rope in the text config of a module's config.
+# These write to their first operand, as do the functions whose names end in one underscore. numpy may write later.
+_WRITES = {"__setitem__", "numpy", "__array__", *(f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "pow"))}
+
+
+class Watch(TorchFunctionMode):
+    """Compares the model's attributes, hooks and classes with a snapshot, and sees each write to its tensors.
+
+    A tensor's version counter would not do, since a write through `.data` or by a fused optimiser leaves it alone.
+    """
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self._model, self._was_written = model, False
+        self._snapshot: Snapshot | None = None
+
+    def begin(self) -> None:
+        """Take the model as it is now for unchanged. Call this after each pass, which may itself set attributes."""
+        if self._snapshot is None or self.saw_a_change():
+            modules = list(self._model.modules())
+            containers, tensors = parts_of(modules, _DEPTH)
+            classes = {base for cls in set(map(type, modules)) for base in cls.__mro__[:-1]}
+            scopes = {id(scope): scope for cls in classes for scope in _scopes_of(cls)}
+            self._snapshot = Snapshot([*containers, *GLOBAL_HOOKS, *map(vars, classes), *scopes.values()])
+            self._storages, self._was_written = set(map(_storage_of, tensors)), False
+
+    def saw_a_change(self) -> bool:
+        return self._was_written or (self._snapshot is not None and self._snapshot.differs())
+
+    def run(self, callback: Callable[..., Any], *args: Any) -> Any:
+        with self:
+            return callback(*args)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not torch.compiler.is_compiling() and ("out" in kwargs or _writes(func)):
+            target = kwargs.get("out", args[0] if args else next(iter(kwargs.values()), None))
+            targets = target if isinstance(target, list | tuple) else [target]
+            self._was_written |= any(isinstance(x, Tensor) and _storage_of(x) in self._storages for x in targets)
+        return func(*args, **kwargs)
+
+
+def _scopes_of(cls: type) -> list[dict[str, Any]]:
+    """The globals that a class's forward looks its functions up in, and those of torch's own functions."""
+    forward = vars(cls).get("forward")
+    return [getattr(getattr(forward, "__wrapped__", forward), "__globals__", {}), vars(nn.functional)]
+
+
+def _writes(func: Any) -> bool:
+    name = getattr(func, "__name__", "")
+    return func.__self__.__name__ == "data" if name == "__set__" else _is_name_of_a_write(name)
+
+
+@functools.cache
+def _is_name_of_a_write(name: str) -> bool:
+    name = name.partition(".")[0]  # An operator from `torch.ops` has its overload after a dot.
+    return name in _WRITES or (name.endswith("_") and not name.endswith("__") and name != "requires_grad_")
+
+
+def _storage_of(tensor: Tensor) -> object:
+    """The address of a tensor's memory. Tensors that keep their numbers in a way of their own go by their class."""
+    return (
+        tensor.untyped_storage().data_ptr()
+        if type(tensor) in PLAIN and tensor.layout is torch.strided
+        else type(tensor)
+    )

@@ -1,0 +1,102 @@
+"""A processor, a criterion or a streamer may change the model in mid-answer, as it may without anpd."""
+
+import peft
+import pytest
+import torch
+import zoo
+from transformers.models.llama import modeling_llama as llama
+from zoo import build, prompt
+
+from anpd import NGramAssistant, QuantizedAssistant
+
+
+def with_lora():
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["v_proj", "up_proj"], init_lora_weights=False)
+    return peft.get_peft_model(build(), config).eval()
+
+
+def step_an_optimiser(model, _):
+    weight = model.lm_head.weight
+    weight.grad = torch.linspace(-1, 1, weight.numel()).view_as(weight).sin().mul(99).cos()
+    torch.optim.AdamW([weight], lr=0.3, fused=True).step()
+
+
+CHANGES = {
+    "an adapter is switched off": lambda model, _: model.base_model.disable_adapter_layers(),
+    "an adapter is scaled": lambda model, _: model.get_decoder().layers[0].mlp.up_proj.scaling.update(default=-4.0),
+    "an attribute": lambda model, _: setattr(model.get_decoder().layers[0].self_attn, "scaling", -2.0),
+    "a write through data": lambda model, _: model.lm_head.weight.data[:32].neg_(),
+    "a write through numpy": lambda model, _: model.lm_head.weight.detach().numpy()[:32].fill(0),
+    "new data": lambda model, _: setattr(model.lm_head.weight, "data", model.lm_head.weight.flip(0)),
+    "a fused optimiser": step_an_optimiser,
+    "a new hook": lambda model, _: model.get_decoder().norm.register_forward_hook(lambda _, x, out: out.flip(-1)),
+    "a patched class": lambda _, patch: patch.setattr(llama.LlamaMLP, "forward", lambda self, x: x),
+}
+
+
+def changing(role, change, when):
+    """The arguments for a callback that calls `change` after each number of new tokens in `when`."""
+    counts = iter(range(-(role == "streamer"), 999))  # A streamer is given the prompt first.
+
+    def call(ids, scores=None):
+        if next(counts) in when:
+            change()
+        return scores if role == "logits_processor" else torch.zeros(len(ids), dtype=torch.bool)
+
+    class Streamer:
+        put, end = staticmethod(call), staticmethod(lambda: None)
+
+    return {role: Streamer() if role == "streamer" else [call]}
+
+
+def run(change, role, lengths, when=(20,), assistant=None):
+    model, inputs = with_lora(), prompt(lengths)
+    with pytest.MonkeyPatch.context() as patch:
+        options = changing(role, lambda: change(model, patch), when)
+        return model.generate(**inputs, max_new_tokens=60, **options, assistant=assistant)
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_the_rest_of_a_pass_is_dropped_after_any_change(name):
+    plain, unchanged = (run(CHANGES[name], "logits_processor", (24,), when) for when in ((20,), ()))
+    # The draft is what the unchanged model would write, so a pass that was not dropped would accept it.
+    assistant = NGramAssistant(draft_tokens=15, prediction=unchanged[0, 24:])
+    zoo.assert_same(run(CHANGES[name], "logits_processor", (24,), assistant=assistant), plain)
+    zoo.assert_speculated(assistant.stats)
+    assert not torch.equal(plain, unchanged)
+    if "hook" in name or "patched" in name:
+        assert "trust_hooks=True" in assistant.stats.reason
+    else:
+        assert (assistant.stats.backend, assistant.stats.reason) == ("replay", None)
+
+
+@pytest.mark.parametrize("make", [NGramAssistant, QuantizedAssistant])
+@pytest.mark.parametrize("lengths", [(24,), (24, 11, 17)], ids=["one", "batch"])
+@pytest.mark.parametrize("role", ["logits_processor", "stopping_criteria", "streamer"])
+def test_any_callback_may_make_the_change_at_any_token(role, lengths, make):
+    change = CHANGES["a write through data"]
+    plain = run(change, role, lengths, (0, 21))
+    assistant = make(draft_tokens=15, prediction=list(plain[:, 24:].index_fill(1, torch.tensor([40]), 1)))
+    zoo.assert_same(run(change, role, lengths, (0, 21), assistant), plain)
+    zoo.assert_speculated(assistant.stats)
+    assert assistant.stats.backend == "replay"
+
+
+def test_a_model_that_keeps_changing_decodes_plainly_and_says_so():
+    change, assistant = CHANGES["a write through data"], NGramAssistant(draft_tokens=7)
+    plain = run(change, "logits_processor", (24,), range(10, 60))
+    zoo.assert_same(run(change, "logits_processor", (24,), range(10, 60), assistant), plain)
+    assert "keeps changing the model" in assistant.stats.reason
+
+
+def test_a_callback_that_puts_the_model_back_costs_no_pass():
+    def consult_the_base_model(model, _):
+        with model.disable_adapter():
+            model(torch.tensor([[1, 2]])).logits.add_(1)
+
+    plain = run(consult_the_base_model, "logits_processor", (24,), ())
+    busy, idle = zoo.oracle(plain[:, 24:]), zoo.oracle(plain[:, 24:])
+    zoo.assert_same(run(consult_the_base_model, "logits_processor", (24,), range(60), busy), plain)
+    run(consult_the_base_model, "logits_processor", (24,), (), idle)
+    zoo.assert_speculated(busy.stats)
+    assert busy.stats == idle.stats and busy.stats.backend == "replay"
