@@ -39,7 +39,12 @@ def measure(model, context):
         model.register_forward_pre_hook(lambda *_: stamps.append(time.perf_counter())),
         model.register_forward_hook(lambda *_: stamps.append(time.perf_counter())),
     ):
-        model.generate(ids, max_new_tokens=600, **{CACHE_NAME: cache}, assistant=Assistant(Timed, draft_tokens=15))
+        model.generate(
+            ids,
+            max_new_tokens=600,
+            **{CACHE_NAME: cache},
+            assistant=Assistant(Timed, draft_tokens=15, trust_hooks=True),
+        )
     return median(drafting), median(np.diff(stamps)[1::2])
 
 

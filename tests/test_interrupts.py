@@ -76,18 +76,21 @@ def sweep(setting, count):
     plain = model.generate(**inputs, **options)
     mask = torch.nn.functional.pad(inputs["attention_mask"], (0, TOKENS), value=1)
     assistant = make(plain.sequences[:, 24:])
+    cached = 23 if name == "jamba" else KNOWN  # Jamba ignores its state when it is given several tokens.
 
     def start():
         _runners.clear()  # Each call then traces, probes and captures, as a model's first call does.
         static = {"max_cache_len": 64} if setting == "static" else {}
         cache = (transformers.StaticCache if static else transformers.DynamicCache)(config=model.config, **static)
         with torch.no_grad():
-            first = inputs["input_ids"][:, :KNOWN], mask[:, :KNOWN]
+            first = inputs["input_ids"][:, :cached], mask[:, :cached]
             model.generate(first[0], attention_mask=first[1], max_new_tokens=1, **{CACHE: cache})
         ours = {CACHE: cache, "assistant": assistant, "logits_processor": [lambda _, scores: scores]}
         return cache, list(cache.layers), lambda: model.generate(**inputs, **options, **ours)
 
     start()[2]()  # This compiles.
+    if setting != "plain":
+        zoo.assert_speculated(assistant.stats)
     (counter := Interrupter()).run(start()[2])
     for n in moments(counter.calls, count, seed=len(setting)):
         (cache, layers, call), interrupter = start(), Interrupter(n)
@@ -98,7 +101,8 @@ def sweep(setting, count):
         assert torch.is_grad_enabled() and not torch.is_inference_mode_enabled(), where
         assert list(map(id, cache.layers)) == list(map(id, layers)), where
         held = {int(layer.get_seq_length()) for layer in layers if getattr(layer, "keys", None) is not None}
-        assert len(held) == 1 and ((length := held.pop()) == KNOWN or length >= 24), where
+        length = held.pop()
+        assert not held and (length == cached or length >= 24), where
 
         known = min(max(24, length + 1), 24 + TOKENS)
         more = {"input_ids": plain.sequences[:, :known], "attention_mask": mask[:, :known], "max_new_tokens": 3}
@@ -111,7 +115,7 @@ def sweep(setting, count):
         assert torch.equal(before, torch.cat([x.flatten() for layer in layers for x in states_of(layer)])), where
         zoo.assert_same(model.generate(**inputs, **options, assistant=assistant), plain, 2e-3)
         if setting != "plain":
-            zoo.assert_speculated(assistant.stats)
+            assert assistant.stats.accepted, where
             zoo.assert_backend(model, assistant.stats)
 
 

@@ -24,7 +24,7 @@ def step_an_optimiser(model, _):
 CHANGES = {
     "an adapter is switched off": lambda model, _: model.base_model.disable_adapter_layers(),
     "an adapter is scaled": lambda model, _: model.get_decoder().layers[0].mlp.up_proj.scaling.update(default=-4.0),
-    "an attribute": lambda model, _: setattr(model.get_decoder().layers[0].self_attn, "scaling", -2.0),
+    "an attribute": lambda model, _: setattr(model.get_decoder().layers[0].self_attn, "scaling", 3.0),
     "a write through data": lambda model, _: model.lm_head.weight.data[:32].neg_(),
     "a write through numpy": lambda model, _: model.lm_head.weight.detach().numpy()[:32].fill(0),
     "new data": lambda model, _: setattr(model.lm_head.weight, "data", model.lm_head.weight.flip(0)),

@@ -74,7 +74,7 @@ def a_function(model, late, patch):
 
 def a_function_in_another_file(model, late, patch):
     patch.setattr(sdpa_attention, "use_gqa_in_sdpa", lambda *_: False)
-    patch.setattr(sdpa_attention, "repeat_kv", after(sdpa_attention.repeat_kv, late))
+    patch.setattr(sdpa_attention, "repeat_kv", after(sdpa_attention.repeat_kv, lambda x: late(x).flip(-1)))
 
 
 def a_tensor_method(model, late, patch):

@@ -34,7 +34,8 @@ class Traffic(TorchFunctionMode):
             self.passes.append(self._counts.copy())
 
         monkeypatch.setattr(loop, "step", counted)
-        monkeypatch.setattr(modes, "active", list)  # A mode of the user's would rule drafts out.
+        # A mode of the user's would rule drafts out.
+        monkeypatch.setattr(modes, "active", lambda active=modes.active: [x for x in active() if x is not self])
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}

@@ -61,6 +61,7 @@ class PatchedModel:
         self.context, self.modules = context, list[nn.Module]()  # These are the user's modules that a pass may run.
         self.steered = False  # This becomes True if a hook may change a pass's values.
         self.foreign: str | None = None  # This names the first code in the model that is not a library's.
+        self.has_wrapper = False  # This becomes True if some forward is wrapped, other than for offloading.
         self.rounds_activations = self.prefilled = False
         self.observing = True  # While this is True, a hook's tensors are copied, to see whether it changes them.
         self._original, self._muted, self._wrap, self._fuser = original, muted, wrap, Fuser(context)
@@ -140,6 +141,8 @@ class PatchedModel:
         """Use the user's module itself. We cannot see what its hooks do, so we assume that they steer."""
         for part in module.modules():
             self._watch(part)
+            is_patched = "forward" in vars(part) and not (_has_compiled_forward(part) or compat.offloaders(part))
+            self.has_wrapper |= is_patched
             self.steered |= _users_hooks(part._forward_pre_hooks, part._forward_hooks)
         return module
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from anpd.model.replay.backend import Unavailable, Workload
+from anpd.model.replay.pool import PlanKey, PlanPool
 
 STATIC_WIDTHS = (1, 4, 16, 32, 64)
 
@@ -68,3 +69,16 @@ class Arena:
         """Forget the last call's text."""
         for tensor in (*self.buffers, *(x for graph in self.graphs.values() for x in (*graph.inputs, graph.result))):
             tensor.zero_()
+
+
+class _Size(NamedTuple):
+    capacity: int
+    rows_and_heads: tuple[torch.Size, ...]
+    stacked: bool
+
+
+def borrow(pool: PlanPool, key: PlanKey, work: Workload, capacity: int, stacked: bool) -> tuple[PlanKey, Arena]:
+    """An idle arena or a new one, and the key to give it back under. Graphs read an arena by its addresses."""
+    like = work.keys_and_values()
+    key = dataclasses.replace(key, arena=_Size(capacity, tuple(part.shape[:2] for part in like), stacked))
+    return key, pool.borrow(key) or Arena(like, capacity, stacked)

@@ -7,7 +7,6 @@ its keys and values into the arena and out again, and leaves the arena cleared f
 import os
 import threading
 from collections.abc import Callable, Container
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -74,6 +73,8 @@ class Audit(ThreadSafeMode):
         # Attention is tagged as random for its dropout, which the probe has ruled out.
         if depends_on_values(func, given) and "attention" not in name:
             self.obstacle = self.obstacle or f"what the model does depends on a tensor's values ({name})"
+        if name == "_grouped_mm" and not _groups_on_the_device(given[0]):
+            self.obstacle = self.obstacle or "the experts' product reads its groups' sizes on the host here"
         if len({x.device for x in given + made if x.dim()}) > 1:
             self.obstacle = self.obstacle or f"the pass moves a tensor between devices ({name})"
         if name != "lift_fresh":
@@ -82,15 +83,16 @@ class Audit(ThreadSafeMode):
         return result
 
 
+def _groups_on_the_device(x: Tensor) -> bool:
+    """Where torch has no grouped kernel, it copies the offsets to the host within the one operation."""
+    is_nvidia = x.is_cuda and not torch.version.hip
+    return is_nvidia and x.dtype is torch.bfloat16 and torch.cuda.get_device_capability(x.device)[0] in (9, 10)
+
+
 class _Graph(NamedTuple):
     inputs: list[Tensor]
     replay: Callable[[], None]
     result: Tensor
-
-
-class _ArenaSize(NamedTuple):
-    capacity: int
-    rows_and_heads: tuple[torch.Size, ...]
 
 
 class CudaGraph(Capturing):
@@ -106,9 +108,8 @@ class CudaGraph(Capturing):
 
     def open(self) -> None:
         super().open()
-        (capacity, self.work), like = arenas.fit(self.work, _AHEAD), self.work.keys_and_values()
-        self._key = replace(self._key, arena=_ArenaSize(capacity, tuple(part.shape[:2] for part in like)))
-        self.arena = self._pool.borrow(self._key) or arenas.Arena(like, capacity, stacked=True)
+        capacity, self.work = arenas.fit(self.work, _AHEAD)
+        self._key, self.arena = arenas.borrow(self._pool, self._key, self.work, capacity, stacked=True)
 
     def close(self) -> None:
         self._pool.give_back(self._key, self.arena)

@@ -11,6 +11,9 @@ from zoo import assert_same, build, compare, prompt
 
 from anpd import NGramAssistant
 from anpd.decode import loop
+from anpd.kernels import attention
+from anpd.model.replay import eager
+from anpd.model.replay.arena import Arena
 from anpd.model.verify import probe, tree
 
 DEVICES = [
@@ -121,3 +124,33 @@ def test_on_cuda_sampling_leaves_the_same_random_state():
 def test_on_cuda_graphs():
     model = build(dtype=torch.float32, max_position_embeddings=1024).cuda()
     compare(model, on("cuda", prompt()), **compiling())
+
+
+def test_compiled_passes_find_the_cache_at_the_same_addresses_in_every_call(monkeypatch):
+    model, arenas, clear = build(), [], Arena.clear
+    monkeypatch.setattr(Arena, "clear", lambda arena: arenas.append(arena) or clear(arena))
+    options = compiling(backend="eager", mode=None, dynamic=False)
+    for seed in range(2):
+        plain = model.generate(**prompt(seed=seed), max_new_tokens=40)
+        assistant = zoo.oracle(plain[:, 24:])
+        assert_same(model.generate(**prompt(seed=seed), max_new_tokens=40, **options, assistant=assistant), plain)
+        zoo.assert_speculated(assistant.stats)
+    assert assistant.stats.backend == "compiled" and len(arenas) > 1 == len(set(arenas))
+    assert not any(buffer.any() for buffer in arenas[0].buffers)
+
+
+def test_eager_trees_avoid_cudnns_attention_and_get_masks_that_hide_any_score(monkeypatch):
+    monkeypatch.setenv("ANPD_KERNELS", "torch")
+    monkeypatch.setattr(eager, "CUDNN", {"cpu"})
+    seen, folded = set(), attention.folded
+
+    def noting(q, k, value, mask, scale):
+        seen.add((torch.backends.cuda.cudnn_sdp_enabled(), float(mask.min())))
+        return folded(q, k, value, mask, scale)
+
+    model, assistant = build(dtype=torch.float16), NGramAssistant(draft_tokens=7)
+    model.generate(**prompt(), max_new_tokens=9, assistant=assistant)
+    monkeypatch.setattr(attention, "folded", noting)
+    model.generate(**prompt(), max_new_tokens=99, assistant=assistant)
+    zoo.assert_speculated(assistant.stats)
+    assert seen - {(False, 0)} == {(False, -torch.inf)} and torch.backends.cuda.cudnn_sdp_enabled()

@@ -216,6 +216,13 @@ def test_auto_uses_few_widths_and_a_hook_fires_in_every_pass(device):
     assert len(fired) == 48 + stats.passes and "hook" in stats.slowed_by[0]
 
 
+@on_a_cpu
+def test_a_grouped_product_that_reads_its_offsets_on_the_host_is_never_captured(device, monkeypatch):
+    monkeypatch.setattr(CpuGraphs, "capture", None)
+    stats = compare(build(device, "mixtral", experts_implementation="grouped_mm"))[2]
+    assert stats.backend == "eager" and "on the host" in stats.slowed_by[0]
+
+
 def test_a_wrong_setting_names_the_right_ones(monkeypatch):
     monkeypatch.setenv("ANPD_CUDA_GRAPHS", "yes please")
     with pytest.raises(ValueError, match="Set it to 1 or 0"):
