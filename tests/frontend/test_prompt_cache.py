@@ -1,5 +1,6 @@
 """The keys and values that are kept between requests."""
 
+import pytest
 import torch
 import zoo
 
@@ -29,3 +30,12 @@ def test_no_prompt_past_a_rope_switch_is_served_from_the_cache():
     cache = PromptCache(1 << 20, model.config)
     cache.keep(None, [1] * 10, model(torch.tensor([[1] * 10]), use_cache=True)[zoo.CACHE])
     assert [cache.find(None, [1] * length)[1] for length in (19, 20)] == [10, 0]
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(("most_bytes", "kept"), [(1 << 20, 10), (1500, 0)])
+def test_a_recurrent_state_counts_towards_the_bytes(most_bytes, kept):
+    model = zoo.build("lfm2", torch.float32)
+    cache = PromptCache(most_bytes, model.config)  # The keys, values and ids take 1,360 bytes.
+    cache.keep(None, [1] * 11, model(torch.tensor([[1] * 10]), use_cache=True)[zoo.CACHE], resumable=True)
+    assert cache.find(None, [1] * 12)[1] == kept
