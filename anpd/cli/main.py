@@ -103,6 +103,7 @@ def _parser() -> argparse.ArgumentParser:
     add = _model_command(commands, serve.serve, "serve a model through OpenAI's API")
     add("--host", default="127.0.0.1", help="the default admits only clients on this machine")
     add("--port", type=_number(int, 0, 65535), default=8000, help="0 picks a free port")
+    add("--allow-host", metavar="NAME", action="append", default=[], help="also answer to this name; may be repeated")
     add("--api-key", metavar="KEY", help="the key that clients must send; default: $ANPD_API_KEY, or none")
     add("--prompt-cache", action="store_true", help="keep conversations in RAM, so that a later turn starts sooner")
     add("--prompt-cache-megabytes", type=_MEGABYTES, help=f"the prompt cache's limit; default: {serve.CACHE_MEGABYTES}")

@@ -5,6 +5,7 @@ import gc
 import importlib.util
 import ipaddress
 import os
+import re
 import socket
 from argparse import Namespace
 
@@ -43,6 +44,13 @@ def serve(args: Namespace) -> None:
             "Give --api-key or ANPD_API_KEY printable ASCII with no spaces."
         )
 
+    for name in args.allow_host:
+        if not re.fullmatch(r"\*|(\*\.)?[\w.-]+", name, re.ASCII):
+            raise UserError(
+                f"--allow-host {name!r} is not a host name. "
+                "Give a name with no scheme or port, such as llm.example.com or '*.example.com', or '*' for any."
+            )
+
     with _listen(args.host, args.port) as listener:
         tokenizer = models.load_tokenizer(args.model)
         if models.fetch(transformers.AutoConfig, args.model).is_encoder_decoder:
@@ -50,7 +58,7 @@ def serve(args: Namespace) -> None:
         file = memories.open_to_update(args.memory, tokenizer) if args.memory else None
         loaded = models.load(args.model, args.dtype, args.device, tokenizer)
         with explained(f"Cannot run {args.model!r}", "Check that it generates text, and check --device and --dtype."):
-            service = server.Server(args.model, loaded, settings, file, key)
+            service = server.Server(args.model, loaded, settings, file, key, [args.host, *args.allow_host])
         # Later garbage collections then skip torch's and transformers' many objects, which would delay clients.
         gc.freeze()
         with memories.saving(file):

@@ -2,15 +2,16 @@
 
 import inspect
 import json
-import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
 from anpd.ignored import warn_once
+from anpd.serving import wire
 
 _LARGEST = 1e30  # A larger number could overflow a logit.
+_MOST_MESSAGES = 16_384
 
 
 class _Rule(NamedTuple):
@@ -26,7 +27,7 @@ def _whole(least: int, most: int) -> _Rule:
     return _Rule(f"a whole number from {least} to {most}", lambda v: type(v) is int and least <= v <= most)
 
 
-def _number(least: int, most: int) -> _Rule:
+def _number(least: float, most: float) -> _Rule:
     return _Rule(f"a number from {least} to {most}", lambda v: type(v) in (int, float) and least <= v <= most)
 
 
@@ -36,26 +37,36 @@ _FLAG = _Rule("true or false", lambda v: isinstance(v, bool))
 _NUMBER = _Rule("a number", lambda v: type(v) in (int, float) and abs(v) < _LARGEST)
 _COUNT = _Rule("a whole number of 1 or more", lambda v: type(v) is int and v >= 1)
 _WHOLE = _Rule("a whole number of at most 64 bits", lambda v: type(v) is int and -(2**63) <= v < 2**63)
-_IDS = _Rule("a token id, or a list of them", lambda v: type(v) is int or is_list_of(v, int))
-_STOP = _Rule("a string, or up to 64 strings", lambda v: isinstance(v, str) or (is_list_of(v, str) and len(v) <= 64))
+_IDS = _Rule("a token id, or up to 1024 of them", lambda v: type(v) is int or (is_list_of(v, int) and len(v) <= 1024))
+_STOP = _Rule(
+    "a string or up to 64 strings, each of at most 1024 characters",
+    lambda v: (
+        is_list_of(stops := [v] if isinstance(v, str) else v, str)
+        and len(stops) <= 64
+        and all(len(stop) <= 1024 for stop in stops)
+    ),
+)
 
 _BIASES = _Rule(
     'an object such as {"15": -100}, from token ids to numbers',
     lambda v: isinstance(v, dict) and all(key.isdecimal() and _NUMBER.accepts(bias) for key, bias in v.items()),
 )
 
-_SHARED = {
+_SAMPLING = {
     "temperature": _Rule("a number of 0 or more", lambda v: _NUMBER.accepts(v) and v >= 0),
     **dict.fromkeys(("top_p", "min_p"), _number(0, 1)),
+    "top_k": _whole(-1, 2**31),
+    "repetition_penalty": _number(0.001, 1000),  # A logit is divided or multiplied by it, and must stay finite.
+}
+_SHARED = {
+    **_SAMPLING,
     **dict.fromkeys(("model", "generation_config", "prompt_cache_key"), _STRING),
     **dict.fromkeys(("frequency_penalty", "presence_penalty"), _number(-2, 2)),
-    **{"top_k": _whole(-1, 2**31), "seed": _WHOLE, "stop": _STOP, "logit_bias": _BIASES},
-    "repetition_penalty": _Rule("a number above 0", lambda v: _NUMBER.accepts(v) and v > 0),
-    **{"stream": _FLAG, "stream_options": _OBJECT},
+    **{"seed": _WHOLE, "stop": _STOP, "logit_bias": _BIASES, "stream": _FLAG, "stream_options": _OBJECT},
 }
 _MODES = "auto", "none", "required"
 _DIALOGUE = {
-    "tools": _Rule("a list of objects", lambda v: is_list_of(v, dict)),
+    "tools": _Rule("a list of up to 2048 objects", lambda v: is_list_of(v, dict) and len(v) <= 2048),
     "tool_choice": _Rule('"auto", "none", "required" or an object', lambda v: v in _MODES or isinstance(v, dict)),
     **{"parallel_tool_calls": _FLAG, "chat_template_kwargs": _OBJECT, "top_logprobs": _whole(0, 20)},
 }
@@ -65,16 +76,37 @@ _ANY = _Rule("anything", lambda _: True)  # for a field that is checked where it
 # The fields that each path honours. The first field of each table is required.
 CHAT = {"messages": _ANY, **_SHARED, **_DIALOGUE, **_CHOICES, "max_completion_tokens": _COUNT, "logprobs": _FLAG}
 CHAT |= {"response_format": _OBJECT, "prediction": _ANY}
-COMPLETIONS = {"prompt": _ANY, **_SHARED, **_CHOICES, "logprobs": _whole(0, 20), "echo": _FLAG}
+COMPLETIONS = {"prompt": _ANY, **_SHARED, **_CHOICES, "logprobs": _whole(0, 20), "echo": _FLAG, "best_of": _COUNT}
 RESPONSES = {"input": _ANY, **_SHARED, **_DIALOGUE, "max_output_tokens": _COUNT, "text": _OBJECT, "store": _FLAG}
 RESPONSES |= {"instructions": _STRING, "previous_response_id": _STRING, "metadata": _OBJECT}
 RESPONSES |= {"include": _Rule("a list of strings", lambda v: is_list_of(v, str))}
 
+# These fields carry no input, and promise nothing about the answer. A prompt that is too long is refused whatever
+# `truncation` and `context_management` say, and `max_tool_calls` counts only OpenAI's built-in tools.
+_HINTS = {
+    "access_programs", "cache_prompt", "context_management", "image", "max_tool_calls", "metadata",
+    "prompt_cache_options", "prompt_cache_retention", "reasoning", "reasoning_effort", "safety_identifier",
+    "service_tier", "storage_routing", "store", "truncation", "user", "verbosity", "web_search_options",
+}  # fmt: skip
+# Any other field of OpenAI's is refused, unless its value asks for nothing. These have a cure beyond leaving them out.
+_CURES = {
+    "background": "Leave it out and wait for the answer, or set stream",
+    "conversation": "Send the whole conversation as input, or use previous_response_id",
+    "function_call": "Use tools and tool_choice",
+    "functions": 'Give each in tools, as {"type": "function", "function": ...}',
+    "modalities": 'Give ["text"]',
+    "moderation": "Leave it out, and moderate the text elsewhere",
+    "prompt": "Send the stored prompt's text as instructions or input",
+    "suffix": "Write the model's own fill-in-the-middle tokens and the suffix into prompt",
+}
+_ASKS_NOTHING = {"modalities": ["text"], "function_call": "none"}
+
 # The settings in `generation_config` become arguments of `generate`. Only these are allowed, since others, such as
 # `custom_generate`, can load code.
 _SETTINGS = {
-    **dict.fromkeys(("temperature", "top_p", "min_p", "typical_p", "repetition_penalty"), _NUMBER),
-    **dict.fromkeys(("top_k", "min_new_tokens", "no_repeat_ngram_size", "bos_token_id", "pad_token_id"), _WHOLE),
+    **_SAMPLING,
+    **{"typical_p": _number(0, 1), "no_repeat_ngram_size": _whole(0, 256), "min_new_tokens": _whole(0, 2**31)},
+    **dict.fromkeys(("bos_token_id", "pad_token_id"), _WHOLE),
     **{"do_sample": _FLAG, "max_new_tokens": _COUNT, "eos_token_id": _IDS, "stop_strings": _STOP},
     "transformers_version": _STRING,  # `GenerationConfig.to_json_string` always writes this field.
 }
@@ -86,16 +118,18 @@ _NOT_VARIABLES = {*inspect.signature(PreTrainedTokenizerBase.apply_chat_template
 def checked(body: dict[str, Any], honoured: dict[str, _Rule], openai_type: Any) -> dict[str, Any]:
     """Return the fields that are `honoured` and not null, or raise ValueError with the cause and the cure.
 
-    `openai_type` is the request's type in the `openai` package. Its other fields are allowed, but have no effect, and a
-    warning says so.
+    `openai_type` is the request's type in the `openai` package. Of its other fields, hints are logged and the rest are
+    refused.
     """
     if unknown := sorted(body.keys() - honoured.keys() - openai_type.__annotations__.keys() - {"cache_prompt"}):
         raise ValueError(f"Unexpected fields in the request: {', '.join(unknown)[:200]}. Leave them out.")
     for name, value in body.items():
-        if lone := re.search("[\ud800-\udfff]", json.dumps(value, ensure_ascii=False)):
-            raise ValueError(f"{name} is malformed: it holds a lone surrogate, {lone[0]!a}. Send whole characters.")
-        if name not in honoured and value:
-            warn_once(f"the request field {name} is not supported, and has no effect")
+        wire.check(name, value)
+        if name in honoured or not value or value == _ASKS_NOTHING.get(name):
+            continue
+        if name not in _HINTS:
+            raise ValueError(f"{name} is not supported by this server. {_CURES.get(name, 'Leave it out')}.")
+        warn_once(f"the request field {name} is a hint that this server does not follow")
     body = {name: value for name, value in body.items() if name in honoured and value is not None}
     if (needed := next(iter(honoured))) not in body:
         raise ValueError(f"The request has no {needed}. Add that field.")
@@ -110,8 +144,13 @@ def checked(body: dict[str, Any], honoured: dict[str, _Rule], openai_type: Any) 
 def check_messages(messages: Any) -> None:
     if not (messages and is_list_of(messages, dict) and all(isinstance(m.get("role"), str) for m in messages)):
         raise ValueError('messages is not a list of messages. Give [{"role": "user", "content": "..."}].')
-    if not all(message.get("content") is None or is_text(message["content"]) for message in messages):
-        raise ValueError('This server takes text only. Give content as a string, or as {"type": "text"} parts.')
+    if len(messages) > _MOST_MESSAGES:
+        raise ValueError(f"There are {len(messages)} messages, and the limit is {_MOST_MESSAGES}. Join or drop some.")
+    for message in messages:
+        if message.get("audio") or not (message.get("content") is None or is_text(message["content"])):
+            raise ValueError('This server takes text only. Give content as a string, or as {"type": "text"} parts.')
+        if message.get("function_call"):
+            raise ValueError("function_call in a message is not supported. Give the call in tool_calls.")
 
 
 def is_text(content: Any, types: tuple[str, ...] = ("text", "input_text", "output_text")) -> bool:

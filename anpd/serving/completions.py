@@ -8,7 +8,6 @@ from typing import Any
 from openai.types import completion_create_params
 from openai.types.chat import completion_create_params as chat_create_params
 
-from anpd.ignored import warn_once
 from anpd.serving import checks, prediction
 from anpd.serving.job import Delta, Job, Scored
 from anpd.serving.planner import Planner
@@ -73,6 +72,7 @@ class Chat(_Choices):
             self.job.top_logprobs = body.get("top_logprobs", 0)
         if "prediction" in body:
             self.job.prediction = planner.encode("prediction", prediction.predicted_text(body["prediction"]))
+        planner.check_size(self.job)
 
     def add(self, delta: Delta) -> Iterator[Json]:
         # OpenAI's client expects a choice's first chunk to hold only the role, and its last chunk only the finish
@@ -107,14 +107,17 @@ class Completion(_Choices):
     def __init__(self, body: Json, planner: Planner, model: str) -> None:
         body = checks.checked(body, checks.COMPLETIONS, completion_create_params.CompletionCreateParamsStreaming)
         super().__init__(body, planner, model)
+        if body.get("echo") and "logprobs" in body:
+            raise ValueError("echo with logprobs asks for the prompt's logprobs, which are not supported. Drop either.")
+        if body.get("best_of", 1) not in (1, body.get("n", 1)):
+            raise ValueError("best_of is not supported. Ask for that many choices with n and logprobs, and pick one.")
         given = _prompts(body["prompt"])
         if len(given) * body.get("n", 1) > _MOST_CHOICES:
             raise ValueError(f"The prompts, times n, make more than {_MOST_CHOICES} answers. Split the request.")
         self.job = planner.job(body, [planner.encode("prompt", p, True) if isinstance(p, str) else p for p in given])
         self.job.top_logprobs, self._echo = body.get("logprobs"), body.get("echo", False)
         self._texts = [p if isinstance(p, str) else planner.tokenizer.decode(p) for p in given]
-        if self._echo and "logprobs" in body:
-            warn_once("with echo, logprobs cover the answer and not the prompt")
+        planner.check_size(self.job, self._echo)
 
     def _choice(self, delta: Delta, before: Delta | None, field: str) -> Json:
         prompt, logprobs = self._texts[delta.choice // self.job.n], None

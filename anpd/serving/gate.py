@@ -1,49 +1,62 @@
-"""Middleware for every request: check the API key, limit the body's size, and notice a client that hangs up."""
+"""Middleware for every request: check the host and the API key, limit sizes, and notice a client that hangs up."""
 
 import asyncio
 import hmac
-import json
 import threading
 import uuid
 
 from starlette.datastructures import Headers, MutableHeaders
-from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from anpd.serving.hosts import Hosts
+from anpd.serving.wire import refusal
+
 MOST_BYTES = 4 << 20  # about a million tokens
+_MOST_OPEN_BYTES = 64 << 20  # for the bodies of all requests that are not answered yet
+_LEAST_BYTES = 32 << 10  # A smaller body counts as this much, which limits the number of open requests to 2,048.
 # A request's scope has a `threading.Event` under this key. It is set once nobody waits for the answer.
 GONE = "anpd.gone"
 
 
-def refusal(status: int, message: str) -> Response:
-    """An error response in OpenAI's form. The JSON is ASCII, since the message may quote text that UTF-8 refuses."""
-    category = "invalid_request_error" if status < 500 else "server_error"
-    error = {"message": message, "type": category, "param": None, "code": "invalid_api_key" if status == 401 else None}
-    return Response(json.dumps({"error": error}), status, media_type="application/json")
-
-
 class Gate:
-    def __init__(self, app: ASGIApp, api_key: str | None) -> None:
-        self._app, self._key = app, api_key
+    def __init__(self, app: ASGIApp, api_key: str | None, hosts: Hosts) -> None:
+        self._app, self._key, self._hosts = app, api_key, hosts
+        self._open_bytes = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers = Headers(scope=scope)
-        if scope["path"] != "/health" and not self._admits(headers.get("authorization", "")):
+        if reason := await self._hosts.why_refused(scope, receive):
+            return await refusal(400, reason)(scope, receive, send)
+        if scope["path"] != "/health" and not self._admits(Headers(scope=scope).get("authorization", "")):
             wrong = "The API key is missing or wrong. Send this server's key as Authorization: Bearer KEY."
             return await refusal(401, wrong)(scope, receive, send)
-        body, more = bytearray(), True
-        while more:
-            message = await receive()
-            if message["type"] == "http.disconnect":
-                return None
-            body += message.get("body", b"")
-            more = message.get("more_body", False)
-            if len(body) > MOST_BYTES:
-                too_large = f"The request is larger than {MOST_BYTES >> 20} MiB. Shorten the prompt or the prediction."
-                return await refusal(413, too_large)(scope, receive, send)
+        # Only a POST has a body that matters. A full server still answers the others, such as /health.
+        body, more, counted = bytearray(), True, 0
+        try:
+            while more:
+                message = await receive()
+                if message["type"] == "http.disconnect":
+                    return None
+                more = message.get("more_body", False)
+                if scope["method"] != "POST":
+                    continue
+                body += message.get("body", b"")
+                if len(body) > MOST_BYTES:
+                    large = f"The request is larger than {MOST_BYTES >> 20} MiB. Shorten the prompt or the prediction."
+                    return await refusal(413, large)(scope, receive, send)
+                added = max(len(body), _LEAST_BYTES) - counted
+                self._open_bytes, counted = self._open_bytes + added, counted + added
+                if self._open_bytes > _MOST_OPEN_BYTES:
+                    full = "Too many requests are waiting for this server. Ask again later, with fewer at once."
+                    return await refusal(429, full)(scope, receive, send)
+            await self._answer(scope, bytes(body), receive, send)
+        finally:
+            self._open_bytes -= counted
+
+    async def _answer(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
+        headers = Headers(scope=scope)
         # The app reads the body from this queue. That leaves `receive` free to watch for a hang-up.
         unread = asyncio.Queue[Message]()
-        unread.put_nowait({"type": "http.request", "body": bytes(body)})
+        unread.put_nowait({"type": "http.request", "body": body})
         begun = streaming = False
 
         async def answer(message: Message) -> None:

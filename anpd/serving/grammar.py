@@ -1,6 +1,6 @@
 """Make an answer follow a JSON schema, with llguidance."""
 
-import json
+from collections.abc import Callable
 from typing import Any
 
 import llguidance.hf
@@ -11,12 +11,8 @@ from torch import Tensor
 
 from anpd.errors import first_line
 from anpd.ignored import warn_once
-
-_MOST_BYTES = 256 << 10  # for all schemas of one request together, since compiling larger ones would be slow
-# With one fixed layout, more of the text is forced and can be drafted. The model also cannot get stuck writing white
-# space.
-_LAYOUT: Any = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
-_LENIENT: Any = {"lenient": True, "coerce_one_of": True}
+from anpd.serving import trial
+from anpd.serving.schemas import Schema, any_of, check_limits
 
 
 class Grammars:
@@ -24,24 +20,30 @@ class Grammars:
 
     def __init__(self, tokenizer: Any, vocabulary: int, end_tokens: list[int]) -> None:
         self._tokenizer, self._tokens, self._failure = tokenizer, None, ""
+        # This thread has far more stack than the trial has, so a schema that passed the trial cannot overflow it.
+        self._trial, self._thread = trial.Trial(), trial.thread_with_stack(4 * trial.STACK_BYTES)
         try:
             size = max(vocabulary, len(tokenizer))
             self._tokens = llguidance.hf.from_tokenizer(tokenizer, size, end_tokens or None)
         except ValueError as error:
             self._failure = first_line(error)
 
-    def matcher(self, schemas: dict[str, Any]) -> LLMatcher | None:
-        """A matcher for JSON that fits any of `schemas`. Each key names its schema in error messages."""
+    def matcher(self, schemas: list[Schema]) -> LLMatcher:
+        """A matcher for JSON that fits any of `schemas`. Raise ValueError if they cannot be enforced."""
         if self._tokens is None:
-            warn_once(f"schemas are not enforced, as llguidance cannot read the tokenizer ({self._failure})")
-            return None
-        if len(json.dumps(schemas)) > _MOST_BYTES:
-            raise ValueError(f"The schemas are larger than {_MOST_BYTES >> 10} KiB. Shorten them.")
-        matchers = [self._compile(schema, place) for place, schema in schemas.items()]
-        if len(matchers) == 1:
-            return matchers[0]
-        parts = {str(i): relocated(schema, f"/$defs/{i}") for i, schema in enumerate(schemas.values())}
-        return self._compile({"anyOf": [{"$ref": f"#/$defs/{i}"} for i in parts], "$defs": parts}, "the tools")
+            raise ValueError(
+                f"The schema of {schemas[0].place} cannot be enforced, as llguidance cannot read this model's "
+                f"tokenizer ({self._failure}). Leave out the response format, strict and tool_choice, or serve "
+                "another model."
+            )
+        check_limits(schemas)
+        return self._thread.submit(self._compile, schemas).result()
+
+    def after(self, matcher: LLMatcher, text: bytes) -> LLMatcher | None:
+        """A copy of `matcher` that has read `text`, or None if `text` does not fit."""
+        assert self._tokens is not None
+        copy, tokens = matcher.deep_copy(), self._tokens.tokenize_bytes(text)
+        return copy if copy.try_consume_tokens(tokens) == len(tokens) else None
 
     def spell(self, token: int) -> bytes:
         """The bytes of a token, which may be only part of a character."""
@@ -49,29 +51,14 @@ class Grammars:
             return self._tokenizer.decode([token]).encode()
         return self._tokens.decode_bytes([token])
 
-    def _compile(self, schema: Any, place: str) -> LLMatcher:
+    def _compile(self, schemas: list[Schema]) -> LLMatcher:
         assert self._tokens is not None
-        for options in (_LAYOUT, _LAYOUT | _LENIENT):
-            grammar = LLMatcher.grammar_from_json_schema(json.dumps(schema), overrides=options)
-            matcher = LLMatcher(self._tokens, grammar, log_level=0)
-            if not matcher.is_error():
-                if options is not _LAYOUT:
-                    warn_once("a JSON schema has keywords that llguidance cannot enforce, which have no effect")
-                return matcher
-        raise ValueError(f"The schema of {place} is not valid: {_cause(matcher)}. Correct it.")
-
-
-def relocated(schema: Any, path: str) -> Any:
-    """A copy of `schema` whose references stay correct when it is placed at `path` within a larger schema."""
-    if isinstance(schema, list):
-        return [relocated(item, path) for item in schema]
-    # References under an $id are relative to it, so they stay correct.
-    if not isinstance(schema, dict) or isinstance(schema.get("$id"), str):
-        return schema
-    result = {key: relocated(value, path) for key, value in schema.items()}
-    if isinstance(target := schema.get("$ref"), str) and target[:2] in ("#", "#/"):
-        result["$ref"] = f"#{path}{target[1:]}"
-    return result
+        whole = any_of(schemas)
+        if lenient := self._trial.needs_leniency(whole, schemas):
+            warn_once("a JSON schema that is not strict has keywords that llguidance cannot enforce")
+        if (matcher := trial.compiled(self._tokens, whole, lenient)).is_error():
+            raise ValueError(f"The schemas are too complex: {trial.cause(matcher)}. Simplify them.")
+        return matcher
 
 
 class GrammarProcessor:
@@ -85,11 +72,16 @@ class GrammarProcessor:
         if self._begun:
             matcher.consume_token(int(input_ids[0, -1]))
         self._begun = True
-        bits = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
-        if matcher.is_error():
-            raise ValueError(f"The answer cannot follow the schema: {_cause(matcher)}. Simplify the request.")
-        return scores.masked_fill(torch.from_numpy(bits[: scores.shape[-1]] == 0).to(scores.device), -torch.inf)
+        return _masked(scores, matcher)
 
 
-def _cause(matcher: LLMatcher) -> str:
-    return " ".join(matcher.get_error().split())[:300].rstrip(".")
+def masking(current: Callable[[], LLMatcher | None]) -> Callable[[Tensor, Tensor], Tensor]:
+    """A logits processor for an answer that has a grammar only in places. The caller feeds the `current` matcher."""
+    return lambda input_ids, scores: scores if (matcher := current()) is None else _masked(scores, matcher)
+
+
+def _masked(scores: Tensor, matcher: LLMatcher) -> Tensor:
+    bits = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
+    if matcher.is_error():
+        raise ValueError(f"The answer cannot follow the schema: {trial.cause(matcher)}. Simplify the request.")
+    return scores.masked_fill(torch.from_numpy(bits[: scores.shape[-1]] == 0).to(scores.device), -torch.inf)

@@ -1,7 +1,11 @@
 """What the web thread hands to the generating thread, and what comes back."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+# The most tokens in one reply, which is held in memory. Each alternative of `top_logprobs` counts as a token.
+MOST_REPLY_TOKENS = 1 << 21
 
 
 class Call(NamedTuple):
@@ -56,6 +60,7 @@ class Job:
     top_logprobs: int | None = None  # None if no log-probabilities are wanted
     prediction: list[int] | None = None
     matcher: Any = None  # an unused `llguidance.LLMatcher`; each choice works on a copy
+    strict_calls: Callable[[], Any] | None = None  # makes a `StrictCalls` for each choice, if there is no `matcher`
     is_chat: bool = False
     tools: list[dict[str, Any]] = field(default_factory=list)
     must_call: bool = False  # whether the answer must be a tool call
@@ -74,3 +79,11 @@ class Job:
     @property
     def completion_tokens(self) -> int:
         return sum(map(len, self.answers))
+
+    def check_size(self, tokens: int) -> None:
+        """Raise ValueError if a reply with this many tokens would be too large."""
+        if tokens * (1 + (self.top_logprobs or 0)) > MOST_REPLY_TOKENS:
+            raise ValueError(
+                f"The reply would have more than {MOST_REPLY_TOKENS} tokens, with all its choices and top_logprobs. "
+                "Lower n, max_tokens or top_logprobs, or split the request."
+            )

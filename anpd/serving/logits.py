@@ -27,6 +27,16 @@ class Penalties:
         return scores + self._offsets
 
 
+def require_a_token(input_ids: Tensor, scores: Tensor) -> Tensor:
+    """Stop if every token is ruled out. On a GPU, sampling from no tokens would break every later request."""
+    if scores.max() == -torch.inf:
+        raise ValueError(
+            "The answer cannot go on, as no_repeat_ngram_size or min_new_tokens in generation_config rules out every "
+            "token that could come next. Leave that setting out."
+        )
+    return scores
+
+
 class Logprobs:
     """Leaves the scores unchanged. It keeps their log-probabilities, so that `of` can look up the chosen token."""
 
@@ -34,7 +44,7 @@ class Logprobs:
         self._top, self._latest = top, torch.empty(0)
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        self._latest = scores[0].log_softmax(-1).clamp(min=_IMPOSSIBLE)
+        self._latest = scores[0].log_softmax(-1).nan_to_num(_IMPOSSIBLE).clamp(min=_IMPOSSIBLE)
         return scores
 
     def of(self, token: int) -> Scored:

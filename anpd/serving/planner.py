@@ -1,5 +1,6 @@
 """Turn a checked request into a job. This runs no model code, so a refusal never waits for the model."""
 
+import functools
 import json
 from typing import Any
 
@@ -8,6 +9,8 @@ from anpd.ignored import warn_once
 from anpd.serving import tools
 from anpd.serving.grammar import Grammars
 from anpd.serving.job import Job
+from anpd.serving.schemas import Schema
+from anpd.serving.strict import StrictCalls
 from anpd.serving.template import Template
 
 _PIECE = 1 << 15  # characters that are counted at a time
@@ -28,17 +31,21 @@ class Planner:
         if isinstance(messages, list) and len(messages) > self._positions:
             raise self._too_long("prompt", f"at least {len(messages)}")
         offered, must_call = tools.offered(body)
+        schema, matcher, strict_calls = _schema(answer_format), None, None
+        if must_call or schema is not None:
+            schemas = [*map(tools.call_schema, offered), *([] if must_call or schema is None else [schema])]
+            matcher = self.grammars.matcher(schemas)
+        elif strict := list(filter(tools.is_strict, offered)):
+            unused = self.grammars.matcher(list(map(tools.call_schema, strict)))
+            strict_calls = functools.partial(StrictCalls, unused, strict, self.grammars)
         text = self._template.render(messages, offered, body.get("chat_template_kwargs", {}))
         job = self.job(body, [self.encode("prompt", text)])
         job.is_chat, job.tools, job.must_call = True, offered, must_call
-        job.one_call = not body.get("parallel_tool_calls", True)
-        schema = _schema(answer_format)
-        if must_call or schema is not None:
-            schemas = {f"the tool {tools.name_of(tool)[:64]!r}": tools.call_schema(tool) for tool in offered}
-            job.matcher = self.grammars.matcher(schemas | ({} if must_call else {"the response format": schema}))
+        job.one_call, job.matcher, job.strict_calls = not body.get("parallel_tool_calls", True), matcher, strict_calls
+        if matcher is not None:
             job.options["eos_token_id"] = self._end_tokens  # The grammar ends an answer with one of these.
-            if job.options.pop("min_new_tokens", None):
-                warn_once("min_new_tokens has no effect under a schema, which decides where an answer may end")
+            if job.options.get("min_new_tokens"):
+                raise ValueError("min_new_tokens cannot be kept, as a schema decides where an answer ends. Drop it.")
         return job
 
     def job(self, body: dict[str, Any], prompts: list[list[int]]) -> Job:
@@ -55,6 +62,8 @@ class Planner:
         stops = as_list(body.get("stop")) + as_list(settings.pop("stop_strings", self._defaults.stop_strings))
         biases = {int(token): float(bias) for token, bias in body.get("logit_bias", {}).items()}
         self._check_ids("logit_bias", list(biases))
+        for name in ("eos_token_id", "bos_token_id", "pad_token_id"):
+            self._check_ids(f"{name} in generation_config", as_list(settings.get(name)))
         return Job(
             prompts=prompts,
             n=body.get("n", 1),
@@ -67,6 +76,11 @@ class Planner:
             presence_penalty=body.get("presence_penalty", 0),
             cache_key=body.get("prompt_cache_key"),
         )
+
+    def check_size(self, job: Job, echo: bool = False) -> None:
+        """Refuse a job that asks for too large a reply. A job with no `most_tokens` is stopped when it gets there."""
+        answers = sum(min(job.most_tokens or 0, self._positions - len(prompt)) for prompt in job.prompts)
+        job.check_size(job.n * (answers + echo * job.prompt_tokens))
 
     def encode(self, name: str, text: str, special: bool = False) -> list[int]:
         """Tokenise `text`, or refuse it if it is too long for the model. `name` is its field, for the error.
@@ -115,7 +129,7 @@ class Planner:
         )
 
 
-def _schema(form: Any) -> dict[str, Any] | None:
+def _schema(form: Any) -> Schema | None:
     """The JSON schema that a response format asks for, or None for free text."""
     format_type = form.get("type") if isinstance(form, dict) else form
     if form is None or format_type == "text":
@@ -125,7 +139,7 @@ def _schema(form: Any) -> dict[str, Any] | None:
     holder = form.get("json_schema", form)  # The Responses API has no "json_schema" level.
     schema = holder.get("schema") if isinstance(holder, dict) else holder
     if schema is None and (format_type == "json_object" or "name" in (holder or ())):
-        return {"type": "object"}
+        schema = {"type": "object"}
     if not isinstance(schema, dict):
         raise ValueError(f"The schema of the response format is missing, or not an object. {_FORMATS}")
-    return schema
+    return Schema("the response format", schema, isinstance(holder, dict) and bool(holder.get("strict")))

@@ -10,7 +10,7 @@ import transformers
 from transformers.cli.serving.utils import build_response_parser
 
 from anpd.frontend.text_stream import TextStream
-from anpd.serving import tools
+from anpd.serving import tools, wire
 from anpd.serving.job import Call, Delta, Job, Scored
 
 if tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 25):
@@ -34,12 +34,15 @@ class Reader:
         self._source = _JsonCalls(text, job) if parser is None else _NativeCalls(text, parser)
         self._job, self._held, self._sent, self._called = job, "", 0, False
         self._scores: list[tuple[int, Scored]] = []  # each with the offset at which its token's text begins
-        self.stopped = False
+        self.stopped, self.strict = False, job.strict_calls() if job.strict_calls else None
 
     def read(self, token: int, score: Scored | None) -> Delta:
         if score is not None:
             self._scores.append((self._sent + len(self._held), score))
-        return self._release(self._source.read(token), last=False)
+        delta = self._source.read(token)
+        if self.strict:
+            self.strict.read(token, self._source.in_call)
+        return self._release(delta, last=False)
 
     def end(self, cut_short: bool) -> Delta:
         cut_short &= not self.stopped
@@ -50,6 +53,8 @@ class Reader:
     def _release(self, delta: Delta, last: bool) -> Delta:
         """Cut `delta` at a stop string, hold back a possible start of one, and attach the scores of what is sent."""
         text, stops = self._held + delta.text, self._job.stops
+        if self.strict:
+            delta.calls = [self.strict.vouched(call, last) for call in delta.calls]
         self._called |= bool(delta.calls)
         self._job.reasoning_tokens += bool(delta.reasoning)
         self.stopped |= self._called and self._job.one_call
@@ -75,6 +80,10 @@ class _JsonCalls:
         self._text, self._job, self._held = text, job, ""
         self._names = {tools.opening(name): name for name in map(tools.name_of, job.tools)}
         self._openings = [_without_spaces(opening) for opening in self._names]
+
+    @property
+    def in_call(self) -> bool:
+        return bool(self._openings)
 
     def read(self, token: int) -> Delta:
         self._held += self._text.add(token)
@@ -108,7 +117,7 @@ class _JsonCalls:
                 isinstance(call, dict) and call.keys() == {"name", "arguments"} and call["name"] in self._names.values()
             ):
                 return []
-            calls.append(Call(call["name"], json.dumps(call["arguments"], ensure_ascii=False)))
+            calls.append(Call(call["name"], wire.dumps(call["arguments"])))
             text = text[length:]
         return calls[:1] if self._job.one_call else calls
 
@@ -119,9 +128,17 @@ class _NativeCalls:
     def __init__(self, text: TextStream, parser: Any) -> None:
         self._text, self._parser, self._unparsed = text, parser, ""
         self._events, self._begun = list(parser.initial_events), set[str]()
+        self._field: str | None = None  # the region that the parser is in
+        self._is_holding = False  # whether the latest token is outside the reasoning, and was not passed on as text
+
+    @property
+    def in_call(self) -> bool:
+        """Whether a call may be under way. The parser reports a call only some tokens after it has begun."""
+        return self._parser is not None and (self._field == "tool_calls" or self._is_holding)
 
     def read(self, token: int) -> Delta:
         self._unparsed += self._text.add(token)
+        self._is_holding = self._field not in _REASONING
         return self._step([token])
 
     def end(self) -> Delta:
@@ -142,10 +159,12 @@ class _NativeCalls:
         delta = Delta()
         for event in events:
             field = event.get("field", "")
+            self._field = None if event["type"] == "region_close" else field
+            self._is_holding = False
             if event["type"] == "region_close" and field == "tool_calls":
                 for call in event["value"] if isinstance(event["value"], list) else [event["value"]]:
                     name, arguments = call["function"]["name"], call["function"]["arguments"]
-                    delta.calls.append(Call(name, arguments if isinstance(arguments, str) else json.dumps(arguments)))
+                    delta.calls.append(Call(name, arguments if isinstance(arguments, str) else wire.dumps(arguments)))
             elif event["type"] == "region_chunk" and not event.get("dirty"):
                 text = event["text"] if field in self._begun else event["text"].lstrip()
                 if text:

@@ -1,8 +1,8 @@
 """/v1/responses: turn its input items into messages, and a job's deltas into output items and events."""
 
-import copy
 import itertools
 import json
+import threading
 import time
 import uuid
 from collections.abc import Iterator
@@ -32,11 +32,14 @@ class History:
     def __init__(self, most_bytes: int) -> None:
         self._most_bytes, self._size = most_bytes, 0
         self._kept: dict[str, bytes] = {}  # the oldest first
+        self._lock = threading.Lock()  # Replies are built on several threads.
 
     def find(self, key: str | None, response_id: str) -> list[Json]:
         if not self._most_bytes:
-            warn_once("previous_response_id has no effect, as no text is kept; start the server with --prompt-cache")
-            return []
+            raise ValueError(
+                "previous_response_id cannot be followed, as this server keeps no text. "
+                "Send the whole conversation as input, or start the server with --prompt-cache."
+            )
         kept_key, items = json.loads(self._kept.get(response_id, b"[null, null]"))
         if items is None or kept_key != key:
             raise ValueError(
@@ -46,14 +49,18 @@ class History:
         return items
 
     def keep(self, key: str | None, response_id: str, items: list[Json]) -> None:
-        self._kept[response_id] = json.dumps([key, items]).encode()
-        self._size += len(self._kept[response_id])
-        while self._size > self._most_bytes:
-            self._size -= len(self._kept.pop(next(iter(self._kept))))
+        kept = json.dumps([key, items]).encode()
+        with self._lock:
+            self._kept[response_id], self._size = kept, self._size + len(kept)
+            while self._size > self._most_bytes:
+                self._size -= len(self._kept.pop(next(iter(self._kept))))
 
 
 class Response:
-    """One request. `begin`, `add` and `end` yield a stream's events; `whole` is the unstreamed answer."""
+    """One request. `begin`, `add` and `end` yield a stream's events; `whole` is the unstreamed answer.
+
+    An event refers to items that go on changing, so it must be encoded before the next event is taken.
+    """
 
     def __init__(self, body: Json, planner: Planner, model: str, history: History) -> None:
         body = checks.checked(body, checks.RESPONSES, ResponseCreateParamsStreaming)
@@ -65,8 +72,11 @@ class Response:
         self.job.may_cache = body.get("store", True)
         if _LOGPROBS in include or body.get("top_logprobs"):
             self.job.top_logprobs = body.get("top_logprobs", 0)
+        planner.check_size(self.job)
         if text.get("verbosity") or set(include) - {_LOGPROBS}:
-            warn_once("text.verbosity, and anything but logprobs in include, are not supported, and have no effect")
+            warn_once(
+                "text.verbosity, and anything but logprobs in include, are hints that this server does not follow"
+            )
         self._output: list[Json] = []
         self._response: Json = {name: body.get(name, default) for name, default in _ECHOED.items()} | {
             "id": _new_id("resp"), "object": "response", "created_at": int(time.time()), "model": model,
@@ -142,7 +152,7 @@ class Response:
         return self._event(event_type, item_id=self._output[-1]["id"], output_index=len(self._output) - 1, **fields)
 
     def _event(self, event_type: str, **fields: Any) -> Json:
-        return {"type": f"response.{event_type}", "sequence_number": next(self._numbers), **copy.deepcopy(fields)}
+        return {"type": f"response.{event_type}", "sequence_number": next(self._numbers), **fields}
 
 
 def _new_id(prefix: str) -> str:

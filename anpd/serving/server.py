@@ -4,7 +4,7 @@ import contextlib
 import queue
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import uvicorn
@@ -13,7 +13,9 @@ from anpd import signals
 from anpd.frontend.models import Loaded
 from anpd.ngram.shared_file import CannotSave, SharedFile
 from anpd.serving import app
+from anpd.serving.connection import Connection
 from anpd.serving.gate import Gate
+from anpd.serving.hosts import Hosts
 from anpd.serving.planner import Planner
 from anpd.serving.responses import History
 from anpd.serving.worker import Settings, Worker, log
@@ -24,15 +26,28 @@ _HISTORY_BYTES = 64 << 20
 
 
 class Server:
-    """The constructor warms the model up, which can take a while. `key` is the API key that clients must send."""
+    """The constructor warms the model up, which can take a while.
 
-    def __init__(self, name: str, loaded: Loaded, settings: Settings, file: SharedFile | None, key: str | None) -> None:
+    `key` is the API key that clients must send. `hosts` are the names that they may use besides this machine's own.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        loaded: Loaded,
+        settings: Settings,
+        file: SharedFile | None,
+        key: str | None,
+        hosts: Sequence[str] = (),
+    ) -> None:
         self._file, self._tasks = file, app.Tasks()
         worker = Worker(loaded, settings, None if file is None else file.memory)
         history = History(_HISTORY_BYTES if settings.prompt_cache_bytes else 0)
         routes = app.build(name, Planner(loaded, worker.positions), worker, self._tasks, history)
-        options: dict[str, Any] = {"lifespan": "off", "ws": "none", "log_level": "warning"}
-        self._web = uvicorn.Server(uvicorn.Config(Gate(routes, key), timeout_graceful_shutdown=_GRACE, **options))
+        # A web page does not know the key, so a server that has one answers to any name.
+        gate = Gate(routes, key, Hosts(hosts if key is None else ["*"]))
+        options: dict[str, Any] = {"http": Connection, "lifespan": "off", "ws": "none", "log_level": "warning"}
+        self._web = uvicorn.Server(uvicorn.Config(gate, timeout_graceful_shutdown=_GRACE, **options))
 
     def stop(self, *_: object) -> None:
         self._web.should_exit = True

@@ -1,7 +1,11 @@
 """Turn OpenAI's messages and tools into a prompt, adapting them to what the model's chat template supports."""
 
 import contextlib
+import itertools
 import json
+import sys
+import time
+from collections.abc import Iterator
 from typing import Any
 
 from anpd.serving import checks, tools
@@ -11,6 +15,8 @@ Message = dict[str, Any]
 _MARK = "anpd_mark"
 _QUESTION = {"role": "user", "content": "a"}
 _KEPT = "name", "tool_call_id", "reasoning_content"
+_ROLES = "system", "developer", "user", "assistant", "tool"
+_MOST_SECONDS = 10.0  # of processor time, for one prompt
 
 
 class Template:
@@ -34,15 +40,18 @@ class Template:
             messages.insert(messages[0]["role"] == "system", {"role": "system", "content": tools.described(offered)})
         # A template takes at most one system message, so the leading ones are joined. If it takes none, their text goes
         # into the first turn.
-        while len(messages) > 1 and messages[0]["role"] == "system":
-            if self._has_system and messages[1]["role"] != "system":
-                break
-            first = messages.pop(0)
-            messages[0]["content"] = f"{first['content']}\n\n{messages[0]['content']}"
-        return self._apply(messages, tools=offered if offered and self._has_tools else None, **variables)
+        leading = next((i for i, message in enumerate(messages) if message["role"] != "system"), len(messages))
+        if (joined := min(leading + (not self._has_system), len(messages))) > 1:
+            text = "\n\n".join(message["content"] for message in messages[:joined])
+            messages[:joined] = [messages[joined - 1] | {"content": text}]
+        with _time_limit():
+            prompt = self._apply(messages, tools=offered if offered and self._has_tools else None, **variables)
+            for message in messages:
+                _check_shown(message, prompt)
+        return prompt
 
     def _message(self, given: Message) -> Message:
-        role, content = given["role"], given.get("content") or ""
+        role, content = given["role"], given.get("content") or str(given.get("refusal") or "")
         text = content if isinstance(content, str) else " ".join(part["text"] for part in content)
         calls = [_call(call) for call in given.get("tool_calls") or ()]
         if role == "developer" and not self._has_developer:
@@ -63,6 +72,40 @@ class Template:
             return _MARK in self._apply(messages, **options)
         except Exception:  # A template may raise any error.
             return False
+
+
+def _check_shown(message: Message, prompt: str) -> None:
+    """Many templates skip a message whose role they do not know."""
+    if message["role"] not in _ROLES and message["content"].strip() not in prompt:
+        raise ValueError(
+            f"The model's chat template leaves out messages with the role {message['role'][:60]!r}. "
+            f"Use one of {', '.join(_ROLES)}."
+        )
+
+
+@contextlib.contextmanager
+def _time_limit() -> Iterator[None]:
+    """Raise ValueError at the first Python call after the time is up. Some templates take quadratic time."""
+    deadline, earlier, calls = time.thread_time() + _MOST_SECONDS, sys.gettrace(), itertools.count()
+
+    def check(*_: object) -> None:
+        if next(calls) % 64 == 0 and time.thread_time() > deadline:
+            raise _TimeIsUp
+
+    sys.settrace(check)
+    try:
+        yield
+    except _TimeIsUp:
+        raise ValueError(
+            f"The chat template needs more than {_MOST_SECONDS:g} seconds for this prompt. "
+            "Send fewer messages or tools."
+        ) from None
+    finally:
+        sys.settrace(earlier)
+
+
+class _TimeIsUp(BaseException):
+    """This is no `Exception`, since Jinja catches those in places."""
 
 
 def _call(given: dict[str, Any]) -> dict[str, Any]:

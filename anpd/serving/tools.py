@@ -7,10 +7,11 @@ import json
 from typing import Any
 
 from anpd.ignored import warn_once
-from anpd.serving.grammar import relocated
+from anpd.serving.schemas import Schema, relocated
 
 Tool = dict[str, Any]  # {"type": "function", "function": {"name": ..., "parameters": ...}}
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
+_DEFINED_BY_CLIENT = "custom", "namespace"  # Every other type of tool but "function" is one of OpenAI's own.
 
 
 def offered(body: dict[str, Any]) -> tuple[list[Tool], bool]:
@@ -26,22 +27,36 @@ def offered(body: dict[str, Any]) -> tuple[list[Tool], bool]:
         if missing := sorted(names - set(map(name_of, tools))):
             raise ValueError(f"tool_choice names {missing[0][:64]!r}, which is not in tools. Add it there.")
         tools = [tool for tool in tools if name_of(tool) in names]
-    if choice == "required" and not given:
-        raise ValueError("tool_choice asks for a call, but there are no tools. Add some.")
-    return [] if choice == "none" else tools, choice == "required" and bool(tools)
+    if choice not in ("auto", "none", "required"):
+        raise ValueError(f'The mode in tool_choice is {json.dumps(choice)[:60]}. Give "auto" or "required".')
+    if choice == "required" and not tools:
+        raise ValueError(
+            "tool_choice asks for a call, but there are no tools of the type function to choose from. "
+            'Add some, or set tool_choice to "auto".'
+        )
+    return [] if choice == "none" else tools, choice == "required"
 
 
 def name_of(tool: Tool) -> str:
     return tool["function"]["name"]
 
 
-def call_schema(tool: Tool) -> dict[str, Any]:
-    parameters = tool["function"].get("parameters") or _NO_ARGUMENTS
+def is_strict(tool: Tool) -> bool:
+    return bool(tool["function"].get("strict"))
+
+
+def arguments_schema(tool: Tool) -> Schema:
+    place, parameters = f"the tool {name_of(tool)[:64]!r}", tool["function"].get("parameters") or _NO_ARGUMENTS
     if not isinstance(parameters, dict):
-        raise ValueError(f"The parameters of the tool {name_of(tool)[:64]!r} are not an object. Give a JSON schema.")
-    arguments = relocated({"type": "object"} | parameters, "/properties/arguments")
-    properties = {"name": {"const": name_of(tool)}, "arguments": arguments}
-    return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
+        raise ValueError(f"The parameters of {place} are not an object. Give a JSON schema.")
+    return Schema(place, {"type": "object"} | parameters, is_strict(tool))
+
+
+def call_schema(tool: Tool) -> Schema:
+    arguments = arguments_schema(tool)
+    properties = {"name": {"const": name_of(tool)}, "arguments": relocated(arguments.content, "/properties/arguments")}
+    content = {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
+    return arguments._replace(content=content)
 
 
 def written(name: str, arguments: Any) -> str:
@@ -61,8 +76,10 @@ def described(tools: list[Tool]) -> str:
 
 
 def _is_function(tool: dict[str, Any]) -> bool:
+    if tool.get("type") in _DEFINED_BY_CLIENT:
+        raise ValueError(f"tools of the type {tool['type']!r} are not supported. Give each tool as a function.")
     if not (is_function := tool.get("type", "function") == "function"):
-        warn_once("tools other than functions are not supported, and are left out")
+        warn_once("OpenAI's built-in tools are not supported, and are left out")
     return is_function
 
 

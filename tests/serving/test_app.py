@@ -159,7 +159,7 @@ def test_the_model_stops_for_a_client_that_gives_up_waiting(ours, plain):
         ({"messages": turn("\ud800")}, 400, "messages is malformed: it holds a lone surrogate"),
         ({"messages": turn([{"type": "image_url", "image_url": {"url": "a.png"}}])}, 400, "text only"),
         ({"max_tokens": 0, "stream": True}, 400, "max_tokens is 0. Give a whole number of 1 or more"),
-        ({"temperature": float("nan")}, 400, "temperature is NaN"),
+        ({"temperature": float("nan")}, 400, "temperature holds NaN"),
         ({"stop": 5}, 400, "stop is 5"),
         ({"seed": 2**70}, 400, "at most 64 bits"),
         ({"colour\ud800": "red"}, 400, "Unexpected fields"),

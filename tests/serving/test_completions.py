@@ -1,9 +1,11 @@
 """Chat completions and completions, through OpenAI's client."""
 
+import json
+
 import openai
 import pytest
 import torch
-from served import POSITIONS, PROMPT, ask, both_ways, slowly, text, turns
+from served import END, POSITIONS, PROMPT, ask, both_ways, slowly, text, turns
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # of the older completions
 
@@ -63,8 +65,9 @@ def test_a_stream_ends_with_done_and_one_that_fails_says_why(client):
     options = {"model": "m", "messages": turns("a"), "max_tokens": 3, "stream": True}
     with client.chat.completions.with_streaming_response.create(**options) as response:
         assert response.read().endswith(b"\n\ndata: [DONE]\n\n")
-    with pytest.raises(openai.APIError, match="penalty"):
-        list(client.chat.completions.create(**options, extra_body={"generation_config": '{"repetition_penalty": -1}'}))
+    with pytest.raises(openai.APIError, match="rules out every token"):
+        settings = {"eos_token_id": list(range(END + 1)), "min_new_tokens": 2, "do_sample": True}
+        list(client.chat.completions.create(**options, extra_body={"generation_config": json.dumps(settings)}))
 
 
 def test_with_no_limit_an_answer_runs_to_the_last_position(client):
@@ -73,12 +76,14 @@ def test_with_no_limit_an_answer_runs_to_the_last_position(client):
 
 
 @both_ways
-def test_completions_echo_and_take_several_prompts(client, model, stream):
-    options = {"prompt": ["ab", list(b"cde")], "n": 2, "max_tokens": 5, "echo": True, "logprobs": 1, "suffix": "!"}
+@pytest.mark.parametrize("echo", [False, True])
+def test_completions_take_several_prompts_and_give_an_echo_or_logprobs(client, model, stream, echo):
+    options = {"prompt": ["ab", list(b"cde")], "n": 2, "max_tokens": 5, "echo": echo, "logprobs": None if echo else 1}
     answer = client.completions.create(model="m", stream=stream, **options)
     choices = [choice for part in (answer if stream else [answer]) for choice in part.choices]
     for index, prompt in enumerate(["ab", "ab", "cde", "cde"]):
         own, (expected, rows) = [choice for choice in choices if choice.index == index], slowly(model, prompt, 5)
-        assert "".join(choice.text for choice in own) == prompt + expected
-        logprobs = [value for choice in own for value in choice.logprobs.token_logprobs]
-        assert logprobs == pytest.approx([row.max().item() for row in rows], abs=1e-3)
+        assert "".join(choice.text for choice in own) == prompt * echo + expected
+        if not echo:
+            logprobs = [value for choice in own for value in choice.logprobs.token_logprobs]
+            assert logprobs == pytest.approx([row.max().item() for row in rows], abs=1e-3)

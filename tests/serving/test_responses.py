@@ -30,8 +30,6 @@ def test_responses_take_formats_and_tools(client, stream):
     options = {"tools": TOOLS, "tool_choice": {"type": "function", "name": "look_up"}}
     (call,) = respond(client, stream, input="a", **options).output
     assert call.name == "look_up" and Place.model_validate_json(call.arguments)
-    alone = [respond(client, stream, input="a", max_output_tokens=9, previous_response_id=x) for x in (answer.id, None)]
-    assert alone[0].output_text == alone[1].output_text  # Without --prompt-cache no text is kept.
 
 
 def test_the_history_drops_its_oldest():

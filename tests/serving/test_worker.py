@@ -26,7 +26,7 @@ def test_a_request_that_is_abandoned_or_fails_leaves_the_cache_right(client, cac
     options = {"prompt_cache_key": "rough", "messages": turns("one and two", text(client), "more")}
     ask(caching, prompt_cache_key="rough")
     impossible = {"generation_config": '{"no_repeat_ngram_size": 1}'}
-    with pytest.raises(openai.BadRequestError, match="cannot follow the schema"):
+    with pytest.raises(openai.BadRequestError, match="no_repeat_ngram_size"):
         ask(caching, **options, **schema({"const": 1111}), extra_body=impossible)
     assert cached(caching, **options) == (text(client, **options), len(PROMPT) + 29)
     with caching.chat.completions.create(model="m", stream=True, n=100, temperature=1, **options) as chunks:
@@ -35,7 +35,7 @@ def test_a_request_that_is_abandoned_or_fails_leaves_the_cache_right(client, cac
     assert answer == text(client, **options) and reused > len(PROMPT) + 29
 
 
-@pytest.mark.parametrize(("name", "reused"), [("gemma3_text", len(PROMPT) + 29), ("lfm2", 0)])
+@pytest.mark.parametrize(("name", "reused"), [("gemma3_text", len(PROMPT) + 29), ("lfm2", len(PROMPT) + 29)])
 def test_layers_that_cannot_be_cut_back_are_reused_whole_or_missed(name, reused):
     model = build(name)
     with serving(build(name), megabytes=8) as client:

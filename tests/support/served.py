@@ -1,6 +1,8 @@
 """A server within the test's process, OpenAI's client for it, and the model run the slow way as the reference."""
 
 import contextlib
+import http.client
+import json
 import socket
 import threading
 from collections import Counter
@@ -22,6 +24,7 @@ TEMPLATE = (
     "{% for m in messages if m.role in ('system', 'user', 'assistant') %}{{ m.role }}:{{ m.content }};{% endfor %}"
     "assistant:"
 )
+CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 PROMPT = "user:one and two;assistant:"
 
 
@@ -58,23 +61,47 @@ def build(name="llama"):
 
 
 @contextlib.contextmanager
-def serving(model, megabytes=0, key=None, file=None):
+def serving(model, megabytes=0, key=None, file=None, **options):
     pytest.importorskip("anpd.serving.reading", exc_type=ImportError, reason="this transformers cannot serve")
     from anpd.serving import server, worker
 
-    service = server.Server("m", Loaded(model, byte_tokenizer()), worker.Settings(8, None, megabytes << 20), file, key)
+    settings = worker.Settings(8, None, megabytes << 20)
+    service = server.Server("m", Loaded(model, byte_tokenizer()), settings, file, key, **options)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         ready, url = threading.Event(), f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
         thread = threading.Thread(target=service.run, args=(listener, ready.set), daemon=True)
         thread.start()
         assert ready.wait(120)
-        http = openai.DefaultHttpxClient(trust_env=False)
+        direct = openai.DefaultHttpxClient(trust_env=False)
         try:
-            with openai.OpenAI(base_url=url, api_key=key or "-", max_retries=0, http_client=http) as client:
+            with openai.OpenAI(base_url=url, api_key=key or "-", max_retries=0, http_client=direct) as client:
                 yield client
         finally:
             service.stop()
             thread.join()
+
+
+def strictly(data):
+    """Parse JSON as a strict client does: no NaN or Infinity, and no lone surrogate."""
+    value = json.loads(data)
+    json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
+    return value
+
+
+def send(client, path, body=None, **headers):
+    """The status and the JSON of a reply to `body`, which may be text that OpenAI's client would not send."""
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", client.base_url.port, timeout=120)) as connection:
+        data = json.dumps(body) if isinstance(body, dict) else body
+        connection.request("POST" if data else "GET", path, data, {"Content-Type": "application/json"} | headers)
+        reply = connection.getresponse()
+        return reply.status, strictly(reply.read())
+
+
+def refused(client, path, body, status=400, **headers):
+    """The message of a refusal."""
+    found, reply = send(client, path, body, **headers)
+    assert found == status, reply
+    return reply["error"]["message"]
 
 
 def turns(*texts):
@@ -117,5 +144,5 @@ def respond(client, stream, **options):
     return last.response
 
 
-def schema(content):
-    return {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": content}}}
+def schema(content, **options):
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": content, **options}}}
