@@ -8,6 +8,7 @@ every call without an assistant, runs transformers' own code.
 import contextlib
 import dataclasses
 import functools
+import types
 import weakref
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -51,9 +52,18 @@ def install(request_for: Callable[[object], Request]) -> None:
     for owner, name, wrap in wraps:
         if method := getattr(owner, name, None):
             ours = getattr(method, "anpd_wrapper", None) is method  # `wraps` copies it to others' wrappers.
-            wrapper = wrap(request_for, method.__wrapped__ if ours else method)
+            wrapper = _under_deprecations(functools.partial(wrap, request_for), method.__wrapped__ if ours else method)
             wrapper.anpd_wrapper = wrapper
             setattr(owner, name, wrapper)
+
+
+def _under_deprecations(wrap: Callable[[Any], Any], method: Any) -> Any:
+    """Wrap `method` within transformers' decorators for deprecated keywords, so that they blame the real caller."""
+    if getattr(method, "__globals__", {}).get("__name__") != "transformers.utils.deprecation":
+        return wrap(method)
+    inside = types.CellType(_under_deprecations(wrap, method.__wrapped__))
+    cells = tuple(inside if cell == types.CellType(method.__wrapped__) else cell for cell in method.__closure__)
+    return functools.wraps(method)(types.FunctionType(method.__code__, method.__globals__, closure=cells))
 
 
 def _wrap_generate(request_for: Callable[[object], Request], stock: Any) -> Any:

@@ -124,3 +124,12 @@ def test_custom_generate_is_named(model):
 
     *_, stats = compare(model, speculates=False, custom_generate=twice)
     assert stats.tokens == 5 and "custom_generate" in stats.reason
+
+
+@pytest.mark.skipif(zoo.CACHE != "cache", reason="this transformers has not renamed the keyword")
+@pytest.mark.parametrize("assistant", [None, NGramAssistant()])
+def test_a_deprecated_keyword_is_blamed_on_the_caller(assistant):
+    cache = transformers.DynamicCache()
+    with pytest.warns(FutureWarning, match="past_key_values") as caught:
+        zoo.shared().generate(**zoo.prompt(), max_new_tokens=3, past_key_values=cache, assistant=assistant)
+    assert [warning.filename for warning in caught] == [__file__] and cache.get_seq_length() == 26

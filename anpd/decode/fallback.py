@@ -6,11 +6,14 @@ from torch import Tensor
 from transformers import GenerationMixin
 from transformers.integrations.fsdp import is_fsdp_managed_module
 
+from anpd.decode.callbacks import may_use
 from anpd.decode.request import Request
-from anpd.model import modes
+from anpd.model import compat, modes
 from anpd.model.ranks import Ranks, is_distributed
 from anpd.model.users_code import Findings
 
+_CALLBACKS = "logits_processor", "stopping_criteria", "streamer"
+_CURE = "if that does no harm, give the assistant trust_hooks=True"
 _WORTH_A_PROBE = 16  # Drafts in fewer tokens than this save fewer passes than a probe takes.
 
 
@@ -40,10 +43,18 @@ def why_untrusted(request: Request, findings: Findings, ranks: Ranks) -> str | N
     """The reason that lies in the user's hooks and patches, on any rank."""
     everywhere = ranks.gather((findings.users, request.trust_hooks))
     if users := next((users for users, is_trusted in everywhere if users and not is_trusted), None):
-        return f"{users} would also run on drafted tokens; if that does no harm, give the assistant trust_hooks=True"
+        return f"{users} would also run on drafted tokens; {_CURE}"
     if len({users is None for users, _ in everywhere}) > 1:
         return "only some ranks run a hook or a patch, so they could not prove drafts safe together"
     return None
+
+
+def why_cache_is_used(request: Request, kwargs: dict[str, Any], ranks: Ranks) -> str | None:
+    """While we draft, the user's cache holds drafted tokens, and lags behind the accepted ones."""
+    cache, given = compat.cache_in(kwargs), [kwargs.get(name) for name in _CALLBACKS]
+    is_used = cache is not None and compat.is_users(cache) and not request.trust_hooks and may_use(given, cache)
+    cause = "a logits processor, stopping criterion or streamer refers to the cache, which would hold drafted tokens"
+    return f"{cause}; {_CURE}" if any(ranks.gather(is_used)) else None
 
 
 def why_too_short(request: Request, findings: Findings, ids: Tensor, config: Any) -> str | None:

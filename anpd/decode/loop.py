@@ -36,7 +36,7 @@ _BRIEF = 10  # Once drafts have run, a segment this short in a lesser mode, as a
 _LEAD = 128  # A row may run this many columns ahead.
 _STATE_LEAD = 24  # The lead is shorter with recurrent layers, which step through it again in every pass.
 _NARROW = 8  # If memory holds passes below this width, the stats say so.
-_NARROWED = "a row drafts at most {} tokens, to keep the batch's logits small; give a number as draft_tokens for more"
+_NARROWED = "drafts have a size of at most {}, to keep the batch's logits small; give a number as draft_tokens for more"
 # Each change to the model in mid-answer costs a new probe and new plans. Drafts go on after this many changes, and
 # after one more for so many tokens.
 _CHANGES, _TOKENS_A_CHANGE = 2, 64

@@ -18,7 +18,7 @@ def sample(request: Request, stock: Callable[..., Any], args: tuple[Any, ...], k
     if not (reason := fallback.why_plain(model, args, kwargs)):
         ranks, findings, ours = Ranks(model), inspect_model(model, cache), arguments.with_python_numbers(kwargs)
         request.draft_tokens, request.chains_only = ranks.first((request.draft_tokens, request.chains_only))
-        reason = fallback.why_untrusted(request, findings, ranks)
+        reason = fallback.why_untrusted(request, findings, ranks) or fallback.why_cache_is_used(request, ours, ranks)
         if not (reason := reason or fallback.why_too_short(request, findings, args[0], ours["generation_config"])):
             ours.pop("synced_gpus", None)
             with modes.restored():

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from anpd.ignored import warn_once
+from anpd.model.cache.checkpoint import tensors_in
 from anpd.model.compat import UNLIMITED
 from anpd.model.verify.limits import Limits
 
@@ -78,7 +78,7 @@ class PromptCache:
             return
         ids = np.array(tokens[: cache.get_seq_length() if croppable else -1], np.int64)
         layers = [layer for layer in cache.layers if layer.is_initialized] if croppable else []
-        size = _bytes_in(getattr(cache, "layers", cache)) + ids.nbytes + len(key or "")
+        size = sum(tensor.untyped_storage().nbytes() for tensor in tensors_in(cache)) + ids.nbytes + len(key or "")
         if size > self._most_bytes:
             return warn_once("a request is too long for the prompt cache; raise --prompt-cache-megabytes")
         new = _Entry(key, ids, cache, size, croppable and all(layer.keys.shape[-2] == len(ids) for layer in layers))
@@ -86,14 +86,6 @@ class PromptCache:
         self._entries = [old for old in self._entries if new.usable(old.key, old.ids) < len(old.ids)] + [new]
         while self.size > self._most_bytes:
             del self._entries[0]
-
-
-def _bytes_in(value: Any, depth: int = 4) -> int:
-    """The memory of the tensors in `value`. A layer holds them as attributes, or in lists and dictionaries."""
-    if isinstance(value, Tensor):
-        return value.untyped_storage().nbytes()
-    parts = value.values() if isinstance(value, dict) else getattr(value, "__dict__", {}).values()
-    return sum(_bytes_in(part, depth - 1) for part in (value if isinstance(value, list) else parts)) if depth else 0
 
 
 def _copy(cache: Any, dropped: int) -> Any:

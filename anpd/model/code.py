@@ -4,6 +4,7 @@ A library's code depends only on its arguments and on the module's attributes. A
 So only a library's code is replaced by a kernel, or left out of a replay.
 """
 
+import contextlib
 import functools
 import inspect
 import sys
@@ -69,6 +70,12 @@ class Code:
         attributes = vars(module)
         called = [attributes[name] for name in attributes.keys() & self.names if callable(attributes[name])]
         return self.packages.union(*map(packages_of, called)) if called else self.packages
+
+
+def closure_of(function: FunctionType) -> Iterator[Any]:
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # The variable may have no value.
+            yield cell.cell_contents
 
 
 @functools.lru_cache(maxsize=4096)

@@ -18,7 +18,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from anpd.model import compat, modes
-from anpd.model.code import LIBRARIES, Code, callables_named, home_of, names_in
+from anpd.model.code import LIBRARIES, Code, callables_named, closure_of, home_of, names_in
 
 GLOBAL_HOOKS = (nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks)
 
@@ -163,15 +163,8 @@ def _wrapped_by(function: Any, home: str) -> Iterator[Any]:
     elif isinstance(function, functools.partial):
         inner += function.func, *function.args, *function.keywords.values()
     elif isinstance(function, FunctionType) and not home.startswith("torch._"):  # torch.compile's cells hold its tools.
-        inner += (_contents(cell) for cell in function.__closure__ or ())
+        inner += closure_of(function)
     return filter(_is_code, inner)
-
-
-def _contents(cell: Any) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:  # The variable has no value.
-        return None
 
 
 @functools.cache

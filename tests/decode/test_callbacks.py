@@ -3,6 +3,7 @@
 import peft
 import pytest
 import torch
+import transformers
 import zoo
 from transformers.models.llama import modeling_llama as llama
 from zoo import build, prompt
@@ -100,3 +101,29 @@ def test_a_callback_that_puts_the_model_back_costs_no_pass():
     run(consult_the_base_model, "logits_processor", (24,), (), idle)
     zoo.assert_speculated(busy.stats)
     assert busy.stats == idle.stats and busy.stats.backend == "replay"
+
+
+class Chat:
+    def __init__(self):
+        self.cache = transformers.DynamicCache()
+
+    @property
+    def used(self):
+        return self.cache.get_seq_length()
+
+    def is_full(self, ids, scores):
+        return torch.tensor([self.used >= 50])
+
+    def is_long(self, ids, scores):
+        return torch.tensor([ids.shape[1] > 50])
+
+
+@pytest.mark.parametrize("criterion", ["is_full", "is_long"])
+def test_only_a_callback_that_refers_to_the_cache_rules_drafts_out(criterion):
+    def make():
+        chat = Chat()
+        return {zoo.CACHE: chat.cache, "stopping_criteria": [getattr(chat, criterion)]}
+
+    ours, _, stats = zoo.compare(build(), make=make, speculates=criterion == "is_long")
+    assert ours.shape[1] == 51
+    assert stats.backend == "replay" if criterion == "is_long" else "refers to the cache" in stats.reason

@@ -47,7 +47,7 @@ def test_a_large_batch_keeps_its_logits_small_and_says_so(monkeypatch):
     monkeypatch.setattr(tree.TreeVerifier, "run", lambda *args: sizes.append(len(args[1]) * args[2]) or run(*args))
     answers = model.generate(**inputs, max_new_tokens=48)[:, 24:].index_fill(1, torch.tensor([9, 30]), 1)
     stats = zoo.check(model, NGramAssistant(prediction=list(answers)), inputs)
-    assert max(sizes) <= 24 and stats.backend == "replay" and "at most 2 tokens" in stats.slowed_by[-1]
+    assert max(sizes) <= 24 and stats.backend == "replay" and "a size of at most 2" in stats.slowed_by[-1]
     zoo.check(model, NGramAssistant(prediction=list(answers), draft_tokens=9), inputs)
     assert max(sizes) == 80
 

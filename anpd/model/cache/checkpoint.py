@@ -14,6 +14,14 @@ _DEPTH = 7  # This reaches a state in the history of a layer of an encoder-decod
 _PARTS = ("keys", "values")
 
 
+def tensors_in(cache: Any) -> list[Tensor]:
+    return _parts_of(cache)[1]
+
+
+def _parts_of(cache: Any) -> tuple[list[Any], list[Tensor]]:
+    return parts_of([cache], _DEPTH, skip=(nn.Module, PreTrainedConfig))
+
+
 class Checkpoint:
     """The state of a cache, or of one of its layers. It stays valid while tokens are only added after it."""
 
@@ -28,7 +36,7 @@ class Checkpoint:
         # Other dynamic layers replace their keys and values, and never write into them. Any other tensor is copied.
         uncopied = (*(layer for layer in layers if isinstance(layer, DynamicLayer)), *self._static)
         shared = {id(getattr(layer, name)) for layer in uncopied for name in _PARTS}
-        containers, tensors = parts_of([cache], _DEPTH, skip=(nn.Module, PreTrainedConfig))
+        containers, tensors = _parts_of(cache)
         self._copies = [(x, x.clone()) for x in tensors if id(x) not in shared and type(x) in PLAIN]
         self._snapshot = Snapshot(containers)
         self._snapshot.forget([vars(layer) for layer in growing], _PARTS)

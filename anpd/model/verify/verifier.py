@@ -12,10 +12,10 @@ from transformers import DynamicCache
 
 from anpd.draft import DraftTree
 from anpd.model import compat
+from anpd.model.cache.checkpoint import tensors_in
 from anpd.model.cache.kv_cache import KVCache
 from anpd.model.compat import Kwargs
 from anpd.model.replay.backend import Backend, Report, StandIn
-from anpd.model.snapshot import parts_of
 
 NodePaths = Sequence[Sequence[int]]  # For each row, this lists nodes from the root down.
 
@@ -49,7 +49,7 @@ class State:
             return self
         rows = tensors.get("attention_mask", torch.ones_like(self.ids)).sum(1).argsort()[[0, -1]]
         # The layers replace their tensors when they choose rows, so the copy can start out sharing them.
-        cache = copy.deepcopy(self.cache, {id(tensor): tensor for tensor in parts_of([self.cache], 5)[1]})
+        cache = copy.deepcopy(self.cache, {id(tensor): tensor for tensor in tensors_in(self.cache)})
         cache.reorder_cache(rows)
         chosen = {name: x.expand(len(self.ids), -1)[rows] for name, x in tensors.items()}
         return State(self.model, self.ids[rows], compat.with_cache(self.kwargs, cache) | chosen)
