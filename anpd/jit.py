@@ -7,7 +7,6 @@ import inspect
 import logging
 import os
 import pickle
-import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -17,6 +16,7 @@ import numpy as np
 from numba.core import caching, codegen, compiler, event, serialize
 
 from anpd.atomic import write_atomically
+from anpd.locks import new_lock
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -47,7 +47,7 @@ class _Compiler(compiler.Compiler):
         return super().compile_extra(function)
 
 
-_lock = threading.RLock()
+_lock = new_lock()
 # Callers own all memory, so numba's reference counting (its "NRT") is switched off.
 _OPTIONS = {"error_model": "numpy", "_nrt": False, "pipeline_class": _Compiler}
 

@@ -5,7 +5,6 @@ Before its first use, each kernel is compiled and compared with torch on this pr
 
 import logging
 import os
-import threading
 from typing import NamedTuple
 
 import numba
@@ -14,6 +13,7 @@ import torch
 from anpd import errors
 from anpd.kernels import launch, simd
 from anpd.kernels.checks import CHECKS, USUAL
+from anpd.locks import new_lock
 
 
 def setting() -> str:
@@ -72,7 +72,7 @@ def _why_none(device: torch.device, dtype: torch.dtype, chosen: str) -> str | No
 
 
 _faults: dict[tuple[str, torch.dtype], str | None] = {}
-_lock = threading.Lock()
+_lock = new_lock()
 
 
 def _fault(name: str, dtype: torch.dtype) -> str | None:

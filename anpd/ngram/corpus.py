@@ -5,7 +5,6 @@ worth is the time of its last use, plus a bonus for frequent use. Time is measur
 """
 
 import math
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anpd.jit import as_int, entry, inner
+from anpd.locks import new_lock
 from anpd.ngram.counts import (
     BREAK,
     COUNTED,
@@ -82,14 +82,14 @@ class Corpus:
         self.table = Table.empty(min(64, max_bytes // BUCKET_BYTES))
         self.tokens = 0  # learnt so far
         self.on_learn: Callable[[Lesson], None] | None = None  # called for each lesson, with the lock held
-        self.lock = threading.RLock()
+        self.lock = new_lock()
         self._used = 0  # an upper bound on the slots in use
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("lock", "on_learn")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, on_learn=None, lock=threading.RLock())
+        vars(self).update(state, on_learn=None, lock=new_lock())
 
     def bind(self, tokenizer: Any, name: str = "This memory") -> None:
         """Record the tokenizer's vocabulary. Raise ValueError if the corpus was made for another vocabulary."""

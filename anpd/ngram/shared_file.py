@@ -1,7 +1,6 @@
 """A memory file that several processes can add to, without one overwriting what another has saved."""
 
 import os
-import threading
 from collections import deque
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 from filelock import FileLock
 
 from anpd.errors import UserError
+from anpd.locks import new_lock
 from anpd.ngram import memory_file
 from anpd.ngram.corpus import Lesson
 from anpd.ngram.memory import DEFAULT_BYTES, Memory, corpus_of
@@ -27,7 +27,7 @@ class SharedFile:
 
     def __init__(self, path: Path, tokenizer: Any, max_bytes: int | None = None) -> None:
         self.path, self._tokenizer, self._max_bytes = path, tokenizer, max_bytes
-        self._saving = threading.Lock()
+        self._saving = new_lock()
         # Read the header before the memory. If another process saves in between, we then see the file as changed.
         self._header = self._read_header()
         self.memory = (
