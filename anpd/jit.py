@@ -7,6 +7,8 @@ import inspect
 import logging
 import os
 import pickle
+import queue
+import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -17,6 +19,7 @@ from numba.core import caching, codegen, compiler, event, serialize
 
 from anpd.atomic import write_atomically
 from anpd.locks import new_lock
+from anpd.signals import uninterrupted
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -58,25 +61,29 @@ as_bool = cast(Callable[[Any], bool], np.bool_)
 
 def inner(function: Function) -> Function:
     """Compile a function that only other compiled functions call."""
-    return cast(Function, numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function))
+    return _inner(function)
 
 
 def inlined(function: Function) -> Function:
     """Like `inner`, but always inlined. Use it in hot loops, where a call would pass its vectors through memory."""
-    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "forceinline": True}
-    return cast(Function, numba.njit(**options, **_OPTIONS)(function))
+    return _inner(function, forceinline=True)
+
+
+def _inner(function: Function, **options: bool) -> Function:
+    _digest_for(function)
+    return cast(Function, numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **options, **_OPTIONS)(function))
 
 
 def entry(function: Function) -> Function:
     """Compile, on its first call, a function that Python calls with arguments of one set of types."""
+    _digest_for(function)
     compiled: Callable[..., Any] | None = None
 
     @functools.wraps(function)
     def call(*args: Any) -> Any:
         nonlocal compiled
         if compiled is None:
-            signature = tuple(numba.typeof(arg) for arg in args)
-            compiled = _compile(function, functools.partial(numba.njit, signature, no_cfunc_wrapper=True))
+            compiled = _compile(function, functools.partial(_njit_for, args))
         return compiled(*args)
 
     return cast(Function, call)
@@ -87,28 +94,57 @@ def callback(function: Callable[..., None], signature: Any) -> Any:
     return _compile(function, functools.partial(numba.cfunc, signature))
 
 
+def _njit_for(args: tuple[Any, ...], **options: Any) -> Any:
+    return numba.njit(tuple(map(numba.typeof, args)), no_cfunc_wrapper=True, **options)
+
+
 def _compile(function: Callable[..., Any], decorator: Callable[..., Any]) -> Any:
+    """Compile `function` or load it from the cache, out of the reach of Ctrl-C.
+
+    numba cannot be interrupted safely: a lazy import that is cut short breaks it for good, and llvmlite's callbacks
+    swallow exceptions. Signal handlers run only on the main thread, so that thread hands the work to another and waits.
+    Ctrl-C ends the wait at once, and the other thread still finishes this one function and stores it in the cache.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        return _compile_here(function, decorator)
+    outcomes: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
+
+    def work() -> None:
+        try:
+            outcomes.put((_compile_here(function, decorator), None))
+        except BaseException as error:
+            outcomes.put((None, error))
+
+    with uninterrupted():
+        threading.Thread(target=work, name="anpd-compiler").start()
+    while True:
+        with contextlib.suppress(queue.Empty):
+            compiled, error = outcomes.get(timeout=0.1)  # On Windows, Ctrl-C takes effect only between two waits.
+            if error is not None:
+                raise error
+            return compiled
+
+
+def _compile_here(function: Callable[..., Any], decorator: Callable[..., Any]) -> Any:
     with _lock, event.install_listener("numba:run_pass", _notice):
         # numba raises one of these errors if no folder is writable. A real failure to compile recurs in the last line.
-        with (
-            contextlib.suppress(RuntimeError, OSError),
-            _caching_in(_cache_for(Path(inspect.getfile(function)).parent)),
-        ):
+        with contextlib.suppress(RuntimeError, OSError), _caching(_digest_for(function)):
             return decorator(cache=True, **_OPTIONS)(function)
         return decorator(**_OPTIONS)(function)
 
 
-def _cache_for(folder: Path) -> Path:
-    """The cache for a source folder, named by a hash of all its files: numba watches only a function's own file."""
-    root = Path(numba.config.CACHE_DIR or os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return root / "anpd" / _digest(folder)
-
-
 @contextlib.contextmanager
-def _caching_in(cache: Path) -> Iterator[None]:
+def _caching(digest: str) -> Iterator[None]:
+    """Make numba use our cache for the sources that `digest` stands for.
+
+    If our folder cannot be made, numba chooses another, such as the package's `__pycache__`. The digest is therefore
+    in each file's checksum, and not only in the folder's name.
+    """
     before = numba.config.CACHE_DIR, caching.IndexDataCacheFile
-    numba.config.CACHE_DIR, caching.IndexDataCacheFile = str(cache), _CheckedFiles
+    root = Path(numba.config.CACHE_DIR or os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     try:
+        numba.config.CACHE_DIR = str(root / "anpd" / digest)
+        caching.IndexDataCacheFile = functools.partial(_CheckedFiles, digest)
         yield
     finally:
         numba.config.CACHE_DIR, caching.IndexDataCacheFile = before
@@ -121,8 +157,8 @@ class _CheckedFiles:
     could disagree with the others, so processes share the folder without a lock.
     """
 
-    def __init__(self, cache_path: str, filename_base: str, source_stamp: Any) -> None:
-        self._folder, self._name, self._source_stamp = Path(cache_path), filename_base, source_stamp
+    def __init__(self, digest: str, cache_path: str, filename_base: str, source_stamp: Any) -> None:
+        self._folder, self._name, self._sources = Path(cache_path), filename_base, (digest, source_stamp)
 
     def load(self, key: Any) -> Any:
         """The stored code, if the file is exactly what `save` wrote. Otherwise None, which makes numba compile."""
@@ -142,12 +178,21 @@ class _CheckedFiles:
         return self._folder / f"{self._name}.{variant}.nbc"
 
     def _checksum(self, key: Any, code: bytes) -> bytes:
-        return hashlib.sha256(repr((self._path(key).name, self._source_stamp)).encode() + code).hexdigest().encode()
+        return hashlib.sha256(repr((self._path(key).name, self._sources)).encode() + code).hexdigest().encode()
+
+
+def _digest_for(function: Callable[..., Any]) -> str:
+    """A hash of every source file beside the function's. numba watches only that one file, and not what it calls.
+
+    The decorators call this during the import, so that the hash describes the code that this process runs, even if an
+    update replaces the files before anything is compiled.
+    """
+    return _digest(Path(inspect.getfile(function)).parent)
 
 
 @functools.cache
 def _digest(folder: Path) -> str:
-    sources = [Path(__file__), *sorted(folder.glob("*.py"))]
+    sources = [Path(__file__), *sorted(filter(Path.is_file, folder.glob("*.py")))]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
 
 

@@ -2,10 +2,13 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
+import llvmlite.binding
 import numba
 import pytest
 
@@ -91,3 +94,74 @@ def test_what_cannot_be_compiled_raises_and_leaves_numba_as_it_was(cache):
     with pytest.raises(numba.core.errors.NumbaError):
         jit.entry(reads)(1)
     assert numba.core.caching.IndexDataCacheFile is stock and str(cache) == numba.config.CACHE_DIR
+
+
+# A function that calls into another file. With a second argument, an update replaces that file after the import.
+CALLER = """
+import pathlib, sys, types
+sys.modules["anpd"] = package = types.ModuleType("anpd")
+package.__path__ = [sys.argv[1]]
+import callee
+from anpd import jit
+
+@jit.entry
+def call():
+    return callee.version()
+
+for update in sys.argv[2:]:
+    pathlib.Path(callee.__file__).write_text(update)
+print(call())
+"""
+CALLEE = "from anpd import jit\n@jit.inner\ndef version(): return {}"
+
+
+@pytest.mark.parametrize("has_cache_folder", [True, False])
+def test_an_update_of_a_file_that_is_only_called_into_compiles_again(tmp_path, has_cache_folder):
+    (tmp_path / "caller.py").write_text(CALLER)
+    (tmp_path / "callee.py").write_text(CALLEE.format(1))
+    if not has_cache_folder:
+        (tmp_path / "cache").touch()
+
+    def call(*update):
+        command = [sys.executable, "-B", tmp_path / "caller.py", Path(anpd.__file__).parent, *update]
+        env = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}
+        done = subprocess.run(command, env=env, capture_output=True, text=True, check=True)
+        return int(done.stdout), "anpd is compiling" in done.stderr
+
+    assert [call(CALLEE.format(2)), call(), call()] == [(1, True), (2, True), (2, False)]
+
+
+@pytest.fixture
+def ctrl_c():
+    """Sends a real SIGINT. A shell's background job ignores that signal, so Python's usual handler is put in first."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield lambda: signal.raise_signal(signal.SIGINT)
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.parametrize("cached", [False, True])
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (numba.core.cpu.CPUContext, "load_additional_registries"),  # This makes numba's lazy imports.
+        (llvmlite.binding.ExecutionEngine, "_find_module_ptr"),  # LLVM calls back into this while it loads code.
+    ],
+    ids=["importing", "loading"],
+)
+def test_ctrl_c_stops_the_call_at_once_and_never_cuts_numba_short(cache, monkeypatch, ctrl_c, owner, name, cached):
+    if cached:
+        jit.entry(double)(1)
+    stock, stopped, went_on = getattr(owner, name), threading.Event(), []
+
+    def interrupted(*args):
+        monkeypatch.setattr(owner, name, stock)
+        ctrl_c()
+        went_on.append(stopped.wait(30))
+        return stock(*args)
+
+    monkeypatch.setattr(owner, name, interrupted)
+    compiled = jit.entry(double)
+    with pytest.raises(KeyboardInterrupt):
+        compiled(1)
+    stopped.set()
+    assert compiled(21) == 42 and went_on == [True]
