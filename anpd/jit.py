@@ -50,6 +50,7 @@ class _Compiler(compiler.Compiler):
         return super().compile_extra(function)
 
 
+DISABLED = bool(numba.config.DISABLE_JIT)  # The variable NUMBA_DISABLE_JIT is set, as it may be to measure coverage.
 _lock = new_lock()
 # Callers own all memory, so numba's reference counting (its "NRT") is switched off.
 _OPTIONS = {"error_model": "numpy", "_nrt": False, "pipeline_class": _Compiler}
@@ -76,6 +77,8 @@ def _inner(function: Function, **options: bool) -> Function:
 
 def entry(function: Function) -> Function:
     """Compile, on its first call, a function that Python calls with arguments of one set of types."""
+    if DISABLED:
+        return _interpreted(function)
     _digest_for(function)
     compiled: Callable[..., Any] | None = None
 
@@ -85,6 +88,20 @@ def entry(function: Function) -> Function:
         if compiled is None:
             compiled = _compile(function, functools.partial(_njit_for, args))
         return compiled(*args)
+
+    return cast(Function, call)
+
+
+def _interpreted(function: Function) -> Function:
+    """Run `function` in Python, where it expects what numba gives: fields as attributes, and integers that wrap."""
+
+    def with_attributes(arg: Any) -> Any:
+        return arg.view((np.record, arg.dtype)) if isinstance(arg, np.ndarray) and arg.dtype.names else arg
+
+    @functools.wraps(function)
+    def call(*args: Any) -> Any:
+        with np.errstate(all="ignore"):
+            return function(*map(with_attributes, args))
 
     return cast(Function, call)
 

@@ -7,10 +7,9 @@ import logging
 import os
 from typing import NamedTuple
 
-import numba
 import torch
 
-from anpd import errors
+from anpd import errors, jit
 from anpd.kernels import launch, simd
 from anpd.kernels.checks import CHECKS, USUAL
 from anpd.locks import new_lock
@@ -61,11 +60,11 @@ class Kernels:
 
 def _why_none(device: torch.device, dtype: torch.dtype, chosen: str) -> str | None:
     causes = {
+        "NUMBA_DISABLE_JIT switches our kernels off, and makes n-grams draft in slow Python; unset it": jit.DISABLED,
         f"our kernels do not run on {device.type}": device.type != "cpu",
         "ANPD_KERNELS=torch switches our kernels off": chosen == "torch",
         f"our kernels do not take {dtype}": dtype not in launch.KINDS,
         "autocast switches our kernels off": torch.is_autocast_enabled("cpu"),
-        "NUMBA_DISABLE_JIT switches our kernels off": numba.config.DISABLE_JIT,
         "this build of torch does not lend its threads to our kernels": launch.parallel_for is None,
     }
     return next((cause for cause, holds in causes.items() if holds), None)

@@ -10,6 +10,7 @@ import functools
 
 import numpy as np
 
+from anpd import jit
 from anpd.ngram.memory import Memory
 from anpd.ngram.tree import NgramTable
 
@@ -17,6 +18,8 @@ from anpd.ngram.tree import NgramTable
 @functools.cache
 def compile_all() -> None:
     """Compile every function that a tree drafter or a memory may need, so that no later call stops to compile."""
+    if jit.DISABLED:
+        return
     table = NgramTable(range(600), memory=Memory())  # 600 tokens make both the table and the memory grow.
     table.recycle(table.grow(0), 0, np.zeros((1, 1), np.int64), np.ones((1, 1), np.float32))
     table.followers([0])

@@ -44,7 +44,7 @@ Links: TypeAlias = NDArray[np.int16] | NDArray[np.int32]
 
 @inner
 def _bucket(tokens: Tokens, end: int, order: int, buckets: int) -> int:
-    key = 0
+    key = as_int(0)
     for back in range(order):
         key = (key + tokens[end - 1 - back] + 1) * 0x2545F4914F6CDD1D
     return key >> 40 & buckets - 1
@@ -95,7 +95,7 @@ def begin(links: Links, text: Tokens, found: Record) -> None:
     floor = _floor(links, len(text))
     for level in range(LEVELS - 1, 1, -1):
         for at in range(len(text) - 1, max(len(text) - (1 << 2 * level - 1), floor) - 1, -1):
-            link = links[at & len(links) - 1, level]
+            link = as_int(links[at & len(links) - 1, level])
             if link > 0 and at - link >= floor:
                 found.anchor, found.departure = at - link, at
                 return
