@@ -1,3 +1,4 @@
+import logging
 import runpy
 from pathlib import Path
 
@@ -6,7 +7,7 @@ import pytest
 EXAMPLES = Path(__file__).parent.parent / "examples"
 CHECKS = {
     "quickstart": lambda names: names["assistant"].stats.accepted > 0,
-    "chat": lambda names: len(names["messages"]) == 4 and names["assistant"].stats.accepted > 0,
+    "chat": lambda names: len(names["messages"]) == 4 and names["kept"] and names["assistant"].stats.accepted > 0,
     "code_edit": lambda names: names["assistant"].stats.tokens_per_pass > 3,
     "tool_loop": lambda names: names["passes"][-1] < names["passes"][0] and "unknown" not in names["results"],
     "own_drafter": lambda names: names["assistant"].stats.tokens_per_pass > 3,
@@ -14,8 +15,21 @@ CHECKS = {
 }
 
 
+@pytest.fixture
+def logged(caplog, monkeypatch):
+    """The warnings that anpd and transformers log, except the notice that a first run compiles."""
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+    logging.Logger.warning_once.cache_clear()
+    return lambda: [
+        record.getMessage()
+        for record in caplog.records
+        if record.name.startswith(("anpd", "transformers")) and "anpd is compiling" not in record.getMessage()
+    ]
+
+
 @pytest.mark.weights
 @pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.stem)
-def test_example(path, tmp_path, monkeypatch):
+def test_an_example_works_and_gives_no_warning(path, tmp_path, monkeypatch, recwarn, logged):
     monkeypatch.chdir(tmp_path)
     assert CHECKS[path.stem](runpy.run_path(str(path)))
+    assert not [str(warning.message) for warning in recwarn] + logged()
