@@ -20,6 +20,7 @@ from anpd import __version__
 from anpd.atomic import write_atomically
 from anpd.cli import contenders, llama_server, memories, report
 from anpd.cli.contenders import PLAIN, Answer, Contender
+from anpd.cli.difference import first_difference
 from anpd.cli.files import check_writable
 from anpd.cli.prompts import BUILT_IN, Prompt, read_prompts
 from anpd.cli.report import Run
@@ -109,13 +110,7 @@ def _measure(lineup: _Lineup, batches: list[list[Prompt]], calls: list[_Call], s
 
 def _compare(batch: list[Prompt], name: str, answer: Answer, plain: Answer) -> Run:
     """Describe `answer` beside plain decoding's answer: how much faster it was, and where it first differs."""
-    difference = gap = None
-    for row, (ours, theirs) in enumerate(zip(answer.rows, plain.rows)):
-        if ours != theirs and difference is None:
-            difference = next((i for i, (a, b) in enumerate(zip(ours, theirs)) if a != b), min(len(ours), len(theirs)))
-            if difference < min(len(ours), len(theirs)) and ours[difference] < plain.logits[0].shape[-1]:
-                logits = plain.logits[difference][row]
-                gap = abs(float(logits[theirs[difference]] - logits[ours[difference]]))
+    difference, gap = first_difference(answer.rows, plain.rows, plain.logits) or (None, None)
     tokens, plain_tokens = (sum(map(len, side.rows)) for side in (answer, plain))
     return Run(
         prompt="+".join(prompt.id for prompt in batch),

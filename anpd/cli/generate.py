@@ -8,6 +8,7 @@ import torch
 
 from anpd.assistants import Assistant, assistant_for
 from anpd.cli import memories
+from anpd.cli.difference import first_difference
 from anpd.cli.files import read_text
 from anpd.cli.terminal import say
 from anpd.errors import UserError
@@ -48,13 +49,13 @@ class Printer:
 
 
 def _answer(loaded: models.Loaded, call: dict[str, Any], seed: int, assistant: Assistant | None) -> tuple[Any, float]:
-    """Print the answer and its stats. Return the tokens and the seconds that they took."""
+    """Print the answer and its stats. Return what `generate` returned, and the seconds that it took."""
     torch.manual_seed(seed)
     start = time.perf_counter()
-    ids = loaded.model.generate(**call, assistant=assistant, streamer=Printer(loaded.tokenizer))
+    result = loaded.model.generate(**call, assistant=assistant, streamer=Printer(loaded.tokenizer))
     seconds = time.perf_counter() - start
     say(f"{seconds:.1f} s" + (f"; {assistant.stats}" if assistant else ""), "dim", stderr=True)
-    return ids, seconds
+    return result, seconds
 
 
 def generate(args: Namespace) -> None:
@@ -79,8 +80,18 @@ def demo(args: Namespace) -> None:
     say("\nPrompt", "bold")
     say(_DEMO_PROMPT)
     say("\nPlain generate", "bold")
-    plain, plain_seconds = _answer(loaded, call, args.seed, None)
+    with_logits = call | {"return_dict_in_generate": True, "output_logits": True}
+    plain, plain_seconds = _answer(loaded, with_logits, args.seed, None)
     say(f"\nWith assistant={type(drafting).__name__}(); drafted tokens are green", "bold")
     assisted, seconds = _answer(loaded, call, args.seed, drafting)
-    verdict = "the same tokens" if torch.equal(plain, assisted) else "other tokens after a near-tie in rounding"
-    say(f"\n{plain_seconds / seconds:.1f}x as fast, with {verdict}.", "bold")
+    say(f"\n{plain_seconds / seconds:.1f}x as fast, with {_verdict(assisted, plain, args.temperature)}.", "bold")
+
+
+def _verdict(assisted: torch.Tensor, plain: Any, temperature: float) -> str:
+    start = plain.sequences.shape[1] - len(plain.logits)
+    found = first_difference(assisted[:, start:].tolist(), plain.sequences[:, start:].tolist(), plain.logits)
+    if found is None:
+        return "the same tokens"
+    verdict = f"other tokens. The answers first differ at token {found.token}"
+    # With sampling, the gap says nothing about how close the draw was.
+    return verdict if found.gap is None or temperature else f"{verdict}, by {found.gap:.3f} in plain generate's logits"

@@ -1,14 +1,17 @@
 """`anpd generate` and `anpd demo`."""
 
 import json
+import re
 import shutil
 import types
 
+import pytest
 import torch
 import zoo
 from commands import plain_answer
 
 from anpd import NGramAssistant
+from anpd.cli import generate
 from anpd.cli.generate import Printer
 from anpd.cli.main import main
 
@@ -69,6 +72,24 @@ def test_a_character_is_held_back_until_it_is_whole(capsys):
 def test_demo(folder, capsys):
     assert main(["demo", folder]) == 0
     assert "as fast, with the same tokens" in capsys.readouterr().out
+
+
+def test_demo_measures_a_difference(folder, capsys, monkeypatch):
+    stock, seen = generate._answer, {}
+
+    def with_a_wrong_token(loaded, call, seed, assistant):
+        result, seconds = stock(loaded, call, seed, assistant)
+        if assistant:
+            at = call["input_ids"].shape[1] + 3
+            logits = loaded.model(result[:, :at]).logits[0, -1].detach()
+            result[0, at], seen["gap"] = logits.argmin(), float(logits.max() - logits.min())
+        return result, seconds
+
+    monkeypatch.setattr(generate, "_answer", with_a_wrong_token)
+    assert main(["demo", folder, "--max-new-tokens", "8"]) == 0
+    verdict = capsys.readouterr().out.splitlines()[-1]
+    assert "near-tie" not in verdict
+    assert float(re.search(r"differ at token 3, by (\S+) in", verdict)[1]) == pytest.approx(seen["gap"], abs=0.002)
 
 
 def test_a_models_own_generation_config_does_not_trouble_the_commands(folder, tmp_path):
