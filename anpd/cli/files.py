@@ -1,17 +1,25 @@
 """Read users' text files in any encoding, and check that a result can be written."""
 
 import json
+import logging
 import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import chardet
+from bs4 import UnicodeDammit
 
 from anpd.cli.terminal import say
 from anpd.errors import UserError, explained
 
+# chardet often takes a short Windows-1252 text for one of these code pages, which hardly any program still writes.
+_UNLIKELY = [
+    *(f"mac{script}" for script in ("cyrillic", "greek", "iceland", "latin2", "roman", "turkish")),
+    *(f"cp{number}" for number in (437, 720, 737, 775, *range(850, 870), 1006, 1125)),
+    *(f"iso8859-{part}" for part in (3, 4, 10, 14, 16)),
+    "hp-roman8",
+]
 # Files that were concatenated keep their byte-order marks and DOS end-of-file marks between records.
 _BETWEEN_RECORDS = re.compile(r"[\s\ufeff\x1a]*")
 
@@ -21,14 +29,14 @@ class NotText(UserError):
 
 
 def read_text(path: Path) -> str:
-    """Read a file in the encoding that chardet detects. If that is not Unicode, tell the user, as it may be wrong."""
+    """Read a file in the encoding that it seems to have. If that is not Unicode, tell the user, as it may be wrong."""
     with explained(f"Cannot read {path}", "Check the path.", OSError):
         data = path.read_bytes()
-    # Only the web's encodings are candidates. With the DOS, Mac and mainframe code pages too, chardet misreads short
-    # Windows-1252 texts.
-    era = chardet.EncodingEra.MODERN_WEB
-    found = chardet.detect(data, encoding_era=era, max_bytes=len(data) + 1, prefer_superset=True)
-    if not (encoding := found["encoding"]) or "\0" in (text := data.decode(encoding, "replace")):
+    logging.getLogger("bs4.dammit").setLevel(logging.ERROR)  # Its warning names no file, and comes for each binary.
+    # This call tries a byte-order mark, then UTF-8, then the guess of any version of chardet, and last Windows-1252.
+    found = UnicodeDammit(data, user_encodings=["utf-8"], exclude_encodings=_UNLIKELY)
+    text, encoding = found.unicode_markup, found.original_encoding
+    if text is None or encoding is None or "\0" in text:
         raise NotText(f"{path} is not a text file, or its encoding cannot be detected. Save it as UTF-8.")
     if not (encoding.lower().startswith("utf") or text.isascii()):
         say(f"Reading {path} as {encoding}. If that is wrong, save it as UTF-8.", "yellow", stderr=True)
