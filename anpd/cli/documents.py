@@ -1,9 +1,8 @@
-"""Find the texts in users' files and folders: prose, code, JSON Lines and chat logs."""
+"""Find the texts in users' files: prose, code, JSON Lines and chat logs."""
 
 import contextlib
 import json
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,22 +13,6 @@ from anpd.errors import UserError
 _SPEAKERS = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
 # These fields of a record describe its text, and are not learnt.
 _LABELS = {"id", "category", "role", "from", "type", "model"}
-
-
-def files_in(paths: Sequence[Path]) -> list[Path]:
-    """List the files under `paths`, each once. Within folders, hidden names such as .git and .env are left out."""
-    found: dict[Path, Path] = {}
-    for path in paths:
-        if not path.exists():
-            raise UserError(f"There is no file or folder {path}. Check the path.")
-        if not path.is_dir():
-            found.setdefault(Path(os.path.realpath(path)), path)
-        for folder, folders, names in os.walk(path):
-            folders[:] = sorted(name for name in folders if not name.startswith("."))
-            for file in (Path(folder, name) for name in sorted(names) if not name.startswith(".")):
-                if file.is_file():
-                    found.setdefault(file.resolve(), file)
-    return list(found.values())
 
 
 def read_all(files: list[Path], tokenizer: Any) -> Iterator[list[str]]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from anpd.assistants import NGramAssistant
-from anpd.cli import documents, memories, self_talk
+from anpd.cli import documents, folders, memories, self_talk
 from anpd.cli.terminal import Progress, say
 from anpd.errors import UserError
 from anpd.frontend import models
@@ -19,7 +19,7 @@ _ANSWER_TOKENS = 64  # Many short answers teach more than a few long ones.
 
 
 def learn(args: Namespace) -> None:
-    files = [path for path in documents.files_in(args.files) if realpath(path) != realpath(args.output)]
+    files = [path for path in folders.files_in(args.files) if realpath(path) != realpath(args.output)]
     tokenizer = models.load_tokenizer(args.model)
     file = memories.open_to_update(args.output, tokenizer, args.max_megabytes and args.max_megabytes << 20)
     corpus = corpus_of(file.memory)
@@ -33,6 +33,13 @@ def learn(args: Namespace) -> None:
     finally:
         if file.learnt and file.is_saved:
             say(f"Learnt {file.learnt:,} tokens; {args.output} now holds {corpus.tokens:,}.")
+            if corpus.is_full:
+                say(
+                    f"The memory is full at {corpus.max_bytes / 2**20:.0f} MiB, and has forgotten some of what it "
+                    "learnt earliest. Run the command again with a larger --max-megabytes, or learn less text.",
+                    "yellow",
+                    stderr=True,
+                )
     if not file.learnt:
         raise UserError("There was no text to learn from. Give text, code or JSON Lines files, or none at all.")
 

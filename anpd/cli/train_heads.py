@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from anpd.assistants import Assistant
-from anpd.cli import documents, self_talk
+from anpd.cli import documents, folders, self_talk
 from anpd.cli.files import check_writable
 from anpd.cli.terminal import Progress, say
 from anpd.draft import Context, DraftTree, Verified
@@ -25,7 +25,7 @@ Passage = tuple[Tensor, Tensor]  # token ids, and the hidden state that the outp
 
 
 def train_heads(args: Namespace) -> None:
-    files = documents.files_in(args.files)
+    files = folders.files_in(args.files)
     _check_folder(args.output)
     loaded = models.load(args.model, args.dtype, args.device)
     head = loaded.model.get_output_embeddings()

@@ -39,6 +39,7 @@ BUCKET_BYTES = BUCKET.itemsize + WAYS * ENTRY.itemsize
 MOST_SEEN = 1 << 20  # An entry's counts are halved at this total, long before they could overflow.
 _SEGMENT = 1 << 15  # tokens counted at a time, so that other threads and Ctrl-C need not wait long
 _LOAD = 0.25  # A table grows when this share of its slots is used. At that load, few buckets are full.
+_FULL = 0.6  # When this share of the slots is used, full buckets have forgotten about 2% of the entries.
 
 
 class Table(NamedTuple):
@@ -90,6 +91,12 @@ class Corpus:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, on_learn=None, lock=new_lock())
+
+    @property
+    def is_full(self) -> bool:
+        """Whether the table cannot grow any more, and is so crowded that new entries often replace older ones."""
+        keys = self.table.buckets["keys"]
+        return len(keys) >= self.max_bytes // BUCKET_BYTES and int(np.count_nonzero(keys)) >= _FULL * keys.size
 
     def bind(self, tokenizer: Any, name: str = "This memory") -> None:
         """Record the tokenizer's vocabulary. Raise ValueError if the corpus was made for another vocabulary."""

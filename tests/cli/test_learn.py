@@ -1,6 +1,7 @@
 """`anpd learn`, and the documents that it reads."""
 
 import json
+import random
 
 import pytest
 import zoo
@@ -62,6 +63,21 @@ def test_learn_reads_files_as_saved_and_counts_what_it_skips(folder, tmp_path, c
     assert learnt(output) == learnt(tmp_path / "expected")
     assert main(["learn", folder, str(tmp_path / "in"), "-o", str(output)]) == 0
     assert f"now holds {2 * corpus_of(expected).tokens}." in capsys.readouterr().out
+
+
+def test_learn_skips_what_git_ignores_and_says_when_the_memory_is_full(folder, tmp_path, capsys):
+    project = tmp_path / "project"
+    (project / "venv").mkdir(parents=True)
+    (project / ".gitignore").write_text("venv/\n")
+    (project / "own.py").write_text("one two three")
+    (project / "venv" / "large.py").write_text("".join(random.Random(0).choices("abcdefghijklmnop", k=5000)))
+    command = ["learn", folder, "-o", str(tmp_path / "memory"), "--max-megabytes", "1", str(project)]
+    assert main(command) == 0
+    printed = capsys.readouterr()
+    assert "Read 1 of 1 files" in printed.out and "git ignores" in printed.err and "is full" not in printed.err
+    assert main([*command, str(project / "venv")]) == 0
+    printed = capsys.readouterr()
+    assert "is full at 1 MiB" in printed.err and "--max-megabytes" in printed.err and "git ignores" not in printed.err
 
 
 def test_a_memory_learnt_from_the_model_helps_on_new_prompts(folder, prompts, tmp_path):
