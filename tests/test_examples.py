@@ -1,8 +1,8 @@
-import logging
 import runpy
 from pathlib import Path
 
 import pytest
+import transformers
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 CHECKS = {
@@ -18,8 +18,8 @@ CHECKS = {
 @pytest.fixture
 def logged(caplog, monkeypatch):
     """The warnings that anpd and transformers log, except the notice that a first run compiles."""
-    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
-    logging.Logger.warning_once.cache_clear()
+    monkeypatch.setattr(transformers.logging.get_logger(), "propagate", True)
+    transformers.logging.warning_once.cache_clear()
     return lambda: [
         record.getMessage()
         for record in caplog.records

@@ -81,9 +81,10 @@ def test_a_repository_within_another_follows_its_own_rules():
 
 @pytest.mark.parametrize("broken", [False, True])
 def test_gitignore_files_apply_without_a_readable_repository(capsys, broken):
-    shutil.rmtree(".git")
     if broken:
-        write(".git", b"gitdir: moved")
+        write(".git/index", b"damaged")
+    else:
+        shutil.rmtree(".git")
     assert set(found(".").split()) - {"mine.txt", "a.swp"} == set(KEPT.split()) - {"lib/added.py"}
     assert ("Cannot read the git repository" in capsys.readouterr().err) == broken
 
