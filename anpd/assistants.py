@@ -11,8 +11,10 @@ from anpd.decode.stats import Reports, Stats
 from anpd.draft import Drafter
 from anpd.drafters.calibration import Margins
 from anpd.drafters.ngram import NGramDrafter, PaperDrafter
+from anpd.locks import IMPORTING
 from anpd.ngram.memory import Memory, corpus_of
 from anpd.ngram.text import Texts
+from anpd.signals import uninterrupted
 
 DraftTokens = int | Literal["auto"]
 MOST_DRAFT_TOKENS = 1024
@@ -160,7 +162,8 @@ class QuantizedAssistant(NGramAssistant):
         # so that the same call always gives the same drafts.
         margins = self._margins if self.draft_tokens == "auto" else Margins()
         # This import is late so that an unsupported transformers cannot break `import anpd`.
-        from anpd.drafters.quantized import QuantizedDrafter
+        with IMPORTING, uninterrupted():
+            from anpd.drafters.quantized import QuantizedDrafter
 
         return lambda: QuantizedDrafter(ngrams(), None if self.bits == "auto" else int(self.bits), margins)
 

@@ -21,6 +21,8 @@ from transformers import GenerationMixin
 from anpd import ignored
 from anpd.decode.request import Request
 from anpd.decode.stats import Stats, length_of, plain_stats
+from anpd.locks import IMPORTING
+from anpd.signals import uninterrupted
 
 _SUPPORTED = "transformers>=5.17,<6"
 _NEEDED = ("_sample", "_prefill", "_update_model_kwargs_for_generation", "_valid_auto_compile_criteria")
@@ -258,7 +260,8 @@ def check_version() -> None:
 def _load_sample() -> Callable[..., Any]:
     """The loop is imported late, so that a name missing from transformers fails only calls with an assistant."""
     try:
-        from anpd.decode.sample import sample
+        with IMPORTING, uninterrupted():
+            from anpd.decode.sample import sample
     except (ImportError, AttributeError) as error:
         raise _unsupported(str(error)) from error
     return sample

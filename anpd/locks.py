@@ -34,6 +34,9 @@ def new_lock() -> "threading.RLock":
     return lock
 
 
+IMPORTING = new_lock()  # A late import holds this, since a child would wait for ever for a half-imported module.
+
+
 class cached_property(Generic[Value]):
     """Like `functools.cached_property`, but without the lock that Python 3.11 holds while the value is computed.
 

@@ -14,9 +14,11 @@ from anpd.drafters.calibration import Calibration
 from anpd.drafters.joined import JoinedDrafter
 from anpd.drafters.medusa import MedusaDrafter
 from anpd.drafters.ngram import NGramDrafter
+from anpd.locks import IMPORTING
 from anpd.medusa import checkpoint
 from anpd.medusa.heads import Heads
 from anpd.ngram.text import Texts
+from anpd.signals import uninterrupted
 
 
 class _CostlyAssistant(Assistant):
@@ -67,7 +69,8 @@ class DraftModelAssistant(_CostlyAssistant):
 
     def _costly_drafter(self, calibration: Calibration) -> CostlyDrafter:
         # This import is late so that an unsupported transformers cannot break `import anpd`.
-        from anpd.drafters.draft_model import DraftModelDrafter
+        with IMPORTING, uninterrupted():
+            from anpd.drafters.draft_model import DraftModelDrafter
 
         if not (isinstance(self.model, torch.nn.Module) and hasattr(self.model, "generate")):
             raise TypeError(
@@ -95,7 +98,8 @@ class LayerSkipAssistant(_CostlyAssistant):
         super().__init__(draft_tokens, ngrams, trust_hooks)
 
     def _costly_drafter(self, calibration: Calibration) -> CostlyDrafter:
-        from anpd.drafters.layer_skip import LayerSkipDrafter
+        with IMPORTING, uninterrupted():
+            from anpd.drafters.layer_skip import LayerSkipDrafter
 
         if self.skip is None:
             return LayerSkipDrafter(calibration, None)

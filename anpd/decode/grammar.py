@@ -2,11 +2,11 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
 from typing import Any
 
 from anpd import errors
 from anpd.decode.matchers import Mask, Matcher, Source, source_of
+from anpd.locks import cached_property
 
 
 class _Cursor:

@@ -13,6 +13,8 @@ from dataclasses import dataclass
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+from anpd.locks import cached_property
+
 # The code of these packages may be replaced by kernels, and replayed.
 LIBRARIES = {"torch", "numpy", "transformers", "peft", "kernels", "huggingface_hub"}
 LIBRARIES |= sys.stdlib_module_names - {"unittest"}
@@ -60,7 +62,7 @@ class Code:
         functions.append(module_class.__call__)
         return cls(tuple(functions), frozenset(names), frozenset().union(*map(packages_of, functions)))
 
-    @functools.cached_property
+    @cached_property
     def identity(self) -> Hashable:
         """A value that changes when any of the functions is replaced, and that keeps none of them alive."""
         return tuple((id(function), getattr(function, "__code__", None)) for function in self.functions)

@@ -1,10 +1,10 @@
 """What we keep for a model between calls."""
 
-import threading
 import weakref
 from collections.abc import Hashable
 from typing import Any
 
+from anpd.locks import new_lock
 from anpd.model.replay.pool import PlanPool
 
 
@@ -20,7 +20,7 @@ class ModelRunner:
         self.matches: dict[Hashable, Any] = {}  # what each fusion recognised in a module or a function
         self.costs: dict[Hashable, Any] = {}  # what the sizer has measured
         self.drafts: dict[Hashable, Any] = {}  # what drafters made from the model, such as a low-bit copy
-        self.lock = threading.Lock()  # A drafter holds this while it fills `drafts`, so that the work is done once.
+        self.lock = new_lock()  # A drafter holds this while it fills `drafts`, so that the work is done once.
         self._plans = PlanPool(None)
 
     @staticmethod

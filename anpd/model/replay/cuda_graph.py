@@ -5,7 +5,6 @@ its keys and values into the arena and out again, and leaves the arena cleared f
 """
 
 import os
-import threading
 from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
@@ -14,6 +13,7 @@ from torch import Tensor
 from torch.utils import _pytree
 
 from anpd import errors
+from anpd.locks import new_lock
 from anpd.model.modes import ThreadSafeMode
 from anpd.model.replay import arena as arenas
 from anpd.model.replay.backend import Pass, Report
@@ -22,7 +22,7 @@ from anpd.model.replay.capturing import Capturing, Uncapturable
 from anpd.model.replay.pool import PlanKey
 
 _AHEAD = 128  # An arena has room for at least this many new tokens. A longer answer moves on to a larger arena.
-_capturing = threading.Lock()  # CUDA allows one capture at a time.
+_capturing = new_lock()  # CUDA allows one capture at a time.
 
 
 class CudaRecorder:

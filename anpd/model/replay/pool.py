@@ -1,9 +1,10 @@
 """Keep captured plans and arenas between calls, and remember which passes could not be captured."""
 
-import threading
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+from anpd.locks import new_lock
 
 POOL_BYTES = 256 << 20  # Idle plans may hold this much, which is mostly logits. The last two sets are always kept.
 
@@ -40,7 +41,7 @@ class PlanPool:
         self.obstacles: dict[PlanKey, str] = {}  # why passes cannot be replayed, at any shape
         self.validated: set[PlanKey] = set()  # the shapes at which a replay has matched the model's Python
         self._idle: list[_Idle] = []  # The least recently used comes first.
-        self._lock = threading.Lock()
+        self._lock = new_lock()
 
     def borrow(self, key: PlanKey) -> Any:
         with self._lock:

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from anpd import jit
 from anpd.kernels.selection import Kernels
 from anpd.model import compat
 from anpd.model.cache.checkpoint import Checkpoint
@@ -63,7 +64,7 @@ class ModelCall:
     def slowed_by(self, segment: Segment | None, report: Report) -> list[str]:
         """What kept a segment, or with None the prefill, from full speed. `report` is that of its last pass."""
         setup, causes = self._setup, list[str | None]()
-        if setup.backends[0].uses_kernels:
+        if setup.backends[0].uses_kernels or jit.DISABLED:
             causes += [self.kernels.why_none, *self.kernels.left_out.values()]
             causes += map(formats.why_unread, sorted(setup.context.unread))
         if segment and segment.verifier.mode != "tree" and report.backend == Eager.name:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
+from anpd.locks import cached_property
 from anpd.model.cache import kv_cache
 from anpd.model.compat import UNLIMITED
 from anpd.model.replay.backend import Unavailable, Workload
@@ -150,7 +151,7 @@ class _Judge:
             return not self._setup.kernels.why_none and self.why_not(plain_steps) == probe.WRONG_KERNELS
         return False
 
-    @functools.cached_property
+    @cached_property
     def _probe(self) -> probe.Probe:
         setup, state = self._setup, self._state
         is_large = logits.widest(setup.original, len(state.ids), probe.WIDTH) < probe.WIDTH
