@@ -5,6 +5,9 @@ follow `torch.set_num_threads`, and are as safe under threads and `fork` as torc
 
 A job is one call of a kernel, cut into pieces. Threads claim pieces in order, and a piece waits until enough earlier
 pieces are done. No piece waits for a particular thread, so one thread can finish the list if torch gives no more.
+
+Each thread has rounding flags of its own, and `torch.set_flush_denormal` sets only its caller's. So every thread
+takes the launching thread's flags while it runs pieces, and no result depends on which thread ran a piece.
 """
 
 import contextlib
@@ -41,7 +44,8 @@ FIELDS = 232  # bytes
 _JOB = struct.Struct(f"3q{FIELDS}s")
 # The memory that a team of threads shares, and the offsets of its parts. Each counter has a cache line of its own.
 _TEAM = struct.Struct("5q88xq120xq")
-_JOBS, _COUNT, _SCRATCH, _SHARE, _YIELD, _CLAIMED, _DONE = 0, 8, 16, 24, 32, 128, 256
+_JOBS, _COUNT, _SCRATCH, _SHARE, _YIELD, _FLAGS, _CLAIMED, _DONE = 0, 8, 16, 24, 32, 40, 128, 256
+_KEPT_SCRATCH = 16 << 20  # Between calls, a launching thread keeps its scratch memory only up to this many bytes.
 _WORK_PER_THREAD = 1 << 16  # For fewer numbers than this, moving them between cores costs more than it saves.
 _JOB_SIZE, _SPINS = _JOB.size, 200  # A waiting thread yields its core after _SPINS checks.
 
@@ -56,8 +60,7 @@ class Recorder(Protocol):
 
 class _Local(threading.local):
     recorder: Any = None
-    scratch = np.empty(0, np.uint8)
-    scratch_address = 0
+    scratch = np.empty(0, np.uint8), 0  # the memory, and the first address in it that is aligned to a cache line
 
     def __init__(self) -> None:
         self.team = ctypes.create_string_buffer(_TEAM.size)
@@ -104,6 +107,16 @@ def pieces_for(numbers: int) -> int:
     return 1 if numbers < _WORK_PER_THREAD else torch.get_num_threads()
 
 
+def steps_of(tensor: Tensor) -> list[int]:
+    """The tensor's strides in bytes."""
+    return [stride * tensor.element_size() for stride in tensor.stride()]
+
+
+def step_of(tensor: Tensor | None) -> int:
+    """The bytes from one number to the next along the tensor's last dimension, or 0 if there is no tensor."""
+    return 0 if tensor is None else tensor.stride(-1) * tensor.element_size()
+
+
 def describe(tensor: Tensor) -> list[int]:
     """The descriptor of a 4-D tensor: its address, its first three strides in bytes, and its third size."""
     shape, size = tensor.shape, tensor.element_size()
@@ -144,13 +157,21 @@ class Job:
 def run(jobs: bytes, threads: int, scratch: int) -> None:
     """Run encoded jobs on up to `threads` threads, each with `scratch` bytes of its own."""
     share = scratch + -scratch % 128
-    if len(local.scratch) < threads * share + 64:
-        local.scratch = np.empty(threads * share * 5 // 4 + 64, np.uint8)
-        local.scratch_address = local.scratch.ctypes.data + 63 & -64
+    memory, aligned = local.scratch
+    if len(memory) < threads * share + 64:
+        memory = np.empty(threads * share * 5 // 4 + 64, np.uint8)
+        _, aligned = local.scratch = memory, memory.ctypes.data + 63 & -64
     address = ctypes.cast(jobs, ctypes.c_void_p).value  # type: ignore[arg-type]
-    _TEAM.pack_into(local.team, 0, address, len(jobs) // _JOB_SIZE, local.scratch_address, share, _YIELD_ADDRESS, 0, 0)
+    _TEAM.pack_into(local.team, 0, address, len(jobs) // _JOB_SIZE, aligned, share, _YIELD_ADDRESS, 0, 0)
+    _flags_noter()(local.team)
     if parallel_for(0, threads, 1, _worker().address, local.team):
         raise RuntimeError("torch could not start its threads. Set ANPD_KERNELS=torch to do without.")
+
+
+def release_scratch() -> None:
+    """Free this thread's scratch memory if it has grown large, as it does with a long text or many threads."""
+    if len(local.scratch[0]) > _KEPT_SCRATCH:
+        local.scratch = _Local.scratch
 
 
 def start(job: Job) -> None:
@@ -232,7 +253,21 @@ def call(b: v.Builder, function: v.Value, *args: v.Value) -> None:
     b.call(v.pointer(b, function, ir.FunctionType(ir.VoidType(), [v.I64] * 4)), args)
 
 
+def _note_flags(team: int) -> None:
+    v.poke_integer(team + _FLAGS, v.rounding_flags())
+
+
 def _work(thread: int, _: int, team: int) -> None:
+    own, wanted = v.rounding_flags(), v.peek_integer(team + _FLAGS)
+    if own != wanted:
+        v.set_rounding_flags(wanted)
+    _run_pieces(thread, team)
+    if own != wanted:
+        v.set_rounding_flags(own)
+
+
+@jit.inner
+def _run_pieces(thread: int, team: int) -> None:
     job = v.peek_integer(team + _JOBS)
     end = job + v.peek_integer(team + _COUNT) * _JOB_SIZE
     scratch = v.peek_integer(team + _SCRATCH) + thread * v.peek_integer(team + _SHARE)
@@ -257,3 +292,11 @@ def _work(thread: int, _: int, team: int) -> None:
 @functools.cache
 def _worker() -> Any:
     return jit.callback(_work, types.void(*[types.int64] * 3))
+
+
+@functools.cache
+def _flags_noter() -> Any:
+    compiled = jit.callback(_note_flags, types.void(types.int64))
+    noter: Any = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(compiled.address)  # This kind of call keeps the GIL.
+    noter.compiled = compiled  # The address is valid only while the compiled function is alive.
+    return noter

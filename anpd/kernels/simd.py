@@ -20,6 +20,7 @@ from numba.extending import lower_builtin, models, register_model
 _wanted = numba.config.CPU_FEATURES
 FEATURES = frozenset((codegen.get_host_cpu_features() if _wanted is None else _wanted).split(","))
 ARM = platform.machine().lower() in ("arm64", "aarch64")
+X86 = platform.machine().lower() in ("x86_64", "amd64")
 
 LANES = 16 if "+avx512f" in FEATURES else 4 if ARM else 8
 REGISTERS = 32 if ARM or "+avx512f" in FEATURES else 16
@@ -134,6 +135,12 @@ def larger(b: Builder, x: Value, y: Value) -> Value:
     return b.select(b.fcmp_ordered(">", x, y), x, y)
 
 
+@instruction(vector(vector, vector, vector, vector))
+def if_above(b: Builder, x: Value, y: Value, then: Value, otherwise: Value) -> Value:
+    """`then` in each lane where `x` is above `y`, and `otherwise` in the rest, which include those with NaN."""
+    return b.select(b.fcmp_ordered(">", x, y), then, otherwise)
+
+
 @instruction(vector(vector))
 def sqrt(b: Builder, x: Value) -> Value:
     return llvm(b, f"sqrt.v{LANES}f32", FLOATS, x)
@@ -152,6 +159,12 @@ def any_above(b: Builder, x: Value, y: Value) -> Value:
 @instruction(types.boolean(vector))
 def any_nonzero(b: Builder, x: Value) -> Value:
     return _any(b, b.fcmp_unordered("!=", x, floats(0)))
+
+
+@instruction(types.boolean(vector))
+def any_bit(b: Builder, x: Value) -> Value:
+    """Whether any bit is set. Use this on raw bytes, which as floats may be denormal and so compare equal to zero."""
+    return _any(b, b.icmp_unsigned("!=", b.bitcast(x, WORDS), words(0)))
 
 
 @instruction(real(vector, integer))
@@ -257,6 +270,26 @@ def read(b: Builder, address: Value, kind: Value, count: Value) -> Value:
     source = _padded(b, address, b.mul(count, size), b.mul(I64(LANES), size))
     for_each_kind(b, kind, lambda case: b.store(emit_load(b, source, case), result))
     return b.load(result)
+
+
+@instruction(types.void(integer, integer, integer, integer, integer))
+def collect(b: Builder, target: Value, source: Value, step: Value, size: Value, count: Value) -> None:
+    """Copy `count` numbers of 2 or 4 bytes, which lie `step` bytes apart, next to each other at `target`."""
+    for case in (2, 4):
+        unit = ir.IntType(8 * case)
+        with b.if_then(b.icmp_signed("==", size, I64(case))), cgutils.for_range(b, count) as loop:
+            number = b.load(pointer(b, offset(b, source, (loop.index, step)), unit))
+            b.store(number, pointer(b, offset(b, target, (loop.index, case)), unit))
+
+
+@instruction(vector(integer, integer, integer, integer))
+def read_apart(b: Builder, address: Value, step: Value, kind: Value, count: Value) -> Value:
+    """What `read` gives, for numbers that lie `step` bytes apart."""
+    size, spare = size_of(b, kind), b.ptrtoint(cgutils.alloca_once(b, FLOATS), I64)
+    apart = b.icmp_signed("!=", step, size)
+    with b.if_then(apart, likely=False):
+        collect(b, spare, address, step, size, b.select(b.icmp_signed("<", count, I64(LANES)), count, I64(LANES)))
+    return read(b, b.select(apart, spare, address), kind, count)
 
 
 @instruction(types.void(integer, integer, integer, vector))
@@ -381,6 +414,24 @@ def peek_integer(b: Builder, address: Value) -> Value:
 @instruction(types.void(integer, integer))
 def poke_integer(b: Builder, address: Value, value: Value) -> None:
     b.store(value, pointer(b, address, I64))
+
+
+@instruction(integer())
+def rounding_flags(b: Builder) -> Value:
+    """This thread's floating-point control register, which says how to round and whether to flush denormals."""
+    if not X86:
+        return llvm(b, "aarch64.get.fpcr", I64) if ARM else I64(0)
+    flags = cgutils.alloca_once(b, I32)
+    llvm(b, "x86.sse.stmxcsr", ir.VoidType(), flags)
+    return b.zext(b.and_(b.load(flags), I32(~0x3F)), I64)  # The low six bits only record past exceptions.
+
+
+@instruction(types.void(integer))
+def set_rounding_flags(b: Builder, flags: Value) -> None:
+    if X86:
+        llvm(b, "x86.sse.ldmxcsr", ir.VoidType(), cgutils.alloca_once_value(b, b.trunc(flags, I32)))
+    elif ARM:
+        llvm(b, "aarch64.set.fpcr", ir.VoidType(), flags)
 
 
 def fence(b: Builder) -> None:
