@@ -2,6 +2,10 @@
 
 A query adds its keys in the order of their slots, and a hidden key adds exactly nothing. Ancestors precede their
 descendants in a tree, so a node's result is bit for bit the same wherever the tree put its path.
+
+A mask hides a key with its dtype's lowest number or with minus infinity. Adding that to the score would not be
+enough, as the key or its value may be NaN or huge, so the score is replaced and such a value is skipped. A "blind"
+query, from which every key is hidden, is the exception: it gets what torch's arithmetic makes of that mask.
 """
 
 import math
@@ -20,6 +24,8 @@ from anpd.kernels.tiles import PADDING, PANEL, SQUARE, multiply, multiply_bfloat
 _GROUP = 6  # This many vectors of queries share one reading of the keys.
 _CHUNK = 48  # The values of this many slots are widened to float32 at a time.
 _LONG = 128  # Under a causal mask later queries cost more, so a job gets more pieces for every _LONG tokens.
+_LOWEST = torch.finfo(torch.float32).min
+_HIDES = -(2.0**100)  # A mask's number hides its key if it is at most this, or is the lowest of its dtype.
 SCRATCH_PER_KEY = _GROUP * VECTOR
 
 
@@ -57,10 +63,14 @@ def folded(q: Tensor, k: Tensor, value: Tensor, mask: Tensor, scale: float) -> T
 
 def attention(
     q: Tensor, k: Tensor, value: Tensor, mask: Tensor | None, scale: float, causal: bool,
-    cap: float = 0, sinks: Tensor | None = None,
+    cap: float = 0, sinks: Tensor | None = None, eager: bool = False,
 ) -> Tensor | None:  # fmt: skip
-    """What `reference` gives, or None for operands that the kernel cannot read."""
-    dtype = q.dtype
+    """What `reference` gives, or None for operands that the kernel cannot read.
+
+    With `eager`, a blind query's scores are rounded to the dtype, as in a family's eager function. In float16 that
+    rounding decides which keys the query reads.
+    """
+    dtype, sinks = q.dtype, None if sinks is None else sinks.contiguous()
     if dtype not in KINDS or not (readable(q, dtype) and readable(k, dtype) and readable(value, dtype)):
         return None
     (batch, heads, tokens, size), (_, kv_heads, length, value_size) = q.shape, value.shape
@@ -74,7 +84,7 @@ def attention(
         return None
     if mask is not None:
         if mask.dtype is torch.bool:
-            mask = torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, -math.inf)
+            mask = torch.where(mask, q.new_zeros(()), -math.inf)
         if not readable(mask, dtype) or mask.dim() != 4 or mask.shape[3] != length or mask.stride(3) != 1:
             return None
         if any(own not in (1, wanted) for own, wanted in zip(mask.shape, (batch, heads, tokens))):
@@ -87,6 +97,7 @@ def attention(
         out, Described(q), Described(k), Described(value), None if mask is None else Described(mask),
         KINDS[dtype], batch, kv_heads, heads // kv_heads, size, value_size, causal, scale,
         cap, sinks, 0 if sinks is None else KINDS[sinks.dtype],
+        max(_HIDES, torch.finfo(dtype).min), KINDS[dtype] if eager else v.FLOAT32,
     )  # fmt: skip
     return out
 
@@ -95,7 +106,7 @@ def attention(
 def _attend(
     piece: int, pieces: int, scratch: int, out: int, q_at: int, k_at: int, value_at: int, mask_at: int,
     kind: int, batch: int, kv_heads: int, groups: int, size: int, value_size: int, causal: int, scale: float,
-    cap: float, sinks: int, sinks_kind: int,
+    cap: float, sinks: int, sinks_kind: int, hides: float, score_kind: int,
 ) -> None:  # fmt: skip
     """`groups` query heads share each key head. Lane i holds token i // groups of query head i % groups."""
     q, q_batch, q_head, q_token, tokens = unpack_descriptor(q_at)
@@ -141,20 +152,20 @@ def _attend(
                 for i in range(LANES):
                     for t in range((lane + i) // groups + 1, seen):
                         v.poke(own + t * VECTOR + 4 * i, -math.inf)
-            clear = _clear_keys(head_mask, unit, seen, lane, end, groups, mask_token, mask_head) if mask_at else seen
-            for t in range(clear, seen, LANES):
-                if _gather(scratch, head_mask + t * unit, kind, seen - t, lane, end, groups, mask_token, mask_head):
-                    v.transpose(scratch)
-                    for i in range(min(LANES, seen - t)):
-                        place = own + (t + i) * VECTOR
-                        v.store(place, v.load(place) + v.load(scratch + i * VECTOR) / v.splat(scale))
+            scales = v.splat(scale)
+            if mask_at:
+                layout = lane, end, groups, mask_token, mask_head
+                scales = _apply_mask(own, scratch, head_mask, kind, seen, layout, scale, hides, score_kind)
             for i in range(LANES if sinks else 0):
                 sink = sinks + (head * groups + (lane + i) % groups) * v.size_of(sinks_kind)
-                v.poke(own + seen * VECTOR + 4 * i, v.peek_as(sink, sinks_kind) / scale)
-            v.store(totals + j * VECTOR, _exponentiate(own, seen + (sinks != 0), scale))
+                v.poke(own + seen * VECTOR + 4 * i, v.peek_as(sink, sinks_kind) / v.lane(scales, i))
+            v.store(totals + j * VECTOR, _exponentiate(own, seen + (sinks != 0), scales))
 
         values = value + row * v_batch + head * v_head
-        _mix(sums, small, values, v_token, kind, seen, value_size, scores, large, vectors, spare)
+        for again in range(2):  # Zero times NaN is NaN, so after such a result the values are mixed again with care.
+            _mix(sums, small, values, v_token, kind, seen, value_size, scores, large, vectors, spare, totals * again)
+            if _are_finite(sums, small, vectors, value_size):
+                break
 
         for j in range(vectors):
             for d in range(0, value_size, LANES):
@@ -188,12 +199,55 @@ def _gather(
 
 
 @inner
+def _apply_mask(
+    scores: int, square: int, mask: int, kind: int, seen: int, layout: tuple[int, int, int, int, int],
+    scale: float, hides: float, score_kind: int,
+) -> v.Vector:  # fmt: skip
+    """Mask one vector of queries' scores, and return the scale that each lane's scores still need.
+
+    `layout` holds the last five arguments of `_gather`. A blind lane's scores are scaled here, because its mask would
+    overflow if it were divided by the scale.
+    """
+    unit, zero, scales, limit = v.size_of(kind), v.splat(0), v.splat(scale), v.splat(hides)
+    clear = _clear_keys(mask, unit, seen, *layout)
+    blind = zero if clear else _blind_lanes(square, mask, kind, seen, hides, *layout)
+    for t in range(clear, seen, LANES):
+        if _gather(square, mask + t * unit, kind, seen - t, *layout):
+            v.transpose(square)
+            for i in range(min(LANES, seen - t)):
+                at, added = scores + (t + i) * VECTOR, v.load(square + i * VECTOR)
+                masked = v.if_above(added, limit, v.load(at) + added / scales, v.splat(-math.inf))
+                if v.any_nonzero(blind):
+                    literal = v.rounded(v.rounded(v.load(at) * scales, score_kind) + added, score_kind)
+                    masked = v.if_above(blind, zero, v.if_above(added, v.splat(-math.inf), literal, masked), masked)
+                v.store(at, masked)
+    return v.if_above(blind, zero, v.splat(1), scales)
+
+
+@inner
+def _blind_lanes(
+    spare: int, mask: int, kind: int, seen: int, hides: float, lane: int, end: int, groups: int, token: int, head: int
+) -> v.Vector:
+    """1 in each of the lanes from `lane` on whose mask hides every key, and 0 in the others."""
+    unit, whole = v.size_of(kind), seen // LANES * LANES
+    v.store(spare, v.splat(0))
+    for i in range(min(LANES, end - lane)):
+        own, t = mask + (lane + i) // groups * token + (lane + i) % groups * head, 0
+        while t < whole and not v.any_above(v.read(own + t * unit, kind, LANES), v.splat(hides)):
+            t += LANES
+        while t < seen and v.peek_as(own + t * unit, kind) <= hides:
+            t += 1
+        v.poke(spare + 4 * i, t == seen)
+    return v.load(spare)
+
+
+@inner
 def _clear_keys(mask: int, unit: int, seen: int, lane: int, end: int, groups: int, token: int, head: int) -> int:
     """How many leading keys the mask shows to all of these lanes. They need no masking, and are most of a long text."""
     clear = 0 if head else seen * unit // VECTOR * VECTOR
     for query in range(lane // groups, (min(end, lane + LANES) - 1) // groups + 1):
         for at in range(0, clear, VECTOR):
-            if v.any_nonzero(v.load(mask + query * token + at)):
+            if v.any_bit(v.load(mask + query * token + at)):
                 clear = at
                 break
     return clear // unit
@@ -219,16 +273,16 @@ def _score(
 
 
 @inner
-def _exponentiate(scores: int, seen: int, scale: float) -> v.Vector:
+def _exponentiate(scores: int, seen: int, scales: v.Vector) -> v.Vector:
     """Compute each lane's softmax in place, except for the last division, and return the divisor."""
-    top = other = v.splat(-3.0e38)  # With a finite start, a query that sees no key gets zeros, as in torch.
+    top = other = v.splat(_LOWEST)  # With a finite start, scores that are all minus infinity give zeros, as in sdpa.
     for t in range(0, seen, 2):
         top = v.larger(v.load(scores + t * VECTOR), top)
         other = v.larger(v.load(scores + min(t + 1, seen - 1) * VECTOR), other)
     top = v.larger(other, top)
     total = v.splat(1e-30)
     for t in range(seen):
-        weight = v.exp((v.load(scores + t * VECTOR) - top) * v.splat(scale))
+        weight = v.exp((v.load(scores + t * VECTOR) - top) * scales)
         v.store(scores + t * VECTOR, weight)
         total = total + weight
     return total
@@ -237,14 +291,36 @@ def _exponentiate(scores: int, seen: int, scale: float) -> v.Vector:
 @inner
 def _mix(
     sums: int, small: int, values: int, step: int, kind: int, seen: int, size: int,
-    scores: int, large: int, vectors: int, spare: int,
+    scores: int, large: int, vectors: int, spare: int, totals: int,
 ) -> None:  # fmt: skip
+    """Add up the weighted values. If `totals` is not 0, a value that is not finite spoils only the lanes that read it.
+
+    Such a value then counts as zero, and the divisors at `totals` become NaN in the lanes that give it any weight.
+    """
     spare_step = (size + LANES - 1) // LANES * VECTOR
     half = _CHUNK // 2 * step // ((size + PANEL - 1) // PANEL)
     for t in range(0, seen, _CHUNK):
         depth = min(_CHUNK, seen - t)
         widen(spare, spare_step, values + t * step, step, kind, depth, size)
         weights = scores + t * VECTOR
+        for i in range(depth if totals else 0):
+            if not _are_finite(spare + i * spare_step, spare_step, as_int(1), spare_step // VECTOR):
+                for d in range(0, spare_step, VECTOR):
+                    v.store(spare + i * spare_step + d, v.splat(0))
+                for j in range(vectors):
+                    weight, total = v.load(weights + j * large + i * VECTOR), totals + j * VECTOR
+                    v.store(total, v.if_above(weight, v.splat(0), v.splat(math.nan), v.load(total)))
         for d in range(0, size, PANEL):
             ahead, to = values + (t + _CHUNK) * step + d // PANEL * 2 * half, sums + d * VECTOR
             multiply(spare + 4 * d, 4, spare_step, depth, weights, large, vectors, to, small, t, ahead, half, half)
+
+
+@inner
+def _are_finite(first: int, step: int, rows: int, count: int) -> bool:
+    """Whether all numbers are finite in `rows` runs of `count` vectors, which lie `step` bytes apart."""
+    found = False
+    for row in range(rows):
+        for i in range(count):
+            x = v.load(first + row * step + i * VECTOR)
+            found |= v.any_nonzero(x - x)
+    return not found
