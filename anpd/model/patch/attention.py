@@ -99,7 +99,7 @@ def _eager(query: Tensor, key: Tensor, value: Tensor, mask: Any, kwargs: dict[st
         return None
     if not (mask is None or (isinstance(mask, Tensor) and mask.is_floating_point())):
         return None
-    return attention.attention(query, key, value, mask, scale, False, cap, kwargs.get("s_aux"))
+    return attention.attention(query, key, value, mask, scale, False, cap, kwargs.get("s_aux"), eager=True)
 
 
 def rotation(site: Site) -> Fused | None:
