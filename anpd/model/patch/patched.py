@@ -135,7 +135,7 @@ class PatchedModel:
         self.modules.append(module)
         self._hooks += module._forward_pre_hooks, module._forward_hooks
         self._has_compiled_part |= is_compiled(module)
-        self.rounds_activations |= formats.rounds_activations(module)
+        self.rounds_activations = self.rounds_activations or self.context.rounds_activations(module)
 
     def _leave(self, module: nn.Module) -> nn.Module:
         """Use the user's module itself. We cannot see what its hooks do, so we assume that they steer."""

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from anpd.kernels.selection import Kernels
 from anpd.model.code import LIBRARIES, Code
-from anpd.model.patch import formats
+from anpd.model.patch import formats, quantization
 from anpd.model.replay.fingerprint import Fingerprinter
 from anpd.model.runner import ModelRunner
 
@@ -44,6 +44,14 @@ class Context:
         if id(module) not in self._is_library:
             self._is_library[id(module)] = self.code_of(type(module)).packages_for(module) <= LIBRARIES
         return self._is_library[id(module)]
+
+    def rounds_activations(self, module: nn.Module) -> bool:
+        """Whether the module quantises its activations. Of layers that are set up alike, only the first is tried."""
+        if (declared := quantization.is_declared(module)) or (setup := quantization.setup_to_try(module)) is None:
+            return declared
+        code = self.code_of(type(module))
+        trial = functools.partial(quantization.is_observed, module, code.packages_for(module), self.kernels.dtype)
+        return bool(self.remembered(trial, subject=code.identity, settings=setup))
 
     def leaves_to_torch(self, positions: int) -> bool:
         return self.prefilling and self.kernels.torch_prefills and positions > LONG_PREFILL
