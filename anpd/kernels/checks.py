@@ -28,7 +28,7 @@ def _products(draw: Draw, gate: linear.Weights, up: linear.Weights) -> Pairs:
 
 
 def _linear(draw: Draw) -> Pairs:
-    return _products(draw, linear.Dense(draw(43, 104) / 8), linear.Dense(draw(43, 104) / 8))
+    return _products(draw, linear.Dense(draw(43, 104) / 8), linear.Dense((draw(43, 208) / 8)[:, ::2]))
 
 
 def _int8(draw: Draw) -> Pairs:

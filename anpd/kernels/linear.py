@@ -11,7 +11,7 @@ from torch import Tensor
 
 from anpd.jit import as_int, inlined, inner
 from anpd.kernels import simd as v
-from anpd.kernels.launch import KINDS, Job, Kernel, dense, start
+from anpd.kernels.launch import KINDS, Job, Kernel, dense, readable, start, step_of, steps_of
 from anpd.kernels.pointwise import gelu_tanh, times_sigmoid
 from anpd.kernels.simd import I64, LANES, VECTOR, Builder, Value
 from anpd.kernels.tiles import PANEL, STEP, TOKENS, product
@@ -58,7 +58,7 @@ class Weights(ABC):
         if not (dtype in KINDS and dense(x, dtype) and len(self.shape) == 2 and shape[-1:] == self.shape[1:]):
             return None
         outputs, width = self.shape
-        if not (outputs and x.numel()) or not (bias is None or (dense(bias, dtype) and bias.shape == (outputs,))):
+        if not (outputs and x.numel()) or not (bias is None or (readable(bias, dtype) and bias.shape == (outputs,))):
             return None
         out = x.new_empty((*shape[:-1], outputs)) if out is None else out
         if (job := self.job(out, x, x.numel() // width, bias, up, activation)) is None:
@@ -82,6 +82,8 @@ def gated_reference(x: Tensor, gate: Tensor, up: Tensor, activation: int) -> Ten
 
 
 class Dense(Weights):
+    """A matrix of any strides. A row whose numbers are not adjacent is collected in every product, which is slow."""
+
     def __init__(self, matrix: Tensor) -> None:
         self.matrix, self.shape = matrix, matrix.shape
 
@@ -89,7 +91,7 @@ class Dense(Weights):
         return self.matrix
 
     def job(self, out: Tensor, x: Tensor, tokens: int, bias: Tensor | None, up: Any, activation: int) -> Job | None:
-        if not dense(self.matrix, x.dtype) or (up and not dense(up.matrix, x.dtype)):
+        if not readable(self.matrix, x.dtype) or (up and not readable(up.matrix, x.dtype)):
             return None
         matrices = self.matrix, None, None, up and up.matrix, None, None
         return _multiply(self._pieces(tokens), out, x, tokens, bias, activation, matrices, 0, 0)
@@ -129,7 +131,7 @@ class Int8(Weights):
 
 def _multiply(
     pieces: int, out: Tensor, x: Tensor, tokens: int, bias: Tensor | None, activation: int,
-    matrices: tuple[Tensor | None, ...], groups: int, scale_kind: int,
+    matrices: tuple[Any, ...], groups: int, scale_kind: int,
 ) -> Job:  # fmt: skip
     width, outputs, kind = x.shape[-1], out.shape[-1], KINDS[x.dtype]
     row = (2 if kind == v.BFLOAT16 and v.BFLOAT16_DOTS else 4) * width  # bytes of one packed token
@@ -139,9 +141,10 @@ def _multiply(
     vectors = -(-vectors // rounds)
     vectors += -vectors % 3 * (rounds > 1)  # Tiles of three vectors are the fastest.
     spare = PANEL * (width * x.element_size() // VECTOR + 2) * VECTOR
+    steps = *steps_of(matrices[0]), *((0, 0) if matrices[3] is None else steps_of(matrices[3])), step_of(bias)
     return _product.job(
         pieces, spare + vectors * (2 * _SUMS + stride) + 8 * groups + 2 * VECTOR, out, x, bias, tokens, *matrices,
-        groups, scale_kind, kind, activation, width, outputs, vectors, stride, spare,
+        groups, scale_kind, kind, activation, width, outputs, vectors, stride, spare, *steps,
     )  # fmt: skip
 
 
@@ -150,6 +153,7 @@ def _product(
     piece: int, pieces: int, scratch: int, out: int, x: int, bias: int, tokens: int,
     weight: int, scales: int, zeros: int, up: int, up_scales: int, up_zeros: int, groups: int, scale_kind: int,
     kind: int, activation: int, width: int, outputs: int, most: int, stride: int, spare: int,
+    weight_row: int, weight_column: int, up_row: int, up_column: int, bias_step: int,
 ) -> None:  # fmt: skip
     """Each piece computes a share of the outputs. It reads its weights once for every `most` vectors of tokens."""
     size = v.size_of(kind)
@@ -168,7 +172,8 @@ def _product(
             end = min(block + _BLOCK, last)
             for n in range(block, end, PANEL):
                 for second in range(1 + (up != 0)):
-                    w = (up if second else weight) + n * row_bytes
+                    row, column = (up_row, up_column) if second else (weight_row, weight_column)
+                    w = (up if second else weight) + n * row
                     scale = (up_scales if second else scales) + n * groups * v.size_of(scale_kind)
                     zero = up_zeros if second else zeros
                     to, rows = (up_sums if second else sums) + (n - block) * VECTOR, min(PANEL, end - n)
@@ -176,16 +181,16 @@ def _product(
                     if groups:
                         zero += n * groups if zero else 0
                         _dequantize(scratch, step, kind, w, scale, scale_kind, zero, rows, width, groups, floats)
-                    elif rows < PANEL or row_bytes % STEP:  # `product` would read past the weights' end.
-                        _copy_rows(scratch, step, w, row_bytes, rows)
+                    elif rows < PANEL or row_bytes % STEP or column != size:  # `product` reads only whole steps.
+                        _copy_rows(scratch, step, w, row, column, size, rows, width)
                     else:
-                        source, step = w, row_bytes
-                    ahead = PANEL * row_bytes
-                    product(kind, source, step, steps, packed, stride, vectors, to, _SUMS, w + ahead, ahead)
+                        source, step = w, row
+                    ahead = w + PANEL * row
+                    product(kind, source, step, steps, packed, stride, vectors, to, _SUMS, ahead, PANEL * row_bytes)
                     if groups and not zero:
                         _scale_sums(to, vectors, scale, scale_kind, rows)
-            target, shift = out + (done * outputs + block) * size, bias + block * size if bias else 0
-            _finish(target, outputs * size, kind, count, end - block, sums, up_sums, activation, shift)
+            target, shift = out + (done * outputs + block) * size, bias + block * bias_step if bias else 0
+            _finish(target, outputs * size, kind, count, end - block, sums, up_sums, activation, shift, bias_step)
 
 
 @inner
@@ -206,10 +211,15 @@ def _pack(packed: int, stride: int, x: int, kind: int, count: int, width: int) -
 
 
 @inner
-def _copy_rows(target: int, step: int, source: int, size: int, rows: int) -> None:
+def _copy_rows(
+    target: int, step: int, source: int, row_step: int, column_step: int, size: int, rows: int, width: int
+) -> None:
     for row in range(rows):
-        v.copy_bytes(target + row * step, source + row * size, size)
-        v.store(target + row * step + size, v.splat(0))
+        if column_step == size:
+            v.copy_bytes(target + row * step, source + row * row_step, width * size)
+        else:
+            v.collect(target + row * step, source + row * row_step, column_step, size, width)
+        v.store(target + row * step + width * size, v.splat(0))
 
 
 @v.instruction(types.void(*[v.integer] * 7))
@@ -280,8 +290,9 @@ def through_gate(gate: v.Vector, up: v.Vector, activation: int, kind: int) -> v.
 
 @inner
 def _finish(
-    out: int, step: int, kind: int, count: int, outputs: int, sums: int, up: int, activation: int, bias: int
-) -> None:
+    out: int, step: int, kind: int, count: int, outputs: int, sums: int, up: int, activation: int,
+    bias: int, bias_step: int,
+) -> None:  # fmt: skip
     """Unpack a block of sums into rows of the result, and apply the gate or add the bias."""
     size = v.size_of(kind)
     for first in range(0, count, TOKENS):
@@ -294,7 +305,7 @@ def _finish(
                     y = through_gate(y, v.add_pairs(v.load(up + at), v.load(up + at + VECTOR)), activation, kind)
                 v.store(sums + square + i * VECTOR, y)
             v.transpose_pairs(sums + square)
-            shift = v.read(bias + n * size, kind, outputs - n) if bias else v.splat(0)
+            shift = v.read_apart(bias + n * bias_step, bias_step, kind, outputs - n) if bias else v.splat(0)
             for i in range(min(TOKENS, count - first)):
                 y = v.load(sums + square + i * VECTOR) + shift
                 v.write(out + (first + i) * step + n * size, kind, outputs - n, y)

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from anpd.jit import inner
 from anpd.kernels import simd as v
-from anpd.kernels.launch import KINDS, Job, Kernel
+from anpd.kernels.launch import KINDS, Job, Kernel, step_of
 from anpd.kernels.linear import Weights, share_of, through_gate
 from anpd.kernels.simd import FLOATS, I32, I64, LANES, VECTOR, WORDS, Builder, Value, offset, words
 
@@ -94,7 +94,7 @@ class LowBit(Weights):
         scratch = 2 * TILE * VECTOR + 4 * GROUP + -(-tokens // TILE) * TILE * self._blocks * 2 * _RECORD
         return _low_bit_product.job(
             self._pieces(tokens), scratch, out, x, bias, tokens, self._packed, up and up._packed, self._shrink,
-            self.bits, KINDS[x.dtype], activation, *self.shape,
+            self.bits, KINDS[x.dtype], activation, *self.shape, step_of(bias),
         )  # fmt: skip
 
 
@@ -184,7 +184,7 @@ def _round_group(b: Builder, record: Value, numbers: Value, middle: Value) -> No
 @Kernel
 def _low_bit_product(
     piece: int, pieces: int, scratch: int, out: int, x: int, bias: int, tokens: int, packed: int, up: int, shrink: int,
-    bits: int, kind: int, activation: int, outputs: int, width: int,
+    bits: int, kind: int, activation: int, outputs: int, width: int, bias_step: int,
 ) -> None:  # fmt: skip
     size, blocks, (start, end) = v.size_of(kind), (width + _BLOCK - 1) // _BLOCK, share_of(outputs, piece, pieces)
     numbers = scratch + 2 * TILE * VECTOR
@@ -199,7 +199,7 @@ def _low_bit_product(
 
     for n in range(start, end, LANES):
         at = n // LANES * blocks * (2 * bits + 1) * VECTOR
-        shift = v.read(bias + n * size, kind, outputs - n) if bias else v.splat(0)
+        shift = v.read_apart(bias + n * bias_step, bias_step, kind, outputs - n) if bias else v.splat(0)
         for first in range(0, tokens, TILE):
             for second in range(1 + (up != 0)):
                 sums, weights = scratch + second * TILE * VECTOR, (up if second else packed) + at
@@ -216,11 +216,6 @@ def _nearest_level(b: Builder, x: Value, middle: Value) -> Value:
     """The nearest whole number from -middle to middle - 1. NaN gives -middle."""
     x = v.larger(b, v.llvm(b, f"rint.v{LANES}f32", FLOATS, x), b.fneg(middle))
     return b.select(b.fcmp_ordered("<", x, middle), x, b.fsub(middle, v.floats(1)))
-
-
-@v.instruction(v.vector(*[v.vector] * 4))
-def _if_above(b: Builder, x: Value, y: Value, then: Value, otherwise: Value) -> Value:
-    return b.select(b.fcmp_ordered(">", x, y), then, otherwise)
 
 
 @v.instruction(types.void(*[v.integer] * 3))
@@ -250,7 +245,7 @@ def _round_weights(group: int, scale_at: int, middle: int) -> None:
     extreme = v.splat(1e-15)
     for at in range(group, group + GROUP * VECTOR, VECTOR):
         w = v.load(at)
-        extreme = _if_above(w * w, extreme * extreme, w, extreme)
+        extreme = v.if_above(w * w, extreme * extreme, w, extreme)
     best, best_fit = extreme / (zero - limit), zero
     for attempt in range(_TRIES):
         # The largest weight goes near -middle, which is the level furthest from zero.
@@ -259,7 +254,7 @@ def _round_weights(group: int, scale_at: int, middle: int) -> None:
             level = _nearest_level(v.load(at) * inverse, limit)
             dot, norm = v.fma(level, v.load(at), dot), v.fma(level, level, norm)
         scale = dot / norm  # This is the least-squares scale. Its error falls as scale * dot rises.
-        best, best_fit = _if_above(scale * dot, best_fit, scale, best), v.larger(scale * dot, best_fit)
+        best, best_fit = v.if_above(scale * dot, best_fit, scale, best), v.larger(scale * dot, best_fit)
     best = v.rounded(best, v.BFLOAT16)
     v.store(scale_at, best)
     for at in range(group, group + GROUP * VECTOR, VECTOR):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from anpd.jit import inlined
 from anpd.kernels import simd as v
-from anpd.kernels.launch import KINDS, Kernel, pieces_for, readable
+from anpd.kernels.launch import KINDS, Kernel, pieces_for, readable, steps_of
 from anpd.kernels.simd import LANES
 
 _DIMENSIONS = 4  # The kernel takes this many dimensions, after those that are adjacent in memory are joined.
@@ -55,7 +55,7 @@ def apply(op: int, out: Tensor, x: Tensor, y: Tensor | float = 0.0) -> bool:
 
 def _joined(tensors: list[Tensor]) -> list[Any]:
     """Join dimensions that are adjacent in memory. Returns each one's size and the tensors' strides in bytes."""
-    strides = [[stride * tensor.element_size() for stride in tensor.stride()] for tensor in tensors]
+    strides = list(map(steps_of, tensors))
     every = zip(tensors[0].shape, *strides, *[[0] * tensors[0].dim()] * (3 - len(tensors)))
     joined: list[Any] = []
     for size, *steps in sorted((dimension for dimension in every if dimension[0] > 1), key=lambda d: -d[1]):

@@ -33,6 +33,7 @@ def convolve(slots: Tensor, lineage: Tensor, taps: Tensor, bias: Tensor | None) 
     dtype, (rows, _, _, channels), width = slots.dtype, slots.shape, lineage.shape[1] - 1
     if not (dtype in KINDS and readable(slots, dtype) and dense(lineage, torch.int64) and len(lineage) == rows):
         return None
+    bias = None if bias is None else bias.contiguous()
     if not all(part is None or (dense(part, dtype) and part.shape[-1] == channels) for part in (taps, bias)):
         return None
     out = taps.new_empty((rows, width, channels))

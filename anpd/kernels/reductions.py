@@ -10,7 +10,7 @@ from torch import Tensor
 
 from anpd.jit import inlined
 from anpd.kernels import simd as v
-from anpd.kernels.launch import KINDS, Kernel, dense, pieces_for
+from anpd.kernels.launch import KINDS, Kernel, dense, pieces_for, readable, step_of
 from anpd.kernels.simd import LANES
 
 
@@ -112,15 +112,19 @@ def _largest(
 
 def layer_norm(out: Tensor, x: Tensor, weight: Tensor | None, bias: Tensor | None, epsilon: float) -> bool:
     width = x.shape[-1]
-    if not (_usable(out, x) and all(t is None or (dense(t, x.dtype) and t.shape == (width,)) for t in (weight, bias))):
+    fits = all(t is None or (readable(t, x.dtype) and t.shape == (width,)) for t in (weight, bias))
+    if not (fits and _usable(out, x)):
         return False
-    _layer_norm(pieces_for(x.numel()), 0, out, x, weight, bias, KINDS[x.dtype], x.numel() // width, width, epsilon)
+    _layer_norm(
+        pieces_for(x.numel()), 0, out, x, weight, step_of(weight), bias, step_of(bias),
+        KINDS[x.dtype], x.numel() // width, width, epsilon,
+    )  # fmt: skip
     return True
 
 
 @Kernel
 def _layer_norm(
-    piece: int, pieces: int, _: int, out: int, x: int, weight: int, bias: int,
+    piece: int, pieces: int, _: int, out: int, x: int, weight: int, weight_step: int, bias: int, bias_step: int,
     kind: int, rows: int, width: int, epsilon: float,
 ) -> None:  # fmt: skip
     size, whole = v.size_of(kind), width // LANES * LANES
@@ -137,6 +141,6 @@ def _layer_norm(
         factor = v.splat(1 / math.sqrt((v.total(squares) + rest) / width + epsilon))
         for k in range(0, width, LANES):
             value = (v.read(source + k * size, kind, width - k) - v.splat(mean)) * factor
-            value = value * v.read(weight + k * size, kind, width - k) if weight else value
-            value = value + v.read(bias + k * size, kind, width - k) if bias else value
+            value = value * v.read_apart(weight + k * weight_step, weight_step, kind, width - k) if weight else value
+            value = value + v.read_apart(bias + k * bias_step, bias_step, kind, width - k) if bias else value
             v.write(out + (row * width + k) * size, kind, width - k, value)

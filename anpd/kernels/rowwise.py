@@ -28,7 +28,7 @@ def rms_norm_reference(x: Tensor, weight: Tensor, epsilon: float, style: int = R
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float, style: int = ROUND_THEN_SCALE) -> Tensor | None:
-    dtype, x = x.dtype, x.contiguous()
+    dtype, x, weight = x.dtype, x.contiguous(), weight.contiguous()
     if not (dtype in KINDS and dense(x, dtype) and dense(weight, dtype)):
         return None
     work, width = x.numel(), weight.numel()

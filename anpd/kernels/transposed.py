@@ -2,11 +2,12 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from anpd.jit import inner
 from anpd.kernels import simd as v
-from anpd.kernels.launch import KINDS, Job, Kernel, dense
+from anpd.kernels.launch import KINDS, Job, Kernel, readable, step_of, steps_of
 from anpd.kernels.linear import Weights, share_of
 from anpd.kernels.simd import LANES, VECTOR
 from anpd.kernels.tiles import PANEL, multiply, widen
@@ -15,7 +16,15 @@ _TOKENS = 128  # This many tokens share one reading of the weights.
 _DEPTH, _VECTORS = 64, 6  # The weights are widened in blocks of this many rows and vectors, which fit in L1.
 
 
+def suits(matrix: Tensor) -> bool:
+    """Whether a matrix [outputs, inputs] has adjacent outputs and not adjacent inputs, as `Transposed` reads best."""
+    strides = matrix.stride() if matrix.layout is torch.strided else ()
+    return len(strides) == 2 and strides[0] == 1 != strides[1] and len(matrix) > 1
+
+
 class Transposed(Weights):
+    """`matrix` is [inputs, outputs]. Its rows may lie any distance apart, but each row's numbers must be adjacent."""
+
     def __init__(self, matrix: Tensor) -> None:
         self.matrix, self.shape = matrix, matrix.shape[::-1]
 
@@ -23,23 +32,24 @@ class Transposed(Weights):
         return self.matrix.T
 
     def job(self, out: Tensor, x: Tensor, tokens: int, bias: Tensor | None, up: Any, activation: int) -> Job | None:
-        if up or not dense(self.matrix, x.dtype):
+        if up or not readable(self.matrix, x.dtype) or (self.matrix.stride(1) != 1 and self.shape[0] > 1):
             return None
         scratch = _TOKENS * (4 * sum(self.shape) + 4 * VECTOR + 64) + _VECTORS * _DEPTH * VECTOR
         return _product_across.job(
-            self._pieces(tokens), scratch, out, x, bias, tokens, self.matrix, KINDS[x.dtype], *self.shape
-        )
+            self._pieces(tokens), scratch, out, x, bias, tokens, self.matrix, KINDS[x.dtype], *self.shape,
+            steps_of(self.matrix)[0], step_of(bias),
+        )  # fmt: skip
 
 
 @Kernel
 def _product_across(
     piece: int, pieces: int, scratch: int, out: int, x: int, bias: int, tokens: int, weight: int,
-    kind: int, outputs: int, width: int,
+    kind: int, outputs: int, width: int, step: int, bias_step: int,
 ) -> None:  # fmt: skip
     """The sums are [vector of outputs][token]. Both ways to find them add in one order, and so give the same bits."""
     first, last = share_of(outputs, piece, pieces)
     size, x_step = v.size_of(kind), (width + LANES - 1) // LANES * VECTOR + 64
-    step, packed = outputs * size, scratch + _TOKENS * x_step
+    packed = scratch + _TOKENS * x_step
     sums = packed + _VECTORS * _DEPTH * VECTOR
     for start in range(0, tokens, _TOKENS):
         count = min(_TOKENS, tokens - start)
@@ -50,10 +60,10 @@ def _product_across(
         else:
             _many_tokens(sums, scratch, x_step, rows, weight + first * size, step, kind, last - first, width, packed)
         for n in range(first, last, LANES):
-            shift = v.read(bias + n * size, kind, outputs - n) if bias else v.splat(0)
+            shift = v.read_apart(bias + n * bias_step, bias_step, kind, outputs - n) if bias else v.splat(0)
             for token in range(count):
                 y = v.load(sums + ((n - first) // LANES * rows + token) * VECTOR) + shift
-                v.write(out + (start + token) * step + n * size, kind, outputs - n, y)
+                v.write(out + ((start + token) * outputs + n) * size, kind, outputs - n, y)
 
 
 @inner

@@ -83,7 +83,7 @@ def test_operands_that_cannot_be_read_are_declined():
     x, weight = torch.ones(3, 8), torch.ones(4, 8)
     assert Dense(weight).linear(x).tolist() == [[8.0] * 4] * 3
     for bad in (
-        weight.double(), weight.bfloat16(), torch.ones(8, 4).T, torch.ones(4, 7), weight.to("meta"),
+        weight.double(), weight.bfloat16(), torch.ones(4, 7), weight.to("meta"),
         weight.as_subclass(Quantised), torch.ones(8), weight.to_sparse(),
     ):  # fmt: skip
         assert Dense(bad).linear(x) is None

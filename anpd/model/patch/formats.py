@@ -3,14 +3,18 @@
 import sys
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor
 
+from anpd.kernels import transposed
 from anpd.kernels.experts import Experts
 from anpd.kernels.launch import PLAIN
-from anpd.kernels.linear import INT8_GROUP, Dense, Int8
+from anpd.kernels.linear import INT8_GROUP, Dense, Int8, Weights
 from anpd.kernels.selection import Kernels
-from anpd.kernels.transposed import Transposed
+from anpd.model.patch import quantization
 from anpd.model.replay import capture
+
+SCATTERED = "scattered"  # This stands for weights that are adjacent in memory along neither of their dimensions.
 
 
 def weights_of(weight: Any, kernels: Kernels) -> Any:
@@ -18,8 +22,25 @@ def weights_of(weight: Any, kernels: Kernels) -> Any:
     if weight is not None and weight.dim() == 3:
         return _experts_of(weight, kernels)
     if type(weight) in PLAIN:
-        return Dense(weight) if "linear" in kernels else None
-    return None if _rounds_activations(weight) else _torchao_int8(weight, kernels)
+        return _plain(weight, kernels)
+    return None if quantization.is_declared_in(weight) else _torchao_int8(weight, kernels)
+
+
+def _plain(matrix: Tensor, kernels: Kernels) -> Weights | None:
+    if not transposed.suits(matrix):
+        return Dense(matrix) if "linear" in kernels else None
+    with capture.unrecorded():
+        stored = matrix.T
+    return transposed.Transposed(stored) if kernels.check("transposed") else None
+
+
+def is_scattered(weight: Any) -> bool:
+    return type(weight) in PLAIN and weight.layout is torch.strided and 1 not in weight.stride()[-2:]
+
+
+def layout_of(weight: Any) -> tuple[type, bool]:
+    """The facts about a weight that decide which kernel reads it."""
+    return type(weight), type(weight) in PLAIN and transposed.suits(weight)
 
 
 def _torchao_int8(weight: Any, kernels: Kernels) -> Int8 | None:
@@ -32,6 +53,8 @@ def _torchao_int8(weight: Any, kernels: Kernels) -> Int8 | None:
 
 
 def why_unread(name: str) -> str:
+    if name == SCATTERED:
+        return "some weights are not contiguous along any dimension, so our kernels collect them in every pass"
     if name == "Int8Tensor":
         return f"our kernels read {name} only with one scale a row, and rows that are a multiple of {INT8_GROUP}"
     if name == "IntxUnpackedToInt8Tensor":
@@ -44,20 +67,6 @@ def _experts_of(weight: Any, kernels: Kernels) -> Experts | None:
     if type(weight) not in PLAIN or not kernels.check("experts"):
         return None
     with capture.unrecorded():
-        first = Dense(weight[0]) if weight.is_contiguous() else Transposed(weight[0].T)
-    usable = "linear" in kernels if weight.is_contiguous() else kernels.check("transposed")
-    return Experts(first, len(weight), weight.stride(0) * weight.element_size()) if usable else None
-
-
-def rounds_activations(module: nn.Module) -> bool:
-    """Whether a layer quantises its input, which amplifies any change in rounding."""
-    weight = module._parameters.get("weight")
-    if type(module).__name__ == "Linear8bitLt":  # bitsandbytes even chooses outliers across the tokens of a pass.
-        return True
-    in_quanto = vars(module).get("activation_qtype") is not None
-    return in_quanto or (type(weight) not in PLAIN and _rounds_activations(weight))
-
-
-def _rounds_activations(weight: Any) -> bool:
-    settings = ("act_quant_kwargs", "activation_quantization", "input_quant_func")
-    return any(getattr(weight, name, None) is not None for name in settings)
+        matrix = weight[0]
+    first = _plain(matrix, kernels)
+    return Experts(first, len(weight), weight.stride(0) * weight.element_size()) if first else None

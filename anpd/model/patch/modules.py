@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from anpd.kernels import linear, rowwise
+from anpd.model.patch import formats
 from anpd.model.patch.site import Fused, Site, has_hooks
 from anpd.model.patch.trace import Trace, constants
 
@@ -29,6 +30,8 @@ def linear_layer(site: Site) -> Fused | None:
         context.unread.add(type(parameters["weight"]).__name__)
         return None
     context.on_kernels += 1
+    if formats.is_scattered(parameters["weight"]):
+        context.unread.add(formats.SCATTERED)
 
     def forward(input: Tensor) -> Tensor | None:
         if input.dim() > 1 and context.leaves_to_torch(input.shape[-2]):
