@@ -13,6 +13,8 @@ from anpd.kernels import simd as v
 from anpd.kernels.launch import FIELDS, KINDS, Kernel, call, dense, start
 from anpd.kernels.linear import Weights, share_of
 
+_TOKENS = 128  # An expert serves at most this many tokens at a time, which bounds each thread's scratch memory.
+
 
 @dataclass(frozen=True)
 class Experts:
@@ -29,9 +31,11 @@ class Experts:
             return None
         if x.shape not in ((len(ids), width), (ids.numel(), width)):
             return None
+        bias = None if bias is None else bias.contiguous()
         if not (bias is None or (dense(bias, dtype) and bias.shape == (self.count, outputs))):
             return None
-        (tokens, chosen), size, out = ids.shape, x.element_size(), x.new_empty((ids.numel(), outputs))
+        tokens, chosen = min(len(ids), _TOKENS), ids.shape[1]
+        size, out = x.element_size(), x.new_empty((ids.numel(), outputs))
         if (product := self.first.job(out, x, tokens, bias, None, 0)) is None:
             return None
         fields = np.frombuffer(product.fields.ljust(FIELDS, b"\0"), np.uint8)
@@ -65,7 +69,7 @@ def _route(
 
     `ids` has one entry for each (token, choice) pair, and every entry gets the same number of pieces. An expert can
     be named by many entries. Only the pieces of its first entry run: they divide the expert's outputs between them,
-    and serve all the tokens that chose it.
+    and serve all the tokens that chose it, `most` at a time.
     """
     parts = pieces // entries
     entry, part = piece // parts, piece % parts

@@ -16,6 +16,7 @@ from anpd.model.patch.site import Fused, Site, has_hooks
 from anpd.model.replay import capture
 
 _SAME_RESULT = (None, "auto", "eager", "grouped_mm", "batched_mm")  # transformers' equivalent implementations
+_TOKENS = 1024  # A longer prompt is mixed in parts, as each token's results are held once for each of its experts.
 
 
 def experts(site: Site) -> Fused | None:
@@ -25,6 +26,8 @@ def experts(site: Site) -> Fused | None:
     context.has_experts, check = True, functools.partial(_agrees, module, context.kernels)
     if not context.remembered(check, subject=site.code.functions, settings=site.attributes):
         return None
+    if any(formats.is_scattered(weight) for weight, _ in matrices(module)):
+        context.unread.add(formats.SCATTERED)
 
     def forward(*args: Tensor, **kwargs: Tensor) -> Tensor | None:
         names = list(inspect.signature(type(module).forward).parameters)[1 + len(args) :] if kwargs else ()
@@ -57,6 +60,13 @@ def matrices(module: Any) -> list[tuple[Tensor, Tensor | None]]:
 
 def _mix(module: Any, weights_of: Callable[[Tensor], Any], x: Tensor, ids: Tensor, shares: Tensor) -> Tensor | None:
     """Run each token through its experts, `ids` [tokens, chosen], and add the results, weighted by `shares`."""
+    if x.dim() == 2 and len(x) == len(ids) == len(shares) > _TOKENS:
+        out = torch.empty_like(x)
+        for target, *part in zip(*(tensor.chunk(-(-len(x) // _TOKENS)) for tensor in (out, x, ids, shares))):
+            if (mixed := _mix(module, weights_of, *part)) is None or mixed.shape != target.shape:
+                return None
+            target.copy_(mixed)
+        return out
     (up, up_bias), (down, down_bias) = ((weights_of(weight), bias) for weight, bias in matrices(module))
     if not (up and down) or x.dim() != 2 or ids.shape != shares.shape or (inner := up.linear(x, ids, up_bias)) is None:
         return None
