@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from anpd import jit
+from anpd.kernels import launch
 from anpd.kernels.selection import Kernels
 from anpd.model import compat
 from anpd.model.cache.checkpoint import Checkpoint
@@ -139,6 +140,7 @@ class ModelCall:
         self._setup.patched.sync()
         for patched in (self._setup.patched, *self._stand_ins.values()):
             patched.close()
+        launch.release_scratch()
 
     def _set_up(self, setup: Setup) -> None:
         self._setup, self._stand_ins = setup, dict[Hashable, PatchedModel]()
