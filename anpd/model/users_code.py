@@ -31,7 +31,7 @@ _QUANTISERS = {
     "torchao", "vptq",
 }  # fmt: skip
 _KERNELS = {"apex", "causal_conv1d", "einops", "fla", "flash_attn", "liger_kernel", "mamba_ssm", "triton", "xformers"}
-_TRUSTED = LIBRARIES | _WRAPPERS | _QUANTISERS | _KERNELS | {"timm", "typing_extensions"}
+TRUSTED = LIBRARIES | _WRAPPERS | _QUANTISERS | _KERNELS | {"timm", "typing_extensions"}
 # Other hooks from torch, such as a profiler's or an observer's, record what they see.
 _TORCHS_HOOKS = ("torch.distributed.", "torch.nn.utils.", "torch.utils._device")
 _FOLLOWED = (
@@ -55,7 +55,7 @@ def inspect_model(model: Any, cache: Any = None) -> Findings:
     own = type(model.config).__module__.partition(".")[0]  # An architecture is defined beside its config.
     search = _Search(own, type(model).__module__)
     users, *_ = *search.in_model(model, cache), None  # The search goes on to the end, to complete the identity.
-    return Findings(users, users is None and own in _TRUSTED, hash(tuple(search.codes)))
+    return Findings(users, users is None and own in TRUSTED, hash(tuple(search.codes)))
 
 
 def are_from_libraries(callbacks: list[Any], packages: set[str]) -> bool:
@@ -86,7 +86,7 @@ class _Search:
     """`own` is the package of the model's architecture, and `source` is the Python module of the model's class."""
 
     def __init__(self, own: str, source: str, also: Iterable[str] = ()) -> None:
-        self._own, self._source, self._trusted = own, source, _TRUSTED.union([own], also)
+        self._own, self._source, self._trusted = own, source, TRUSTED.union([own], also)
         self._seen: dict[int, Any] = {}  # Holding each function keeps its id from being used again.
         self.codes: list[Any] = []
 
@@ -111,7 +111,7 @@ class _Search:
                 called += [getattr(type(module), key, None) for key in sorted(_CALLED | code.names)]
             if weight is not nn.Parameter:
                 called += [getattr(weight, key, None) for key in ("__torch_function__", "__torch_dispatch__")]
-            self.codes += type(module), weight
+            self.codes.append(type(module))
             if found := self.foreign(filter(_is_code, called), self._source):
                 yield f"the function {_name_of(found[0])}, which {name} runs"
         if found := self.foreign(filter(None, compat.shared_functions(model, cache)), self._source):

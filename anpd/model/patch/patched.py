@@ -95,7 +95,7 @@ class PatchedModel:
     def trial(self) -> Iterator[None]:
         """Run passes that leave no trace: hooks that only watch do not fire, and modules get their attributes back."""
         self.sync()
-        modules = (*self._python_modules(), *(copied.copy for copied in self._copies.values()))
+        modules = (*self.python_modules(), *(copied.copy for copied in self._copies.values()))
         saved, muted = Snapshot([names for module in modules for names in (vars(module), module._buffers)]), self._muted
         try:
             self._muted = muted or not self.steered
@@ -125,7 +125,7 @@ class PatchedModel:
             vars(copied.copy).clear()
         self.model = self._original = self._decoder = self._wrap = None
 
-    def _python_modules(self) -> list[Any]:
+    def python_modules(self) -> list[Any]:
         return [module for module in self.modules if not isinstance(module, torch.jit.ScriptModule)]
 
     def _name(self, module: nn.Module) -> str:

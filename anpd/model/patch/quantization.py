@@ -7,18 +7,19 @@ Otherwise a linear layer that shows a sign of quantisation is run on a sample, t
 import copy
 import functools
 import re
-import threading
 from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch.utils import _pytree
 
-from anpd import errors
+from anpd import errors, signals
 from anpd.kernels.launch import PLAIN
-from anpd.model.code import STABLE, packages_of
-from anpd.model.replay.lowering import ThreadSafeMode
+from anpd.locks import new_lock
+from anpd.model.code import packages_of
+from anpd.model.modes import ThreadSafeMode
+from anpd.model.users_code import TRUSTED
 
 # A setting with such a name, as in `input_activations` or `act_quant_kwargs`, is about quantising activations.
 _SETTING = re.compile(
@@ -30,7 +31,7 @@ _ROUNDING = re.compile(r"(round|floor|ceil|trunc|bucketize|searchsorted)_?|.*fak
 _INTEGERS = torch.int16, torch.int32, torch.int64
 _TOKENS = 32  # A sample has this many tokens. Some kernels quantise only a wide pass.
 _NONLINEAR = 0.02  # Arithmetic in bfloat16 leaves a layer less than half this far from linear.
-_lock = threading.Lock()
+_lock = new_lock()
 
 
 def is_declared(module: nn.Module) -> bool:
@@ -80,7 +81,7 @@ def setup_to_try(module: nn.Module) -> Hashable | None:
     inner = [part for part in module.modules() if part is not module]
     if any(_width_of(part) or any(x.dim() > 1 for x in part.parameters(recurse=False)) for part in inner):
         return None
-    if "forward" in attributes and not packages_of(attributes["forward"]) <= STABLE:
+    if "forward" in attributes and not packages_of(attributes["forward"]) <= TRUSTED:
         return None  # A patch of the user's may keep state where no copy of the layer would protect it.
     tensors = {name: x for name, x in (module._parameters | module._buffers).items() if x is not None}
     forward = attributes.get("forward", type(module).forward)
@@ -120,13 +121,13 @@ def is_observed(layer: nn.Module, packages: frozenset[str], dtype: torch.dtype) 
     devices = [x.device for x in (*layer.parameters(), *layer.buffers()) if not x.is_meta]
     one, other = parts.to(devices[0] if devices else "cpu", dtype)
     samples = [one + other, one, other, 0 * one]
-    watch = _Watch(samples)
+    watch = _Rounding(samples)
     try:
         # Code that we do not know may remember its first input, which must be the prompt. So a copy of it is tried.
-        if not packages <= STABLE or any(part._forward_pre_hooks or part._forward_hooks for part in layer.children()):
+        if not packages <= TRUSTED or any(part._forward_pre_hooks or part._forward_hooks for part in layer.children()):
             layer = _silent_copy(layer)
         # A compiled function would hide its operations. The lock keeps two threads from leaving the stance set.
-        with _lock, torch.compiler.set_stance("force_eager"), torch.no_grad(), watch:
+        with _lock, signals.uninterrupted(), torch.compiler.set_stance("force_eager"), torch.no_grad(), watch:
             both, first, second, neither = [layer.forward(sample).float() for sample in samples]
         error, size = (x.reshape(2, -1).norm(dim=1) for x in (both - first - second + neither, both))
         return watch.saw_rounding or bool((error > _NONLINEAR * size).any())
@@ -143,7 +144,7 @@ def _silent_copy(layer: nn.Module) -> nn.Module:
     return copy.deepcopy(layer, {id(table): type(table)() for table in hooks})
 
 
-class _Watch(ThreadSafeMode):
+class _Rounding(ThreadSafeMode):
     """Follows what is computed from `samples`, and notes whether any of it is rounded to whole numbers or to 8 bits."""
 
     def __init__(self, samples: list[Tensor]) -> None:
@@ -155,8 +156,8 @@ class _Watch(ThreadSafeMode):
         if any(cls not in PLAIN for cls in types):
             return NotImplemented  # The quantised tensor then takes the operation apart, and we see its parts.
         result = func(*args, **(kwargs or {}))
-        if any(id(operand) in self._derived for operand in tree_leaves((args, kwargs))):
-            name, results = func.overloadpacket.__name__, [x for x in tree_leaves(result) if isinstance(x, Tensor)]
+        if any(id(operand) in self._derived for operand in _pytree.tree_leaves((args, kwargs))):
+            name, results = func.overloadpacket.__name__, [x for x in _pytree.tree_leaves(result) if isinstance(x, Tensor)]
             # A tensor that only copies the sample's shape or device, or a view of its bytes, rounds nothing.
             if not (name.startswith("new_") or name.endswith("_like")):
                 self._derived |= {id(x): x for x in results}

@@ -15,11 +15,10 @@ import torch
 from torch import Tensor
 
 from anpd.kernels import pointwise as p
-from anpd.kernels import reductions
+from anpd.kernels import reductions, transposed
 from anpd.kernels.launch import PLAIN
 from anpd.kernels.linear import Dense
 from anpd.kernels.selection import Kernels
-from anpd.kernels.transposed import Transposed
 from anpd.model.modes import Mode
 
 _SHORT = 1024  # The softmax and top-k kernels take numbers one by one, so longer rows than this stay with torch.
@@ -111,9 +110,9 @@ def lower(kernels: Kernels, name: str, results: list[Tensor], args: Any, kwargs:
 def _product(kernels: Kernels, out: Tensor, x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> bool:
     if not (x.is_contiguous() and out.is_contiguous()):
         return False
-    if matrix.T.is_contiguous():
+    if not transposed.suits(matrix.T):
         return "linear" in kernels and Dense(matrix.T).linear(x, bias, out) is not None
-    return kernels.check("transposed") and Transposed(matrix).linear(x, bias, out) is not None
+    return kernels.check("transposed") and transposed.Transposed(matrix).linear(x, bias, out) is not None
 
 
 def _clamp(out: Tensor, x: Tensor, min: Any = None, max: Any = None) -> bool:
@@ -130,8 +129,11 @@ def _cat(out: Tensor, parts: list[Tensor], dim: int = 0) -> bool:
 
 
 def _power(out: Tensor, x: Any, exponent: Any) -> bool:
-    whole = isinstance(x, Tensor) and not isinstance(exponent, Tensor) and exponent in (2, 3)
-    return whole and p.apply(p.SQUARE, out, x) and (exponent == 2 or p.apply(p.MUL, out, out, x))
+    if not isinstance(x, Tensor) or isinstance(exponent, Tensor):
+        return False
+    if exponent == -0.5:
+        return p.apply(p.RSQRT, out, x)
+    return exponent in (2, 3) and p.apply(p.SQUARE, out, x) and (exponent == 2 or p.apply(p.MUL, out, out, x))
 
 
 _POINTWISE: dict[str, Callable[..., bool]] = {

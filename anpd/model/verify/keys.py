@@ -13,7 +13,7 @@ class ModelKey:
     """What decides the arithmetic of any pass."""
 
     code: Hashable
-    settings: Hashable  # the config, and the modules' attributes that are numbers, flags or names
+    settings: Hashable  # the config, the weights' layouts, and the modules' attributes that are numbers, flags or names
     dtype: torch.dtype
     precision: torch.dtype
     device: torch.device

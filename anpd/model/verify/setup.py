@@ -5,6 +5,7 @@ from typing import Any
 
 from anpd.kernels.selection import Kernels
 from anpd.model import compat, modes
+from anpd.model.patch import formats
 from anpd.model.patch.hidden_states import HiddenStates
 from anpd.model.patch.patched import PatchedModel, is_compiled
 from anpd.model.patch.site import Context
@@ -43,7 +44,8 @@ class Setup:
         self.vocabulary = compat.embedded_ids(model)  # After the prefill, this is at most the number of logits.
         self.pad = getattr(model.config.get_text_config(decoder=True), "pad_token_id", None)
         self.prefill_verdict: str | None = None  # This says why the check before the prefill kept it off our kernels.
-        self._settings = self.context.fingerprinter.of_settings(self.patched.modules, model.config)
+        layouts = tuple(formats.layout_of(module._parameters.get("weight")) for module in self.patched.python_modules())
+        self._settings = self.context.fingerprinter.of_settings(self.patched.modules, model.config), hash(layouts)
         self.own_verdicts: dict[Hashable, str | None] = {}
 
     @property
