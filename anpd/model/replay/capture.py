@@ -9,7 +9,7 @@ import contextlib
 import ctypes
 import functools
 import weakref
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Container, Iterator
 from typing import Any
 
@@ -26,7 +26,7 @@ from anpd.model.modes import Mode
 from anpd.model.replay import lowering
 from anpd.model.replay.backend import Forward, Pass
 from anpd.model.replay.capturing import Uncapturable
-from anpd.model.replay.plan import Plan
+from anpd.model.replay.plan import LeftToTorch, Plan
 
 Allocate = Callable[[int], NDArray[np.uint8]]  # This gives another block of so many bytes.
 
@@ -35,8 +35,6 @@ _ALLOCATIONS = {_aten.empty, _aten.empty_like, _aten.new_empty}
 _VIEWS = {_aten.view.default, _aten.transpose.int, _aten.unsqueeze.default}  # These common views take a short cut.
 _UNREPEATABLE = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.nondeterministic_seeded}
 _READS = {"tolist", "numpy", "__array__", "__dlpack__"}  # These bypass the dispatcher.
-_PRODUCTS = {"mm", "addmm", "bmm", "_grouped_mm"}
-_FEW_STEPS = 48  # Up to this many torch operations cost a pass little. The embedding and the rope need up to 24.
 
 
 def depends_on_values(func: Any, operands: list[Any]) -> bool:
@@ -110,7 +108,7 @@ class Capture(Mode):
         self._moving: dict[int, tuple[Tensor, int]] = {}  # by id: the tensor, and its row of the descriptors
         self._steps: list[Any] = []
         self._kept: list[object] = []
-        self._scratch, self._outlives_call, self._in_torch = 0, True, Counter[str]()
+        self._scratch, self._outlives_call, self._in_torch = 0, True, LeftToTorch()
         self._jobs: list[bytes] = []  # the jobs since the last torch operation
         self._pieces = self._after = 0  # the pieces of all those jobs, and of the jobs before the last barrier
         self._read, self._written = set[int](), set[int]()  # the storages used since that barrier
@@ -135,7 +133,7 @@ class Capture(Mode):
             raise Uncapturable(self._obstacle)
         self._end_jobs()
         own, held = [self._hold(tensor) for tensor in inputs], self._hold(result)
-        buffers, rest = list(self._buffers.blocks.values()), (self._kept, self._outlives_call, self._slowness())
+        buffers, rest = list(self._buffers.blocks.values()), (self._kept, self._outlives_call, self._in_torch.cost())
         return Plan(own, self._descriptors, self._steps, held, buffers, self._scratch, *rest)
 
     def refuse(self, cause: str) -> None:
@@ -200,13 +198,6 @@ class Capture(Mode):
         if id(tensor) in self._moving:
             self.refuse(f"the mask or the cache goes through {user} and not only our attention kernel")
 
-    def _slowness(self) -> str | None:
-        count, products = self._in_torch.total(), _PRODUCTS & self._in_torch.keys()
-        if count <= _FEW_STEPS and not products:
-            return None
-        examples = dict.fromkeys([*sorted(products), *(name for name, _ in self._in_torch.most_common(3))])
-        return f"{count} operations in each pass have no kernel of ours ({', '.join(examples)})"
-
     def handle(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         if self._obstacle or launch.local.recorder is not self:
             return func(*args, **kwargs)
@@ -248,7 +239,7 @@ class Capture(Mode):
             result = outputs[0] if isinstance(result, Tensor) else type(result)(outputs)
         if not (fresh and self._lowered(name, outputs, args, kwargs)):
             self._end_jobs()
-            self._in_torch[name] += 1
+            self._in_torch.add(name, given, outputs)
             held = _pytree.tree_map_only(Tensor, self._hold, (args, kwargs, outputs if fresh else []))
             self._steps.append(functools.partial(_again, func, *held))
         return result
