@@ -1,7 +1,10 @@
 """A copy of a model's matrices in fewer bits, with which the model drafts for itself. The model's runner keeps it."""
 
 import contextlib
+import functools
+import math
 import random
+import zlib
 from collections.abc import Hashable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +20,7 @@ from anpd.kernels.launch import PLAIN, readable
 from anpd.kernels.linear import Dense, Weights
 from anpd.kernels.selection import Kernels
 from anpd.kernels.simd import LANES
+from anpd.kernels.transposed import Transposed
 from anpd.model import compat
 from anpd.model.patch import experts, formats
 from anpd.model.patch.patched import PatchedModel
@@ -28,6 +32,7 @@ _LARGE = 1 << 30  # A model with fewer weights suffers more from rounding, so "a
 _SPARE_MEMORY = 512 << 20  # bytes that must stay free
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _SAMPLE = 32  # The typical size of each input is measured on this many tokens.
+_SPARSER = 32  # A pass reads few of a layer's experts, so they are sampled this many times more sparsely.
 
 
 class NoCopy(Exception):
@@ -35,9 +40,10 @@ class NoCopy(Exception):
 
 
 class LowBitCopy:
-    """A weight that is overwritten in place through `.data` goes unnoticed. That costs drafts, never the answer."""
+    """The packed matrices, with the `keys` and the `checksum` of the weights from which they were made."""
 
     def __init__(self, model: Any, weights: list[Tensor], bits: int, kernels: Kernels) -> None:
+        self.checksum = _checksum(weights)
         self.name, self.bits = object(), bits  # Plans are captured under the name, so no other copy may share it.
         self.keys, self._packed, tensors = list(map(_key, weights)), dict[Hashable, Any](), list[Tensor]()
         sizes, head = _input_sizes(model, kernels), getattr(model.get_output_embeddings(), "weight", None)
@@ -54,8 +60,11 @@ class LowBitCopy:
         self.share = sum(tensor.nbytes for tensor in tensors) / sum(weight.nbytes for weight in weights)
 
     @classmethod
-    def of(cls, model: Any, bits: int | None) -> "LowBitCopy":
-        """The model's copy, which is made on first use, and again when the weights have changed."""
+    def of(cls, model: Any, bits: int | None, reads_values: bool) -> "LowBitCopy":
+        """The model's copy, which is made on first use, and again when the weights have changed.
+
+        Fused optimisers and writes through `.data` leave no trace but the values, which `reads_values` samples.
+        """
         kernels, runner = Kernels(model.device, model.dtype), ModelRunner.of(model)
         if not kernels.check("low-bit"):
             raise NoCopy(kernels.why_none or kernels.left_out["low-bit"])
@@ -64,8 +73,9 @@ class LowBitCopy:
         bits = bits or (4 if count > _LARGE else 6)
         with runner.lock:
             keys, copies = list(map(_key, weights)), runner.drafts.get("low-bit copies", {})
+            checksum = _checksum(weights) if copies and reads_values else None
             copies = runner.drafts["low-bit copies"] = {
-                bits: copy for bits, copy in copies.items() if copy.keys == keys
+                bits: copy for bits, copy in copies.items() if copy.keys == keys and checksum in (None, copy.checksum)
             }
             if bits not in copies:
                 _check_memory(int(count * (bits + 0.5) / 8))
@@ -80,12 +90,33 @@ class LowBitCopy:
 class _WeightKey(NamedTuple):
     address: int
     shape: torch.Size
+    strides: tuple[int, ...]
     dtype: torch.dtype
-    version: int | None  # torch raises this whenever the tensor is changed in place.
+    version: int | None  # torch raises this on most changes in place.
 
 
 def _key(weight: Tensor) -> _WeightKey:
-    return _WeightKey(weight.data_ptr(), weight.shape, weight.dtype, None if weight.is_inference() else weight._version)
+    version = None if weight.is_inference() else weight._version
+    return _WeightKey(weight.data_ptr(), weight.shape, weight.stride(), weight.dtype, version)
+
+
+def _checksum(weights: list[Tensor]) -> int:
+    """A checksum of a sample of the weights, as reading them all would take as long as a pass."""
+    places, checksum = functools.cache(_sampled_places), 0
+    for weight in weights:
+        checksum = zlib.crc32(weight.detach().take(places(weight.shape)).view(torch.uint8).numpy().data, checksum)
+    return checksum
+
+
+def _sampled_places(shape: torch.Size) -> Tensor:
+    """Evenly spaced indices into a flattened weight. In a matrix they meet every row and every column.
+
+    A step that is no longer than a row skips no row. A step with no factor in common with a row's length comes to
+    each column in turn, and there are enough steps for all columns if it is no longer than a column.
+    """
+    longest = min(shape[-2:]) * (_SPARSER if len(shape) > 2 else 1)
+    step = next(step for step in range(longest, 0, -1) if math.gcd(step, shape[-1]) == 1)
+    return torch.arange(0, shape.numel(), step, device="cpu")
 
 
 def _weights(model: Any) -> list[Tensor]:
@@ -134,7 +165,7 @@ def _input_sizes(model: Any, kernels: Kernels) -> dict[Hashable, Tensor]:
 
     def weights_of(weight: Tensor, kernels: Kernels) -> Any:
         exact = formats.weights_of(weight, kernels)
-        return _Measured(weight, sizes) if isinstance(exact, Dense) else exact
+        return _Measured(weight, sizes) if isinstance(exact, Dense | Transposed) else exact
 
     with contextlib.closing(PatchedModel(model, Context(model, kernels, weights_of), muted=True)) as patched:
         if patched.steered:

@@ -49,7 +49,7 @@ class QuantizedDrafter(CostlyDrafter):
     def start(self, context: Context) -> None:
         self.ngrams.start(context)
         try:
-            self._copy = LowBitCopy.of(context.model, self._bits)
+            self._copy = LowBitCopy.of(context.model, self._bits, reads_values=context.row == 0)
         except NoCopy as cause:
             self.reason = f"only the n-gram table drafts, as {cause}"
         else:

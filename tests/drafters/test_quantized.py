@@ -147,15 +147,35 @@ def test_the_copy_is_made_once_for_all_threads_and_freed_with_the_model():
         gc.enable()
 
 
-@pytest.mark.parametrize("noticed", [True, False])
-def test_weights_that_change_after_packing_never_change_the_output(noticed):
+def train(model):
+    optimiser, ids = torch.optim.AdamW(model.parameters(), lr=0.03, fused=True), prompt()["input_ids"]
+    for _ in range(3):
+        model(ids, labels=ids).loss.backward()
+        optimiser.step()
+
+
+@pytest.mark.parametrize("change", ["none", "in place", "through data", "one row", "one column", "a fused optimiser"])
+def test_the_copy_is_made_again_when_the_weights_change(change):
     model = build()
     check(model, fixed())
     before, weight = copy_of(model), model.model.layers[0].mlp.down_proj.weight
-    with torch.no_grad():
-        (weight if noticed else weight.data).neg_()
+    parts = {"in place": weight.detach(), "through data": weight.data}
+    parts |= {"one row": weight.data[37], "one column": weight.data[:, 50]}
+    if change in parts:
+        parts[change].neg_()
+    elif change != "none":
+        train(model)
+    assert_the_copy_drafted(check(model, fixed(), prompt((24, 9))), rows=2)
+    assert (copy_of(model) is before) == (change == "none")
+
+
+def test_a_change_to_one_expert_is_noticed():
+    model = build("mixtral")
     check(model, fixed())
-    assert (copy_of(model) is not before) == noticed
+    before = copy_of(model)
+    model.model.layers[1].mlp.experts.down_proj.data[2].neg_()
+    check(model, fixed())
+    assert copy_of(model) is not before
 
 
 @pytest.mark.parametrize("method", ["__init__", "job"], ids=["packing", "drafting"])
