@@ -8,9 +8,11 @@ import time
 import numba
 import pytest
 import torch
+import zoo
 from commands import knows
 
-from anpd import Memory, jit, locks
+from anpd import Memory, QuantizedAssistant, jit, locks
+from anpd.drafters import low_bit_copy
 from anpd.kernels import selection
 from anpd.ngram import memory_file
 from anpd.ngram.corpus import Corpus
@@ -137,3 +139,19 @@ def test_a_fork_while_another_thread_saves_a_memory(tmp_path, monkeypatch):
     with pause.within(file.save):
         assert works_in_a_child(saves)
     assert all(knows(Memory.load(file.path), start) for start in (0, 100))
+
+
+def test_a_child_generates_although_a_thread_was_packing_a_low_bit_copy(monkeypatch):
+    model, pause = zoo.build(hidden_size=64, intermediate_size=128, head_dim=16), Pause()
+    monkeypatch.setattr(low_bit_copy, "_check_memory", pause.before(low_bit_copy._check_memory))
+
+    def drafts():
+        torch.set_num_threads(1)  # A child needs this for plain `generate` too.
+        return zoo.check(model, QuantizedAssistant(draft_tokens=7)).reason is None
+
+    threads = torch.get_num_threads()
+    try:
+        with pause.within(drafts):
+            assert works_in_a_child(drafts)
+    finally:
+        torch.set_num_threads(threads)

@@ -25,6 +25,7 @@ from anpd.model import compat
 from anpd.model.patch import experts, formats
 from anpd.model.patch.patched import PatchedModel
 from anpd.model.patch.site import Context
+from anpd.model.ranks import Ranks
 from anpd.model.runner import ModelRunner
 
 _SMALLEST = 32  # A matrix with fewer rows or columns, such as a router or a LoRA, costs little and stays exact.
@@ -65,6 +66,8 @@ class LowBitCopy:
 
         Fused optimisers and writes through `.data` leave no trace but the values, which `reads_values` samples.
         """
+        if Ranks(model).are_several:  # Each rank would step its copy by its own drafts.
+            raise NoCopy("the model is spread over several processes")
         kernels, runner = Kernels(model.device, model.dtype), ModelRunner.of(model)
         if not kernels.check("low-bit"):
             raise NoCopy(kernels.why_none or kernels.left_out["low-bit"])
@@ -168,7 +171,7 @@ def _input_sizes(model: Any, kernels: Kernels) -> dict[Hashable, Tensor]:
         return _Measured(weight, sizes) if isinstance(exact, Dense | Transposed) else exact
 
     with contextlib.closing(PatchedModel(model, Context(model, kernels, weights_of), muted=True)) as patched:
-        if patched.steered:
+        if patched.steered or patched.has_wrapper:
             raise NoCopy("a global hook or a wrapped forward would be shown the copy's guesses")
         common = range(min(compat.embedded_ids(model), 4096))  # Tokenizers number the commonest first.
         ids = torch.tensor([random.Random(0).choices(common, k=_SAMPLE)], device="cpu")

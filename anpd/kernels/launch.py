@@ -33,6 +33,7 @@ from torch import Tensor
 
 from anpd import jit
 from anpd.kernels import simd as v
+from anpd.locks import cached_property
 
 # The dtypes that kernels take, each with its kind: the number by which compiled code knows the dtype.
 KINDS = {torch.float32: v.FLOAT32, torch.bfloat16: v.BFLOAT16} | ({torch.float16: v.FLOAT16} if v.HAS_FLOAT16 else {})
@@ -200,7 +201,7 @@ class Kernel:
         fields = [x if isinstance(x, (int, float)) else 0 if x is None else x.data_ptr() for x in operands]
         return Job(self._compiled.address, pieces, scratch, self._pack(*fields), operands)
 
-    @functools.cached_property
+    @cached_property
     def _compiled(self) -> Any:
         # numba cannot cache a closure over compiled functions, so a copy of `_piece` gets them as its globals.
         names = {"body": jit.inner(self._body), "unpack": _unpacker(self._layout), "__name__": __name__}

@@ -16,7 +16,6 @@ from torch import nn
 
 from anpd import signals
 from anpd.model import compat
-from anpd.model.patch import formats
 from anpd.model.patch.fusions import Fuser
 from anpd.model.patch.site import Context, has_hooks
 from anpd.model.replay import lowering

@@ -157,7 +157,10 @@ class _Rounding(ThreadSafeMode):
             return NotImplemented  # The quantised tensor then takes the operation apart, and we see its parts.
         result = func(*args, **(kwargs or {}))
         if any(id(operand) in self._derived for operand in _pytree.tree_leaves((args, kwargs))):
-            name, results = func.overloadpacket.__name__, [x for x in _pytree.tree_leaves(result) if isinstance(x, Tensor)]
+            name, results = (
+                func.overloadpacket.__name__,
+                [x for x in _pytree.tree_leaves(result) if isinstance(x, Tensor)],
+            )
             # A tensor that only copies the sample's shape or device, or a view of its bytes, rounds nothing.
             if not (name.startswith("new_") or name.endswith("_like")):
                 self._derived |= {id(x): x for x in results}

@@ -26,7 +26,8 @@ from anpd.model.modes import Mode
 from anpd.model.replay import lowering
 from anpd.model.replay.backend import Forward, Pass
 from anpd.model.replay.capturing import Uncapturable
-from anpd.model.replay.plan import LeftToTorch, Plan
+from anpd.model.replay.left_to_torch import LeftToTorch
+from anpd.model.replay.plan import Plan
 
 Allocate = Callable[[int], NDArray[np.uint8]]  # This gives another block of so many bytes.
 
