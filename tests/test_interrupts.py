@@ -63,7 +63,7 @@ SETTINGS = {
     "static": ("gemma3_text", (24,), ngrams),
     "recurrent trees": ("qwen3_5_text", (24,), ngrams),
     "recurrent chains": ("jamba", (24,), lambda _: anpd.LayerSkipAssistant([0], draft_tokens=3)),
-    "low-bit copy": ("llama", (24,), lambda _: anpd.QuantizedAssistant(draft_tokens=7, memory=anpd.Memory())),
+    "low-bit copy": ("llama", (24,), lambda _: anpd.QuantizedAssistant(4, draft_tokens=7, memory=anpd.Memory())),
     "draft model": ("llama", (24,), lambda _: anpd.DraftModelAssistant(zoo.blurred(zoo.shared()), draft_tokens=3)),
     "plain": ("llama", (24,), lambda _: anpd.NGramAssistant(draft_tokens=0)),
 }
@@ -76,6 +76,8 @@ def sweep(setting, count):
     plain = model.generate(**inputs, **options)
     mask = torch.nn.functional.pad(inputs["attention_mask"], (0, TOKENS), value=1)
     assistant = make(plain.sequences[:, 24:])
+    if setting != "plain":  # Later calls may reject nothing, once a memory knows the answer.
+        zoo.check(model, make(plain.sequences[:, 24:]), inputs)
     cached = 23 if name == "jamba" else KNOWN  # Jamba ignores its state when it is given several tokens.
 
     def start():
@@ -89,8 +91,6 @@ def sweep(setting, count):
         return cache, list(cache.layers), lambda: model.generate(**inputs, **options, **ours)
 
     start()[2]()  # This compiles.
-    if setting != "plain":
-        zoo.assert_speculated(assistant.stats)
     (counter := Interrupter()).run(start()[2])
     for n in moments(counter.calls, count, seed=len(setting)):
         (cache, layers, call), interrupter = start(), Interrupter(n)

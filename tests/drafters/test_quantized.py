@@ -225,7 +225,7 @@ def test_where_a_copy_cannot_help_ngrams_draft_and_it_says_why(words, monkeypatc
     else:
         request.addfinalizer(torch.nn.modules.module.register_module_forward_hook(lambda *_: None).remove)
     answer = model.generate(**prompt(), max_new_tokens=30)[0, 24:]
-    stats = check(model, fixed(prediction=answer))
+    stats = check(model, fixed(prediction=answer, trust_hooks=True))
     assert stats.mode == "tree" and "only the n-gram table drafts" in stats.reason and words in stats.reason
 
 

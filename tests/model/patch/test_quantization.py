@@ -48,9 +48,14 @@ def with_last_layer(replace, dtype=torch.float32):
     return model
 
 
-def assert_decodes_plainly(model):
+def assert_decodes_plainly(model, trust_hooks=False):
     ours, plain, stats = zoo.compare(
-        model, speculates=False, max_new_tokens=12, return_dict_in_generate=True, output_logits=True
+        model,
+        trust_hooks=trust_hooks,
+        speculates=False,
+        max_new_tokens=12,
+        return_dict_in_generate=True,
+        output_logits=True,
     )
     zoo.assert_same(ours, plain, tolerance=0)
     assert stats.mode == "plain" and "quantises its activations" in stats.reason
@@ -64,7 +69,7 @@ def is_recognised(module, dtype=torch.float32):
 def test_an_unknown_layer_that_rounds_its_input_is_recognised(rounding):
     model = with_last_layer(lambda layer: Packed(layer, ROUNDINGS[rounding]), torch.bfloat16)
     model.model.layers[0].mlp.down_proj = Packed(model.model.layers[0].mlp.down_proj)
-    assert_decodes_plainly(model)
+    assert_decodes_plainly(model, trust_hooks=True)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -76,9 +81,9 @@ def test_rounding_that_torch_cannot_see_is_told_from_half_precision(rounding, dt
 
 def test_an_unknown_layer_that_rounds_only_its_weights_drafts_and_first_sees_the_prompt():
     model = with_last_layer(Packed)
-    model.generate(**zoo.prompt(), max_new_tokens=1, assistant=NGramAssistant())
+    model.generate(**zoo.prompt(), max_new_tokens=1, assistant=NGramAssistant(draft_tokens=7, trust_hooks=True))
     assert model.model.layers[-1].mlp.down_proj.first_input == (1, 24, 256)
-    stats = zoo.compare(model)[2]
+    stats = zoo.compare(model, trust_hooks=True)[2]
     assert (stats.mode, stats.backend) == ("tree", "eager")
 
 
