@@ -66,7 +66,7 @@ class Assistant:
 
     @property
     def stats(self) -> Stats:
-        """The stats of this thread's last call, or of a later call whose thread ended without reading them.
+        """The stats of this thread's last call, or of a later call whose thread has ended.
 
         A thread that made no call is shown the latest call on any thread.
         """

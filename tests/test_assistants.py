@@ -4,6 +4,7 @@ import copy
 import inspect
 import pickle
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -218,12 +219,12 @@ def test_an_unsupported_transformers_troubles_only_those_who_pass_an_assistant(m
     assert_same(run(model), plain)
 
 
-def test_a_thread_that_ends_leaves_its_stats_unless_it_has_read_them(model):
+def test_a_thread_that_ends_leaves_its_stats(model):
     assistant = NGramAssistant()
     run(model, assistant, max_new_tokens=3)
     for work, tokens in (
         (lambda: run(model, assistant, max_new_tokens=9), 9),
-        (lambda: (run(model, assistant, max_new_tokens=5), assistant.stats), 9),
+        (lambda: (run(model, assistant, max_new_tokens=5), assistant.stats), 5),
     ):
         worker = threading.Thread(target=work)
         worker.start()
@@ -231,3 +232,17 @@ def test_a_thread_that_ends_leaves_its_stats_unless_it_has_read_them(model):
         assert assistant.stats.tokens == tokens
     run(model, assistant, max_new_tokens=4)
     assert assistant.stats.tokens == 4
+
+
+def test_a_worker_is_not_shown_what_a_later_worker_has_read(model):
+    assistant = NGramAssistant()
+
+    def first():
+        run(model, assistant, max_new_tokens=3)
+        later = threading.Thread(target=lambda: (run(model, assistant, max_new_tokens=5), assistant.stats))
+        later.start()
+        later.join()
+        return assistant.stats.tokens
+
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(first).result() == 3

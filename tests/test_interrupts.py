@@ -147,3 +147,20 @@ def test_ctrl_c_in_the_prefill_rolls_the_cache_back(known, name, trust_hooks):
         model.generate(**prompt(), max_new_tokens=30, **{CACHE: cache}, assistant=assistant)
     options = prompt() | {"max_new_tokens": 8, "return_dict_in_generate": True, "output_logits": True}
     zoo.assert_same(model.generate(**options, **{CACHE: cache}), model.generate(**options), 2e-3)
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, RuntimeError])
+@pytest.mark.parametrize(("where", "held"), [("a pass", 24 + 16), ("the processor", 24 + 19)])
+def test_a_call_that_decodes_plainly_keeps_its_prompt_and_most_of_its_answer(where, held, error):
+    model, assistant, steps = build("gemma3_text"), anpd.NGramAssistant(), iter(range(19))
+    plain, cache = model.generate(**prompt(), max_new_tokens=30), transformers.DynamicCache(config=model.config)
+
+    def stop(place):
+        if place == where and next(steps, None) is None:
+            raise error
+
+    options = {CACHE: cache, "logits_processor": [lambda _, scores: stop("the processor") or scores]}
+    with model.model.layers[1].register_forward_pre_hook(lambda *_: stop("a pass")), pytest.raises(error):
+        model.generate(**prompt(), max_new_tokens=30, **options, assistant=assistant)
+    assert [layer.get_seq_length() for layer in cache.layers] == [held] * 2 and "hook" in assistant.stats.reason
+    zoo.assert_same(model.generate(plain[:, : held + 1], max_length=54, **{CACHE: cache}), plain)

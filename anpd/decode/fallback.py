@@ -6,10 +6,10 @@ from torch import Tensor
 from transformers import GenerationMixin
 from transformers.integrations.fsdp import is_fsdp_managed_module
 
-from anpd.decode.callbacks import may_use
 from anpd.decode.request import Request
 from anpd.model import compat, modes
 from anpd.model.ranks import Ranks, is_distributed
+from anpd.model.reach import reachable
 from anpd.model.users_code import Findings
 
 _CALLBACKS = "logits_processor", "stopping_criteria", "streamer"
@@ -43,7 +43,7 @@ def why_untrusted(request: Request, findings: Findings, ranks: Ranks) -> str | N
     """The reason that lies in the user's hooks and patches, on any rank."""
     everywhere = ranks.gather((findings.users, request.trust_hooks))
     if users := next((users for users, is_trusted in everywhere if users and not is_trusted), None):
-        return f"{users} would also run on drafted tokens; {_CURE}"
+        return f"drafted tokens would also go through {users}; {_CURE}"
     if len({users is None for users, _ in everywhere}) > 1:
         return "only some ranks run a hook or a patch, so they could not prove drafts safe together"
     return None
@@ -52,7 +52,9 @@ def why_untrusted(request: Request, findings: Findings, ranks: Ranks) -> str | N
 def why_cache_is_used(request: Request, kwargs: dict[str, Any], ranks: Ranks) -> str | None:
     """While we draft, the user's cache holds drafted tokens, and lags behind the accepted ones."""
     cache, given = compat.cache_in(kwargs), [kwargs.get(name) for name in _CALLBACKS]
-    is_used = cache is not None and compat.is_users(cache) and not request.trust_hooks and may_use(given, cache)
+    is_used = False
+    if cache is not None and compat.is_users(cache) and not request.trust_hooks:
+        is_used = not set(map(id, compat.parts_of_cache(cache))).isdisjoint(map(id, reachable(given)))
     cause = "a logits processor, stopping criterion or streamer refers to the cache, which would hold drafted tokens"
     return f"{cause}; {_CURE}" if any(ranks.gather(is_used)) else None
 

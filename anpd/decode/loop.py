@@ -57,7 +57,7 @@ def decode(
     """What `GenerationMixin._sample` returns, in fewer passes."""
     ngram.compile_all()
     model = request.model
-    callbacks = Callbacks(model, ranks, [logits_processor, stopping_criteria, streamer])
+    callbacks = Callbacks(model, findings, ranks, [logits_processor, stopping_criteria, streamer])
     sampler = Sampler(input_ids, logits_processor, stopping_criteria, generation_config, streamer, callbacks)
     sequences = [Sequence(request, context) for context in contexts(request, input_ids, generation_config, kwargs)]
     widest = ranks.first(_widest(request, len(input_ids)))
@@ -127,6 +127,7 @@ class _Loop:
             if reason or self._changes > _CHANGES + len(sampler.columns) // _TOKENS_A_CHANGE:
                 self._callbacks.stop_watching()
                 return call.open_unpatched(sampler.ids, left, reason or _KEEPS_CHANGING)
+            self._callbacks.follow(findings)
             call.renew(sampler.ids, findings)
         hooks_are_new, self._hooks_are_new = self._hooks_are_new, False
         if hooks_are_new and any(self._ranks.gather(call.has_hooks)):

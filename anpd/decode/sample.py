@@ -1,35 +1,70 @@
 """What takes the place of `GenerationMixin._sample` in a call with an assistant."""
 
+import itertools
+import traceback
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
+from transformers import GenerationMixin, LogitsProcessorList
+
 from anpd.decode import arguments, fallback, loop
 from anpd.decode.request import Request
-from anpd.decode.stats import length_of, plain_stats
+from anpd.decode.stats import Stats, length_of, plain_stats
 from anpd.model import compat, modes
 from anpd.model.cache.checkpoint import Checkpoint
 from anpd.model.ranks import Ranks
 from anpd.model.users_code import inspect_model
 
+_STEPS_A_CHECKPOINT = 16  # A checkpoint copies any recurrent states, which is too slow for every step.
+_PASSES = ("_call_impl", "forward")  # An error that came through a function of such a name came from within a pass.
+
 
 def sample(request: Request, stock: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run our loop if that is safe, and otherwise `stock`, which is transformers' own."""
-    model, cache = request.model, compat.cache_in(kwargs)
-    if not (reason := fallback.why_plain(model, args, kwargs)):
-        ranks, findings, ours = Ranks(model), inspect_model(model, cache), arguments.with_python_numbers(kwargs)
-        request.draft_tokens, request.chains_only = ranks.first((request.draft_tokens, request.chains_only))
-        reason = fallback.why_untrusted(request, findings, ranks) or fallback.why_cache_is_used(request, ours, ranks)
-        if not (reason := reason or fallback.why_too_short(request, findings, args[0], ours["generation_config"])):
-            ours.pop("synced_gpus", None)
-            with modes.restored():
-                return loop.decode(request, findings, ranks, *args, **ours)
+    model = request.model
+    if reason := fallback.why_plain(model, args, kwargs):
+        return _plainly(request, stock, args, kwargs, reason)
+    ranks, findings = Ranks(model), inspect_model(model, compat.cache_in(kwargs))
+    request.draft_tokens, request.chains_only = ranks.first((request.draft_tokens, request.chains_only))
+    ours = arguments.with_python_numbers(kwargs)
+    reason = (
+        fallback.why_untrusted(request, findings, ranks)
+        or fallback.why_cache_is_used(request, ours, ranks)
+        or fallback.why_too_short(request, findings, args[0], ours["generation_config"])
+    )
+    if reason:
+        return _plainly(request, stock, args, kwargs, reason)
+    ours.pop("synced_gpus", None)
+    with modes.restored():
+        return loop.decode(request, findings, ranks, *args, **ours)
 
-    checkpoint = Checkpoint(cache) if cache is not None and compat.is_users(cache) else None
+
+def _plainly(
+    request: Request, stock: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], reason: str
+) -> Any:
+    """Run transformers' loop. If it stops within a pass, only some layers have taken the new tokens, so undo that."""
+    request.stats, cache, keeper = Stats(reason=reason), compat.cache_in(kwargs), None
+    if cache is not None and compat.is_users(cache) and type(request.model)._sample is GenerationMixin._sample:
+        keeper = _CheckpointKeeper(cache)
+        kwargs = kwargs | {"logits_processor": LogitsProcessorList([keeper, *kwargs["logits_processor"]])}
     try:
         result = stock(*args, **kwargs)
-    except KeyboardInterrupt:
-        if checkpoint:  # In mid-pass, only some layers have taken the new tokens.
-            checkpoint.restore()
+    except BaseException as error:
+        if keeper and any(frame.f_code.co_name in _PASSES for frame, _ in traceback.walk_tb(error.__traceback__)):
+            keeper.checkpoint.restore()
         raise
     request.stats = plain_stats(result, length_of(args[0] if args else None), reason)
     return result
+
+
+class _CheckpointKeeper:
+    """A logits processor that changes no score. It runs between passes, where it renews a checkpoint of the cache."""
+
+    def __init__(self, cache: Any) -> None:
+        self._cache, self._steps, self.checkpoint = cache, itertools.count(), Checkpoint(cache)
+
+    def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
+        if next(self._steps) % _STEPS_A_CHECKPOINT == 0:
+            self.checkpoint = Checkpoint(self._cache)
+        return scores

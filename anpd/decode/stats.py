@@ -48,39 +48,40 @@ class _Report:
     stats: Stats
     number: int  # A later call has a higher number.
     thread: threading.Thread
+    was_read: bool = False  # by its own thread
 
 
 class Reports:
     """The stats of one assistant's calls on any number of threads.
 
-    A thread is shown its own last call. A thread that streams an answer ends without reading its stats, so those are
-    left to the other threads: each is shown them in place of its own earlier call.
+    A thread is shown its own last call, or a later one by a thread that has ended, as one that streams an answer does.
+    A worker among workers wants its own call, so only the main thread is shown stats that their own thread has read.
     """
 
     _numbers = itertools.count(1)
 
     def __init__(self, stats: Stats | None = None) -> None:
         self._latest, self._own = stats or Stats(), threading.local()
-        self._unread: dict[threading.Thread, _Report] = {}
+        self._by_thread: dict[threading.Thread, _Report] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Reports, (self._latest,)
 
     def add(self, stats: Stats) -> None:
         report = _Report(stats, next(self._numbers), threading.current_thread())
-        self._latest, self._own.report, self._unread[report.thread] = stats, report, report
-        for old in self._left_behind()[:-1]:
-            self._unread.pop(old.thread, None)
+        self._latest, self._own.report, self._by_thread[report.thread] = stats, report, report
+        for old in self._of_ended_threads()[:-1]:
+            self._by_thread.pop(old.thread, None)
 
     def read(self) -> Stats:
         if (own := getattr(self._own, "report", None)) is None:
             return self._latest
-        self._unread.pop(own.thread, None)
-        return max([own, *self._left_behind()], key=_number).stats
+        own.was_read, is_main = True, own.thread is threading.main_thread()
+        return max([own, *(x for x in self._of_ended_threads() if is_main or not x.was_read)], key=_number).stats
 
-    def _left_behind(self) -> list[_Report]:
-        """The unread stats of threads that have ended, with the latest last."""
-        return sorted((report for report in self._unread.copy().values() if not report.thread.is_alive()), key=_number)
+    def _of_ended_threads(self) -> list[_Report]:
+        """The latest comes last."""
+        return sorted((x for x in self._by_thread.copy().values() if not x.thread.is_alive()), key=_number)
 
 
 def _number(report: _Report) -> int:

@@ -17,6 +17,7 @@ UNLIMITED = 1 << 40  # This number of tokens stands for no limit.
 
 _OUTPUT_FIELDS = generation.GenerateDecoderOnlyOutput.__dataclass_fields__
 CACHE_NAME = "cache" if "cache" in _OUTPUT_FIELDS else "past_key_values"  # It was renamed in 5.24.
+_CACHE_METHODS = "update", "get_mask_sizes", "get_seq_length"
 EMPTY_LAYERS = getattr(cache_utils, "DummyLayer", ())
 STATE_LAYER = cache_utils.LinearAttentionLayer
 QUANTIZED_LAYERS = getattr(cache_utils, "BaseQuantizedLayer", cache_utils.QuantizedLayer)
@@ -70,18 +71,30 @@ def attention_name(model: Any) -> str:
     return str(model.config.get_text_config(decoder=True)._attn_implementation)
 
 
-def shared_functions(model: Any, cache: Any) -> list[Any]:
-    """Functions that a pass runs, although no module's forward names them: attention, its mask, and the cache's own."""
-    name, caches = attention_name(model), [cache, getattr(cache, "self_attention_cache", None)]
-    layers = [layer for part in caches for layer in getattr(part, "layers", ())]
-    classes = dict.fromkeys(
-        [*(x for x in vars(cache_utils).values() if isinstance(x, type)), *map(type, caches + layers)]
-    )
-    methods = [
-        getattr(cls, method, None) for cls in classes for method in ("update", "get_mask_sizes", "get_seq_length")
+def parts_of_cache(cache: Any) -> list[Any]:
+    """The cache, an encoder-decoder's two caches within it, their lists of layers, and the layers."""
+    caches = [cache, getattr(cache, "self_attention_cache", None), getattr(cache, "cross_attention_cache", None)]
+    lists = [getattr(part, "layers", None) for part in caches]
+    return [
+        part for part in (*caches, *lists, *(layer for layers in lists for layer in layers or ())) if part is not None
     ]
-    registered = ALL_ATTENTION_FUNCTIONS.get(name), ALL_MASK_ATTENTION_FUNCTIONS.get(name)
-    return [*registered, nn.functional.scaled_dot_product_attention, nn.Module._call_impl, *methods]
+
+
+def registries() -> list[dict[str, Any]]:
+    """The tables in which a pass looks up its attention and its mask."""
+    interfaces = ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS
+    return [table for interface in interfaces for table in (interface._global_mapping, interface._local_mapping)]
+
+
+def shared_functions(model: Any, cache: Any) -> list[Any]:
+    """Functions that a pass runs although no forward names them: attention, its mask, operators and cache updates."""
+    classes = [cls for cls in vars(cache_utils).values() if isinstance(cls, type)]  # A cache may add layers later.
+    owners = dict.fromkeys([*classes, *map(type, parts := parts_of_cache(cache))])
+    methods = [getattr(owner, name, None) for owner in owners for name in _CACHE_METHODS]
+    methods += [getattr(part, "__dict__", {}).get(name) for part in parts for name in _CACHE_METHODS]
+    operators = [value for name, value in vars(Tensor).items() if name.startswith("__") and inspect.isfunction(value)]
+    registered = [table.get(attention_name(model)) for table in registries()]
+    return [*registered, nn.functional.scaled_dot_product_attention, nn.Module._call_impl, *operators, *methods]
 
 
 def vocabulary_of(model: Any) -> int | None:

@@ -41,26 +41,30 @@ _FOLLOWED = (
 )  # The functions that these modules' functions name are looked at too.
 # A pass may call these attributes of a module, although the module's forward does not name them.
 _STEP_METHODS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
-_CALLED = {"forward", "_old_forward", "_call_impl", *_STEP_METHODS}
+_CALLED = {"forward", "_old_forward", "_call_impl", "__getattr__", *_STEP_METHODS}
 
 
 class Findings(NamedTuple):
     users: str | None  # names the first hook or patch of the user's, as in "a forward hook on model.norm"
+    functions: list[Any]  # all the hooks and functions of the user's
     is_stable: bool  # If this is True, a pass does the same in every call with an equal `identity`.
     identity: int  # a hash of all the code that was found
 
 
 def inspect_model(model: Any, cache: Any = None) -> Findings:
     """Look at the code of a pass of `model` on `cache`."""
-    own = type(model.config).__module__.partition(".")[0]  # An architecture is defined beside its config.
-    search = _Search(own, type(model).__module__)
-    users, *_ = *search.in_model(model, cache), None  # The search goes on to the end, to complete the identity.
-    return Findings(users, users is None and own in TRUSTED, hash(tuple(search.codes)))
+    # An architecture is defined beside its config. A script is the user's code, whatever it defines.
+    package = _package(type(model.config).__module__)
+    search = _Search(own=None if package == "__main__" else package)
+    places = list(search.in_model(model, cache))
+    return Findings(
+        next(iter(places), None), search.found, not places and package in TRUSTED, hash(tuple(search.codes))
+    )
 
 
 def are_from_libraries(callbacks: list[Any], packages: set[str]) -> bool:
     """Whether the objects' classes, and the functions that they hold, are all from known libraries or `packages`."""
-    search = _Search("", "", packages)
+    search = _Search(also=packages)
     held = [value for callback in callbacks for value in getattr(callback, "__dict__", {}).values() if callable(value)]
     listed = [item for callback in callbacks if isinstance(callback, list) for item in callback]
     return not search.foreign([*callbacks, *held]) and (not listed or are_from_libraries(listed, packages))
@@ -83,72 +87,96 @@ def is_encoder(module: Any, decoder: Any) -> bool:
 
 
 class _Search:
-    """`own` is the package of the model's architecture, and `source` is the Python module of the model's class."""
+    """`own` is the package of the model's architecture. Its code counts only where its own classes lead to it."""
 
-    def __init__(self, own: str, source: str, also: Iterable[str] = ()) -> None:
-        self._own, self._source, self._trusted = own, source, TRUSTED.union([own], also)
+    def __init__(self, own: str | None = None, also: Iterable[str] = ()) -> None:
+        self._own, self._trusted = own, TRUSTED.union(also)
         self._seen: dict[int, Any] = {}  # Holding each function keeps its id from being used again.
         self.codes: list[Any] = []
+        self.found: list[Any] = []
 
     def in_model(self, model: Any, cache: Any) -> Iterator[str]:
-        if any(self._is_users_hook(hook) for hooks in GLOBAL_HOOKS for hook in hooks.values()):
+        """Yield the name of each hook and patch of the user's."""
+        if self._has_users_hook(hook for hooks in GLOBAL_HOOKS for hook in hooks.values()):
             yield "a global forward hook"
-        yield from (f"the torch mode {type(mode).__name__}" for mode in modes.active() if self._is_users_hook(mode))
+        yield from (f"the torch mode {type(mode).__name__}" for mode in modes.active() if self._has_users_hook([mode]))
         code_of: Callable[[type], Code] = functools.cache(Code.of)
+        source = type(model).__module__
         for name, module in in_a_pass(model):
-            attributes = vars(module)
             hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values(), *compat.offloaders(module))
-            if any(map(self._is_users_hook, hooks)):
+            if hooks and self._has_users_hook(hooks):
                 yield f"a forward hook on {name}"
             if isinstance(module, torch.jit.ScriptModule):
                 yield f"the scripted module {name}"
-                continue
-            code, weight = code_of(type(module)), type(module._parameters.get("weight"))
-            called = [attributes[key] for key in attributes if key in _CALLED or key in code.names]
-            if id(code) not in self._seen:
-                self._seen[id(code)] = code
-                called.append(type(module).__call__)
-                called += [getattr(type(module), key, None) for key in sorted(_CALLED | code.names)]
-            if weight is not nn.Parameter:
-                called += [getattr(weight, key, None) for key in ("__torch_function__", "__torch_dispatch__")]
-            self.codes.append(type(module))
-            if found := self.foreign(filter(_is_code, called), self._source):
-                yield f"the function {_name_of(found[0])}, which {name} runs"
-        if found := self.foreign(filter(None, compat.shared_functions(model, cache)), self._source):
+            elif called := self._called_by(module, code_of(type(module))):
+                # A class from another package is trusted if the model's own file imports that package.
+                home = type(module).__module__
+                is_known = _package(home) in self._trusted or _package(home) == self._own
+                if found := self.foreign(called, home if is_known else source):
+                    yield f"the function {_name_of(found[0])} in {name}"
+        if found := self.foreign(filter(None, compat.shared_functions(model, cache)), source):
             yield f"the function {_name_of(found[0])}"
 
     def foreign(self, functions: Iterable[Any], importer: str = "") -> list[Any]:
-        """The user's functions among `functions` and what they call, apart from those that were found before."""
-        queue, found = [(function, importer) for function in functions], []
+        """The user's functions among `functions` and what they call, apart from those that were found before.
+
+        `importer` is the Python module whose code names `functions`.
+        """
+        queue, before = [(function, importer) for function in functions], len(self.found)
         for function, named_in in queue:  # The queue grows as the loop finds more functions.
             if id(function) in self._seen:
                 continue
             self._seen[id(function)], home = function, home_of(function)
             self.codes.append(getattr(function, "__code__", None) or (home, str(getattr(function, "__name__", ""))))
             if not self._is_trusted(function, home, named_in):
-                found.append(function)
+                self.found.append(function)
                 continue
             queue += [(inner, named_in) for inner in _wrapped_by(function, home)]
-            if isinstance(function, FunctionType) and home.startswith((*_FOLLOWED, self._own or "-")):
+            if isinstance(function, FunctionType) and self._is_model_code(home):
                 names = names_in(function.__code__)
                 queue += [(inner, home) for inner in callables_named(function.__globals__, names, 2) if _is_code(inner)]
-                queue += [(method, home) for method in map(vars(torch.Tensor).get, names) if _is_code(method)]
-        return found
+                queue += [(method, "") for method in map(vars(torch.Tensor).get, names) if _is_code(method)]
+        return self.found[before:]
+
+    def _called_by(self, module: nn.Module, code: Code) -> list[Any]:
+        """The functions that the module's forward may call. Those of its class are given only once."""
+        cls, attributes, weight = type(module), vars(module), type(module._parameters.get("weight"))
+        self.codes.append(cls)
+        called = [attributes[name] for name in attributes if name in _CALLED or name in code.names]
+        if id(code) not in self._seen:
+            self._seen[id(code)] = code
+            members = (getattr(cls, name, None) for name in sorted(_CALLED | code.names))
+            called += [cls.__call__, *(part.fget if isinstance(part, property) else part for part in members)]
+        if weight is not nn.Parameter:
+            called += [getattr(weight, name, None) for name in ("__torch_function__", "__torch_dispatch__")]
+        return list(filter(_is_code, called))
+
+    def _is_model_code(self, home: str) -> bool:
+        return home.startswith(_FOLLOWED) or _package(home) == self._own
 
     def _is_trusted(self, function: Any, home: str, named_in: str) -> bool:
-        if (package := home.partition(".")[0]) in self._trusted:
+        if (package := _package(home)) in self._trusted or package == self._own == _package(named_in):
             return True
-        # A kernel from the Hub has a made-up package name. Any other package counts if the model's own code imports it.
+        # A kernel from the Hub has a made-up package name. Any other package counts if the model's code imports it.
         is_from_hub = getattr(getattr(function, "__code__", None), "co_filename", "").startswith(HF_HUB_CACHE)
-        return is_from_hub or (named_in.startswith((*_FOLLOWED, self._own or "-")) and _imports(named_in, package))
+        return is_from_hub or (self._is_model_code(named_in) and _imports(named_in, package))
 
-    def _is_users_hook(self, hook: Any) -> bool:
-        head = hook
-        while isinstance(head, functools.partial):
-            head = head.func
-        package = (home := home_of(head)).partition(".")[0]
-        is_known = package in _WRAPPERS or package in _QUANTISERS or home.startswith(_TORCHS_HOOKS)
-        return not is_known or bool(self.foreign([hook]))
+    def _has_users_hook(self, hooks: Iterable[Any]) -> bool:
+        before = len(self.found)
+        for hook in hooks:
+            head = hook
+            while isinstance(head, functools.partial):
+                head = head.func
+            package = _package(home := home_of(head))
+            if package in _WRAPPERS or package in _QUANTISERS or home.startswith(_TORCHS_HOOKS):
+                self.foreign([hook])
+            else:
+                self.found.append(hook)
+        return len(self.found) > before
+
+
+def _package(module: str) -> str:
+    return module.partition(".")[0]
 
 
 def _is_code(value: Any) -> bool:

@@ -1,6 +1,8 @@
 """Notice when the user's processor, criterion or streamer changes the model in mid-answer."""
 
+import contextlib
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +11,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from anpd.kernels.launch import PLAIN
+from anpd.model import compat
+from anpd.model.reach import reachable
 from anpd.model.snapshot import Snapshot, parts_of
 from anpd.model.users_code import GLOBAL_HOOKS
 
@@ -20,26 +24,42 @@ _WRITES = {"__setitem__", "numpy", "__array__", *(f"__i{name}__" for name in ("a
 class Watch(TorchFunctionMode):
     """Compares the model's attributes, hooks and classes with a snapshot, and sees each write to its tensors.
 
-    A tensor's version counter would not do, since a write through `.data` or by a fused optimiser leaves it alone.
+    A tensor's version counter is not enough, since a write through `.data` or by a fused optimiser leaves it alone.
     """
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, functions: list[Any]) -> None:
+        """`functions` are the user's hooks and patches. Their variables may steer the model, and are watched too."""
         super().__init__()
-        self._model, self._was_written = model, False
+        self._model, self.functions, self._was_written = model, functions, False
         self._snapshot: Snapshot | None = None
 
     def begin(self) -> None:
         """Take the model as it is now for unchanged. Call this after each pass, which may itself set attributes."""
+        self._variables = reachable(self.functions)
         if self._snapshot is None or self.saw_a_change():
-            modules = list(self._model.modules())
-            containers, tensors = parts_of(modules, _DEPTH)
-            classes = {base for cls in set(map(type, modules)) for base in cls.__mro__[:-1]}
+            self._modules = list(self._model.modules())
+            containers, tensors = parts_of(self._modules, _DEPTH)
+            classes = {base for cls in set(map(type, self._modules)) for base in cls.__mro__[:-1]}
             scopes = {id(scope): scope for cls in classes for scope in _scopes_of(cls)}
-            self._snapshot = Snapshot([*containers, *GLOBAL_HOOKS, *map(vars, classes), *scopes.values()])
-            self._storages, self._was_written = set(map(_storage_of, tensors)), False
+            tables = *GLOBAL_HOOKS, *compat.registries(), *map(vars, classes), *scopes.values()
+            self._snapshot, self._was_written = Snapshot([*containers, *tables]), False
+            self._storages = set(map(_storage_of, tensors))
+            self._plain = [x for x in tensors if type(x) in PLAIN and x.layout is torch.strided]
+            self._counted = [x for x in self._plain if not x.is_inference()]
+            self._marks = self._marks_now()
+        self._storages.update(_storage_of(value) for value in self._variables if isinstance(value, Tensor))
 
     def saw_a_change(self) -> bool:
-        return self._was_written or (self._snapshot is not None and self._snapshot.differs())
+        assert self._snapshot is not None
+        if self._was_written or self._snapshot.differs() or self._marks != self._marks_now():
+            return True
+        now = reachable(self.functions) if self.functions else []
+        return len(now) != len(self._variables) or not all(map(operator.is_, now, self._variables))
+
+    def _marks_now(self) -> tuple[list[Any], ...]:
+        """These show a new class, swapped tensors, and most writes from another thread."""
+        addresses, versions = map(Tensor.data_ptr, self._plain), map(operator.attrgetter("_version"), self._counted)
+        return list(map(type, self._modules)), list(addresses), list(versions)
 
     def run(self, callback: Callable[..., Any], *args: Any) -> Any:
         with self:
@@ -47,7 +67,7 @@ class Watch(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not torch.compiler.is_compiling() and ("out" in kwargs or _writes(func)):
+        if not torch.compiler.is_compiling() and ("out" in kwargs or kwargs.get("inplace") or _writes(func)):
             target = kwargs.get("out", args[0] if args else next(iter(kwargs.values()), None))
             targets = target if isinstance(target, list | tuple) else [target]
             self._was_written |= any(isinstance(x, Tensor) and _storage_of(x) in self._storages for x in targets)
@@ -73,8 +93,7 @@ def _is_name_of_a_write(name: str) -> bool:
 
 def _storage_of(tensor: Tensor) -> object:
     """The address of a tensor's memory. Tensors that keep their numbers in a way of their own go by their class."""
-    return (
-        tensor.untyped_storage().data_ptr()
-        if type(tensor) in PLAIN and tensor.layout is torch.strided
-        else type(tensor)
-    )
+    with contextlib.suppress(RuntimeError):  # A sparse tensor has no storage, and nor has one under `vmap`.
+        if type(tensor) in PLAIN:
+            return tensor.untyped_storage().data_ptr()
+    return type(tensor)

@@ -53,7 +53,7 @@ _BIASES = _Rule(
 )
 
 _SAMPLING = {
-    "temperature": _Rule("a number of 0 or more", lambda v: _NUMBER.accepts(v) and v >= 0),
+    "temperature": _Rule(f"a number from 0 to {_LARGEST:g}", lambda v: _NUMBER.accepts(v) and v >= 0),
     **dict.fromkeys(("top_p", "min_p"), _number(0, 1)),
     "top_k": _whole(-1, 2**31),
     "repetition_penalty": _number(0.001, 1000),  # A logit is divided or multiplied by it, and must stay finite.

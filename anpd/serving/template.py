@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from anpd.serving import checks, tools
+from anpd.serving import checks, tools, wire
 
 Message = dict[str, Any]
 # A template supports a feature, such as tools, if this word appears in a trial prompt that uses the feature.
@@ -114,4 +114,5 @@ def _call(given: dict[str, Any]) -> dict[str, Any]:
     arguments = function["arguments"]
     with contextlib.suppress(ValueError, TypeError):  # A client may send back a call that was cut short.
         arguments = json.loads(arguments)
+    wire.check("An earlier tool call", arguments)
     return given | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}

@@ -73,7 +73,8 @@ def _is_long_pattern(pattern: str) -> bool:
 
 
 def cause(matcher: LLMatcher) -> str:
-    return " ".join(matcher.get_error().split())[:300].rstrip(".")
+    error = " ".join(matcher.get_error().replace("<non-verbose/>", "").split())[:300].rstrip(".")
+    return "no JSON value fits it" if error == "NoExtensionBias" else error
 
 
 def thread_with_stack(size: int) -> ThreadPoolExecutor:

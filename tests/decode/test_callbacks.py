@@ -1,5 +1,8 @@
 """A processor, a criterion or a streamer may change the model in mid-answer, as it may without anpd."""
 
+import dataclasses
+from concurrent.futures import ThreadPoolExecutor
+
 import peft
 import pytest
 import torch
@@ -22,6 +25,11 @@ def step_an_optimiser(model, _):
     torch.optim.AdamW([weight], lr=0.3, fused=True).step()
 
 
+def write_in_a_thread(model, _):
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(model.lm_head.weight.detach()[:32].neg_).result()
+
+
 CHANGES = {
     "an adapter is switched off": lambda model, _: model.base_model.disable_adapter_layers(),
     "an adapter is scaled": lambda model, _: model.get_decoder().layers[0].mlp.up_proj.scaling.update(default=-4.0),
@@ -29,6 +37,15 @@ CHANGES = {
     "a write through data": lambda model, _: model.lm_head.weight.data[:32].neg_(),
     "a write through numpy": lambda model, _: model.lm_head.weight.detach().numpy()[:32].fill(0),
     "new data": lambda model, _: setattr(model.lm_head.weight, "data", model.lm_head.weight.flip(0)),
+    "an activation in place": lambda model, _: torch.nn.functional.relu(model.lm_head.weight.data, inplace=True),
+    "a write from a thread": write_in_a_thread,
+    "swapped tensors": lambda model, _: torch.utils.swap_tensors(
+        model.get_decoder().norm.weight, torch.nn.Parameter(torch.linspace(-1, 1, 32))
+    ),
+    "a new class": lambda model, _: setattr(model.get_decoder().layers[1].mlp.act_fn, "__class__", torch.nn.Tanh),
+    "patched attention": lambda _, patch: patch.setitem(
+        transformers.AttentionInterface._global_mapping, "sdpa", lambda _, q, *a, **k: (q.transpose(1, 2), None)
+    ),
     "a fused optimiser": step_an_optimiser,
     "a new hook": lambda model, _: model.get_decoder().norm.register_forward_hook(lambda _, x, out: out.flip(-1)),
     "a patched class": lambda _, patch: patch.setattr(llama.LlamaMLP, "forward", lambda self, x: x),
@@ -127,3 +144,40 @@ def test_only_a_callback_that_refers_to_the_cache_rules_drafts_out(criterion):
     ours, _, stats = zoo.compare(build(), make=make, speculates=criterion == "is_long")
     assert ours.shape[1] == 51
     assert stats.backend == "replay" if criterion == "is_long" else "refers to the cache" in stats.reason
+
+
+@pytest.mark.parametrize("held", ["the cache", "a layer"])
+def test_the_cache_is_found_in_a_slot_and_by_a_layer(held):
+    @dataclasses.dataclass(slots=True)
+    class IsFull:
+        part: object
+
+        def __call__(self, ids, scores):
+            return torch.tensor([self.part.get_seq_length() >= 50])
+
+    def make():
+        cache = transformers.DynamicCache(config=zoo.shared().config)
+        return {zoo.CACHE: cache, "stopping_criteria": [IsFull(cache if held == "the cache" else cache.layers[0])]}
+
+    assert "refers to the cache" in zoo.compare(zoo.shared(), make=make, speculates=False)[2].reason
+
+
+@pytest.mark.parametrize("state", ["a dictionary", "a tensor"])
+def test_a_processor_may_switch_a_trusted_hook_on(state):
+    model, strength = build(), {0: 0.0} if state == "a dictionary" else torch.zeros(1)
+    model.model.norm.register_forward_hook(lambda _, x, out: out + strength[0] * torch.linspace(-2, 2, 32))
+
+    def generate(when, assistant=None):
+        strength[0] = 0.0
+        options = changing("logits_processor", lambda: strength.__setitem__(0, 1.0), when)
+        return model.generate(**prompt(), max_new_tokens=60, **options, assistant=assistant)
+
+    plain, unchanged = generate((20,)), generate(())
+    assistant = NGramAssistant(draft_tokens=15, prediction=unchanged[0, 24:], trust_hooks=True)
+    zoo.assert_same(generate((20,), assistant), plain)
+    zoo.assert_speculated(assistant.stats)
+    assert not torch.equal(plain, unchanged) and (assistant.stats.backend, assistant.stats.reason) == ("eager", None)
+
+
+def test_a_processor_may_work_in_place_under_vmap():
+    zoo.compare_on_kernels(zoo.shared(), logits_processor=[lambda _, x: torch.vmap(lambda row: (row * 1).add_(1))(x)])

@@ -94,6 +94,22 @@ def a_cache_update(model, late, patch):
     patch.setattr(transformers.DynamicLayer, "update", lambda self, k, v, *a, **kw: update(self, k, late(v), *a, **kw))
 
 
+def a_property(model, late, patch):
+    class Attention(llama.LlamaAttention):
+        scaling = property(lambda _: float(late(torch.ones(1, 2))[0, 1]))
+
+    model.model.layers[0].self_attn.__class__ = Attention
+
+
+def an_operator(model, late, patch):
+    patch.setattr(torch.Tensor, "__neg__", lambda x: late(torch.neg(x)), raising=False)
+
+
+def a_patch_beside_a_config_class(model, late, patch):
+    model.config.__class__ = type("Config", (transformers.LlamaConfig,), {"__module__": __name__})
+    a_class_patch(model, late, patch)
+
+
 def a_patch_inside_accelerates_wrapper(model, late, patch):
     an_instance_patch(model, late, patch)
     accelerate.hooks.add_hook_to_module(model.model.norm, accelerate.hooks.AlignDevicesHook("cpu"))
@@ -110,7 +126,7 @@ def a_hook_for_accelerate(model, late, patch):
 @pytest.mark.parametrize("install", [
     a_hook, a_pre_hook, a_global_hook, an_instance_patch, a_class_patch, a_module, a_function,
     a_function_in_another_file, a_tensor_method, a_step_method, a_cache_update, a_patch_inside_accelerates_wrapper,
-    a_hook_for_accelerate,
+    a_hook_for_accelerate, a_property, an_operator, a_patch_beside_a_config_class,
 ])  # fmt: skip
 def test_code_that_counts_steps_sees_what_it_does_without_anpd(install, monkeypatch):
     model, late = build(), Late()
@@ -143,6 +159,22 @@ def test_a_patch_deep_in_a_library_is_proved_even_when_it_is_trusted(monkeypatch
     assert stats.backend == "eager" and not torch.equal(ours, before)
 
 
+def test_a_patch_on_one_layer_of_a_cache_counts():
+    def make():
+        cache = transformers.DynamicCache(config=zoo.shared().config)
+        cache.layers[0].update = lambda k, v, *args, update=cache.layers[0].update, **_: update(k, -v)
+        return {zoo.CACHE: cache}
+
+    assert "trust_hooks=True" in compare(zoo.shared(), make=make, speculates=False)[2].reason
+
+
+def test_an_architecture_from_another_package_drafts(monkeypatch):
+    package = from_package("novel", _REMOTE + _ARCHITECTURE, monkeypatch)
+    model = zoo.enliven(package.Model(package.Config(**zoo.SIZES)))
+    model.model.layers[0].mlp.__class__ = package.MLP
+    assert compare(model)[2].mode == "tree"
+
+
 def test_a_hook_on_the_encoder_leaves_drafts_on():
     model = build("bart")
     model.get_encoder().layers[0].register_forward_hook(lambda *_: None)
@@ -162,6 +194,15 @@ def wrap(model):
     model.forward = lambda *args, **kwargs: forward(*args, **kwargs)
     model.forward.__wrapped__ = forward
     model.model.norm.register_forward_hook(lambda module, args, output: None)
+"""
+_ARCHITECTURE = """
+from transformers import LlamaConfig, LlamaForCausalLM
+
+class Config(LlamaConfig):
+    pass
+
+class Model(LlamaForCausalLM):
+    pass
 """
 _REMOTE = """
 from transformers.models.llama.modeling_llama import LlamaMLP

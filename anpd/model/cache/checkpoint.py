@@ -8,6 +8,7 @@ from transformers import DynamicLayer, PreTrainedConfig, StaticLayer
 
 from anpd import signals
 from anpd.kernels.launch import PLAIN
+from anpd.model import compat
 from anpd.model.snapshot import Snapshot, parts_of
 
 _DEPTH = 7  # This reaches a state in the history of a layer of an encoder-decoder's cache.
@@ -26,9 +27,7 @@ class Checkpoint:
     """The state of a cache, or of one of its layers. It stays valid while tokens are only added after it."""
 
     def __init__(self, cache: Any) -> None:
-        halves = cache, getattr(cache, "self_attention_cache", None), getattr(cache, "cross_attention_cache", None)
-        layers = [layer for half in halves for layer in getattr(half, "layers", [half])]
-        layers = [layer for layer in layers if isinstance(getattr(layer, "keys", None), Tensor)]
+        layers = [part for part in compat.parts_of_cache(cache) if isinstance(getattr(part, "keys", None), Tensor)]
         # A layer that only appends is cut back to its length. Holding its old tensors would double its memory.
         growing = [layer for layer in layers if type(layer).update is DynamicLayer.update and layer.keys.numel()]
         self._lengths = [(layer, layer.keys.shape[-2]) for layer in growing]
