@@ -15,7 +15,7 @@ class Callbacks:
 
     def __init__(self, model: Any, findings: Findings, ranks: Ranks, callbacks: list[Any]) -> None:
         is_watched = any(ranks.gather(not are_from_libraries(callbacks, _GRAMMARS)))
-        self._watch, self._ranks = Watch(model, findings.functions) if is_watched else None, ranks
+        self._watch, self._ranks = Watch(model, findings.functions, callbacks) if is_watched else None, ranks
 
     def after_a_pass(self) -> None:
         if self._watch:

@@ -6,6 +6,7 @@ is found by who wrote it, without running it.
 
 import functools
 import linecache
+import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -155,6 +156,8 @@ class _Search:
         return home.startswith(_FOLLOWED) or _package(home) == self._own
 
     def _is_trusted(self, function: Any, home: str, named_in: str) -> bool:
+        if _has_borrowed_code(function):
+            return False
         if (package := _package(home)) in self._trusted or package == self._own == _package(named_in):
             return True
         # A kernel from the Hub has a made-up package name. Any other package counts if the model's code imports it.
@@ -173,6 +176,13 @@ class _Search:
             else:
                 self.found.append(hook)
         return len(self.found) > before
+
+
+def _has_borrowed_code(function: Any) -> bool:
+    """Whether a function's `__code__` was replaced by code from another file."""
+    if not isinstance(function, FunctionType) or not (path := function.__code__.co_filename).endswith(".py"):
+        return False
+    return os.path.basename(path) != os.path.basename(function.__globals__.get("__file__") or path)
 
 
 def _package(module: str) -> str:

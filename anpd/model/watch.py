@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -27,11 +28,12 @@ class Watch(TorchFunctionMode):
     A tensor's version counter is not enough, since a write through `.data` or by a fused optimiser leaves it alone.
     """
 
-    def __init__(self, model: Any, functions: list[Any]) -> None:
+    def __init__(self, model: Any, functions: list[Any], callbacks: list[Any]) -> None:
         """`functions` are the user's hooks and patches. Their variables may steer the model, and are watched too."""
         super().__init__()
         self._model, self.functions, self._was_written = model, functions, False
         self._snapshot: Snapshot | None = None
+        self._arrays = [value for value in reachable(callbacks) if isinstance(value, np.ndarray)]
 
     def begin(self) -> None:
         """Take the model as it is now for unchanged. Call this after each pass, which may itself set attributes."""
@@ -42,11 +44,13 @@ class Watch(TorchFunctionMode):
             classes = {base for cls in set(map(type, self._modules)) for base in cls.__mro__[:-1]}
             scopes = {id(scope): scope for cls in classes for scope in _scopes_of(cls)}
             tables = *GLOBAL_HOOKS, *compat.registries(), *map(vars, classes), *scopes.values()
-            self._snapshot, self._was_written = Snapshot([*containers, *tables]), False
+            self._snapshot = Snapshot([*containers, *tables])
             self._storages = set(map(_storage_of, tensors))
             self._plain = [x for x in tensors if type(x) in PLAIN and x.layout is torch.strided]
             self._counted = [x for x in self._plain if not x.is_inference()]
             self._marks = self._marks_now()
+            # A write through a numpy view of a weight cannot be seen, so a callback that holds one is taken to write.
+            self._was_written = any(_lies_in(array, x) for array in self._arrays for x in self._plain)
         self._storages.update(_storage_of(value) for value in self._variables if isinstance(value, Tensor))
 
     def saw_a_change(self) -> bool:
@@ -89,6 +93,11 @@ def _writes(func: Any) -> bool:
 def _is_name_of_a_write(name: str) -> bool:
     name = name.partition(".")[0]  # An operator from `torch.ops` has its overload after a dot.
     return name in _WRITES or (name.endswith("_") and not name.endswith("__") and name != "requires_grad_")
+
+
+def _lies_in(array: np.ndarray, tensor: Tensor) -> bool:
+    storage = tensor.untyped_storage()
+    return 0 <= array.ctypes.data - storage.data_ptr() < storage.nbytes()
 
 
 def _storage_of(tensor: Tensor) -> object:

@@ -181,3 +181,15 @@ def test_a_processor_may_switch_a_trusted_hook_on(state):
 
 def test_a_processor_may_work_in_place_under_vmap():
     zoo.compare_on_kernels(zoo.shared(), logits_processor=[lambda _, x: torch.vmap(lambda row: (row * 1).add_(1))(x)])
+
+
+def test_a_callback_that_holds_a_numpy_view_of_a_weight_is_taken_to_write():
+    def generate(assistant=None):
+        model = build()
+        view = model.lm_head.weight.detach().numpy()[:32]
+        options = changing("logits_processor", lambda: view.fill(0), (20,))
+        return model.generate(**prompt(), max_new_tokens=60, **options, assistant=assistant)
+
+    assistant = NGramAssistant(draft_tokens=15, prediction=build().generate(**prompt(), max_new_tokens=60)[0, 24:])
+    zoo.assert_same(generate(assistant), generate())
+    assert "keeps changing the model" in assistant.stats.reason

@@ -110,6 +110,11 @@ def a_patch_beside_a_config_class(model, late, patch):
     a_class_patch(model, late, patch)
 
 
+def borrowed_code(model, late, patch):
+    patch.setattr(llama, "late", late, raising=False)
+    patch.setattr(llama.rotate_half, "__code__", (lambda x: globals()["late"](x.flip(-1))).__code__)
+
+
 def a_patch_inside_accelerates_wrapper(model, late, patch):
     an_instance_patch(model, late, patch)
     accelerate.hooks.add_hook_to_module(model.model.norm, accelerate.hooks.AlignDevicesHook("cpu"))
@@ -126,7 +131,7 @@ def a_hook_for_accelerate(model, late, patch):
 @pytest.mark.parametrize("install", [
     a_hook, a_pre_hook, a_global_hook, an_instance_patch, a_class_patch, a_module, a_function,
     a_function_in_another_file, a_tensor_method, a_step_method, a_cache_update, a_patch_inside_accelerates_wrapper,
-    a_hook_for_accelerate, a_property, an_operator, a_patch_beside_a_config_class,
+    a_hook_for_accelerate, a_property, an_operator, a_patch_beside_a_config_class, borrowed_code,
 ])  # fmt: skip
 def test_code_that_counts_steps_sees_what_it_does_without_anpd(install, monkeypatch):
     model, late = build(), Late()
