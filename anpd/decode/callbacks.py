@@ -29,9 +29,10 @@ class Callbacks:
         return self._watch is not None and any(self._ranks.gather(self._watch.saw_a_change()))
 
     def follow(self, findings: Findings) -> None:
-        """Watch the state of the hooks and patches that the model has now."""
+        """Watch the model as it is after a change, with the hooks and patches that it has now."""
         if self._watch:
             self._watch.functions = findings.functions
+            self._watch.begin()
 
     def stop_watching(self) -> None:
         self._watch = None

@@ -23,6 +23,7 @@ from anpd.decode.step import step
 from anpd.model import compat
 from anpd.model.ranks import Ranks
 from anpd.model.replay.backend import Report
+from anpd.model.replay.cpu import Replay
 from anpd.model.users_code import Findings, inspect_model
 from anpd.model.verify import logits
 from anpd.model.verify.call import ModelCall
@@ -127,8 +128,8 @@ class _Loop:
             if reason or self._changes > _CHANGES + len(sampler.columns) // _TOKENS_A_CHANGE:
                 self._callbacks.stop_watching()
                 return call.open_unpatched(sampler.ids, left, reason or _KEEPS_CHANGING)
-            self._callbacks.follow(findings)
             call.renew(sampler.ids, findings)
+            self._callbacks.follow(findings)
         hooks_are_new, self._hooks_are_new = self._hooks_are_new, False
         if hooks_are_new and any(self._ranks.gather(call.has_hooks)):
             return call.open_single_step(sampler.ids)  # One plain step reveals a hook that steers only single steps.
@@ -193,7 +194,9 @@ class _Loop:
     def _score_pass(self, output: Output) -> Scores:
         self._passes, self._report = self._passes + 1, output.report
         self._backends[output.report.backend] += 1
-        self._callbacks.after_a_pass()
+        # A steady replay runs none of the model's Python, so it changes nothing.
+        if output.report.backend != Replay.name or not output.report.steady:
+            self._callbacks.after_a_pass()
         return self._score(output)
 
     def _stop_foreseeing(self) -> None:

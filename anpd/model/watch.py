@@ -13,11 +13,14 @@ from torch.overrides import TorchFunctionMode
 
 from anpd.kernels.launch import PLAIN
 from anpd.model import compat
-from anpd.model.reach import reachable
+from anpd.model.reach import everything_held, reachable
 from anpd.model.snapshot import Snapshot, parts_of
 from anpd.model.users_code import GLOBAL_HOOKS
 
 _DEPTH = 4  # This reaches the settings of a rope in the text config of a module's config.
+# No pass reads these tables of a module, such as its hooks for `state_dict`, unless it also has a forward hook.
+_UNREAD = {name for name, value in vars(nn.Module()).items() if isinstance(value, dict | set)}
+_UNREAD -= {"_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks"}
 # These write to their first operand, as do the functions whose names end in one underscore. numpy may write later.
 _WRITES = {"__setitem__", "numpy", "__array__", *(f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "pow"))}
 
@@ -31,43 +34,60 @@ class Watch(TorchFunctionMode):
     def __init__(self, model: Any, functions: list[Any], callbacks: list[Any]) -> None:
         """`functions` are the user's hooks and patches. Their variables may steer the model, and are watched too."""
         super().__init__()
-        self._model, self.functions, self._was_written = model, functions, False
+        self._model, self.functions, self._callbacks = model, functions, callbacks
         self._snapshot: Snapshot | None = None
-        self._arrays = [value for value in reachable(callbacks) if isinstance(value, np.ndarray)]
 
     def begin(self) -> None:
-        """Take the model as it is now for unchanged. Call this after each pass, which may itself set attributes."""
+        """Take the model as it is now for unchanged. Call this after a pass, which may itself set attributes."""
         self._variables = reachable(self.functions)
         if self._snapshot is None or self.saw_a_change():
-            self._modules = list(self._model.modules())
-            containers, tensors = parts_of(self._modules, _DEPTH)
-            classes = {base for cls in set(map(type, self._modules)) for base in cls.__mro__[:-1]}
-            scopes = {id(scope): scope for cls in classes for scope in _scopes_of(cls)}
-            tables = *GLOBAL_HOOKS, *compat.registries(), *map(vars, classes), *scopes.values()
-            self._snapshot = Snapshot([*containers, *tables])
-            self._storages = set(map(_storage_of, tensors))
-            self._plain = [x for x in tensors if type(x) in PLAIN and x.layout is torch.strided]
-            self._counted = [x for x in self._plain if not x.is_inference()]
-            self._marks = self._marks_now()
-            # A write through a numpy view of a weight cannot be seen, so a callback that holds one is taken to write.
-            self._was_written = any(_lies_in(array, x) for array in self._arrays for x in self._plain)
+            self._take_snapshot()
         self._storages.update(_storage_of(value) for value in self._variables if isinstance(value, Tensor))
 
     def saw_a_change(self) -> bool:
         assert self._snapshot is not None
-        if self._was_written or self._snapshot.differs() or self._marks != self._marks_now():
+        if self._was_written or any(self._empty) or self._snapshot.differs() or self._marks != self._marks_now():
             return True
         now = reachable(self.functions) if self.functions else []
         return len(now) != len(self._variables) or not all(map(operator.is_, now, self._variables))
+
+    def run(self, callback: Callable[..., Any], *args: Any) -> Any:
+        with self if self._storages else contextlib.nullcontext():
+            return callback(*args)
+
+    def _take_snapshot(self) -> None:
+        modules = list(self._model.modules())
+        classes = {base for cls in set(map(type, modules)) for base in cls.__mro__[:-1]}
+        scopes = {id(scope): scope for cls in classes for scope in _scopes_of(cls)}
+        containers, tensors = parts_of(modules, _DEPTH)
+        if not self._may_hold(containers, tensors):  # Checking every module would cost a small model 7% of its speed.
+            modules, containers, tensors = [], [], []
+        unread = {id(vars(module).get(name)) for module in modules for name in _UNREAD}
+        containers = [container for container in containers if id(container) not in unread]
+        containers += *GLOBAL_HOOKS, *compat.registries(), *map(vars, classes), *scopes.values()
+        self._snapshot = Snapshot([container for container in containers if container])
+        self._empty = [container for container in containers if not container]  # These are quicker to check.
+
+        self._modules, self._storages = modules, set(map(_storage_of, tensors))
+        self._plain = [x for x in tensors if type(x) in PLAIN and x.layout is torch.strided]
+        self._counted = [x for x in self._plain if not x.is_inference()]
+        self._marks = self._marks_now()
+        # A write through a numpy view of a weight cannot be seen, so a callback that holds one is taken to write.
+        arrays = [value for value in reachable(self._callbacks) if isinstance(value, np.ndarray)]
+        self._was_written = any(_lies_in(array, tensor) for array in arrays for tensor in self._plain)
+
+    def _may_hold(self, containers: list[Any], tensors: list[Tensor]) -> bool:
+        """Whether the callbacks may have a way to any of these parts of the model, or to its tensors' memory."""
+        if (held := everything_held(self._callbacks)) is None or not set(map(id, held)).isdisjoint(map(id, containers)):
+            return True
+        has_a_view = any(isinstance(value, np.ndarray) and value.base is not None for value in held)
+        storages = {_storage_of(value) for value in held if isinstance(value, Tensor)}
+        return has_a_view or not storages.isdisjoint(map(_storage_of, tensors))
 
     def _marks_now(self) -> tuple[list[Any], ...]:
         """These show a new class, swapped tensors, and most writes from another thread."""
         addresses, versions = map(Tensor.data_ptr, self._plain), map(operator.attrgetter("_version"), self._counted)
         return list(map(type, self._modules)), list(addresses), list(versions)
-
-    def run(self, callback: Callable[..., Any], *args: Any) -> Any:
-        with self:
-            return callback(*args)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

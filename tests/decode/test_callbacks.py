@@ -1,6 +1,8 @@
 """A processor, a criterion or a streamer may change the model in mid-answer, as it may without anpd."""
 
 import dataclasses
+import queue
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import peft
@@ -12,6 +14,7 @@ from transformers.models.llama import modeling_llama as llama
 from zoo import build, prompt
 
 from anpd import NGramAssistant, QuantizedAssistant
+from anpd.model.watch import Watch
 
 
 def with_lora():
@@ -193,3 +196,30 @@ def test_a_callback_that_holds_a_numpy_view_of_a_weight_is_taken_to_write():
     assistant = NGramAssistant(draft_tokens=15, prediction=build().generate(**prompt(), max_new_tokens=60)[0, 24:])
     zoo.assert_same(generate(assistant), generate())
     assert "keeps changing the model" in assistant.stats.reason
+
+
+@pytest.mark.parametrize("held", ["a table", "an alias", "a context manager", "a weak reference", "a queue", "nothing"])
+def test_the_modules_are_checked_only_for_a_callback_that_has_a_way_to_them(held, monkeypatch):
+    def generate(assistant=None):
+        model, waiting = with_lora(), queue.Queue()
+        waiting.put(model if held == "a queue" else None)
+        table, alias = model.get_decoder().layers[0].mlp.up_proj.scaling, model.lm_head.weight.data
+        switch, weak = model.disable_adapter(), weakref.ref(model)
+        change = {
+            "a table": lambda: table.update(default=-4.0),
+            "an alias": alias.neg_,
+            "a context manager": switch.__enter__,
+            "a weak reference": lambda: weak().base_model.disable_adapter_layers(),
+            "a queue": lambda: waiting.get().base_model.disable_adapter_layers(),
+            "nothing": lambda: waiting.put(torch.ones(3).add_(1)),
+        }[held]
+        options = changing("logits_processor", change, (20,))
+        return model.generate(**prompt(), max_new_tokens=60, **options, assistant=assistant)
+
+    answers, may_hold = [], Watch._may_hold
+    monkeypatch.setattr(Watch, "_may_hold", lambda *args: answers.append(may_hold(*args)) or answers[-1])
+    unchanged = with_lora().generate(**prompt(), max_new_tokens=60)
+    assistant = NGramAssistant(draft_tokens=15, prediction=unchanged[0, 24:].index_fill(0, torch.tensor([9]), 1))
+    zoo.assert_same(generate(assistant), plain := generate())
+    zoo.assert_speculated(assistant.stats)
+    assert answers[0] == (held != "nothing") != torch.equal(plain, unchanged) and assistant.stats.backend == "replay"
