@@ -4,6 +4,7 @@ import contextlib
 import functools
 import operator
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -60,11 +61,13 @@ class Watch(TorchFunctionMode):
         classes = {base for cls in set(map(type, modules)) for base in cls.__mro__[:-1]}
         scopes = {id(scope): scope for cls in classes for scope in _scopes_of(cls)}
         containers, tensors = parts_of(modules, _DEPTH)
-        if not self._may_hold(containers, tensors):  # Checking every module would cost a small model 7% of its speed.
+        containers += *map(vars, classes), *scopes.values()
+        # Checking every module after each token would cost a small model 7% of its speed.
+        if not self._may_hold([*containers, *classes], tensors):
             modules, containers, tensors = [], [], []
         unread = {id(vars(module).get(name)) for module in modules for name in _UNREAD}
         containers = [container for container in containers if id(container) not in unread]
-        containers += *GLOBAL_HOOKS, *compat.registries(), *map(vars, classes), *scopes.values()
+        containers += *GLOBAL_HOOKS, *compat.registries()
         self._snapshot = Snapshot([container for container in containers if container])
         self._empty = [container for container in containers if not container]  # These are quicker to check.
 
@@ -76,9 +79,12 @@ class Watch(TorchFunctionMode):
         arrays = [value for value in reachable(self._callbacks) if isinstance(value, np.ndarray)]
         self._was_written = any(_lies_in(array, tensor) for array in arrays for tensor in self._plain)
 
-    def _may_hold(self, containers: list[Any], tensors: list[Tensor]) -> bool:
+    def _may_hold(self, parts: list[Any], tensors: list[Tensor]) -> bool:
         """Whether the callbacks may have a way to any of these parts of the model, or to its tensors' memory."""
-        if (held := everything_held(self._callbacks)) is None or not set(map(id, held)).isdisjoint(map(id, containers)):
+        if (held := everything_held(self._callbacks)) is None:
+            return True
+        held += [vars(value) for value in held if isinstance(value, ModuleType)]
+        if not set(map(id, held)).isdisjoint(map(id, parts)):
             return True
         has_a_view = any(isinstance(value, np.ndarray) and value.base is not None for value in held)
         storages = {_storage_of(value) for value in held if isinstance(value, Tensor)}
