@@ -200,7 +200,7 @@ class _Loop:
         return self._score(output)
 
     def _stop_foreseeing(self) -> None:
-        """A processor overruled a row. The drafters have seen tokens that were never emitted, so they start afresh."""
+        """The rows' foreseen tokens were dropped. The drafters have seen those tokens, so they start afresh."""
         self._foreseeable = False
         for row, old in enumerate(self._sequences):
             *earlier, last = (column[row] for column in self._sampler.columns)

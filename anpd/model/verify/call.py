@@ -108,6 +108,7 @@ class ModelCall:
         return choice.plain(self._setup, self._state(ids), 1, choice.TOO_SHORT)
 
     def open_unpatched(self, ids: Tensor, left: int, reason: str) -> Segment:
+        self._setup.patched.sync()  # The user's model goes on from any state that passes left in our copy.
         return choice.unpatched(self._setup, self._state(ids), left, reason)
 
     def end(self, segment: Segment, tokens: int | None) -> None:
