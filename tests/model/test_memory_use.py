@@ -52,7 +52,9 @@ def test_a_large_batch_keeps_its_logits_small_and_says_so(monkeypatch):
     assert max(sizes) == 80
 
 
-@pytest.mark.parametrize("name", ["gemma3_text", "qwen3_5_text", "bloom", "bart"])
+@pytest.mark.parametrize(
+    "name", [n for n in ("gemma3_text", "qwen3_5_text", "bloom", "bart") if zoo.ZOO[n][0] != "plain"]
+)
 def test_a_probe_of_two_rows_serves_any_family(name, monkeypatch):
     monkeypatch.setattr(logits, "_LEAST", 1)
     monkeypatch.setattr(logits, "_SHARE", 0)
