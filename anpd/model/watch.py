@@ -41,13 +41,12 @@ class Watch(TorchFunctionMode):
     def begin(self) -> None:
         """Take the model as it is now for unchanged. Call this after a pass, which may itself set attributes."""
         self._variables = reachable(self.functions)
-        if self._snapshot is None or self.saw_a_change():
+        if self._snapshot is None or self._model_differs():
             self._take_snapshot()
         self._storages.update(_storage_of(value) for value in self._variables if isinstance(value, Tensor))
 
     def saw_a_change(self) -> bool:
-        assert self._snapshot is not None
-        if self._was_written or any(self._empty) or self._snapshot.differs() or self._marks != self._marks_now():
+        if self._model_differs():
             return True
         now = reachable(self.functions) if self.functions else []
         return len(now) != len(self._variables) or not all(map(operator.is_, now, self._variables))
@@ -55,6 +54,10 @@ class Watch(TorchFunctionMode):
     def run(self, callback: Callable[..., Any], *args: Any) -> Any:
         with self if self._storages else contextlib.nullcontext():
             return callback(*args)
+
+    def _model_differs(self) -> bool:
+        assert self._snapshot is not None
+        return self._was_written or any(self._empty) or self._snapshot.differs() or self._marks != self._marks_now()
 
     def _take_snapshot(self) -> None:
         modules = list(self._model.modules())
@@ -76,7 +79,8 @@ class Watch(TorchFunctionMode):
         self._counted = [x for x in self._plain if not x.is_inference()]
         self._marks = self._marks_now()
         # A write through a numpy view of a weight cannot be seen, so a callback that holds one is taken to write.
-        arrays = [value for value in reachable(self._callbacks) if isinstance(value, np.ndarray)]
+        named = reachable(self._callbacks) if self._plain else []
+        arrays = [value for value in named if isinstance(value, np.ndarray)]
         self._was_written = any(_lies_in(array, tensor) for array in arrays for tensor in self._plain)
 
     def _may_hold(self, parts: list[Any], tensors: list[Tensor]) -> bool:
