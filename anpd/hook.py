@@ -8,7 +8,6 @@ every call without an assistant, runs transformers' own code.
 import contextlib
 import dataclasses
 import functools
-import types
 import weakref
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -22,6 +21,7 @@ from anpd import ignored
 from anpd.decode.request import Request
 from anpd.decode.stats import Stats, length_of, plain_stats
 from anpd.locks import IMPORTING
+from anpd.model.code import copy_of, home_of
 from anpd.signals import uninterrupted
 
 _SUPPORTED = "transformers>=5.17,<6"
@@ -61,11 +61,9 @@ def install(request_for: Callable[[object], Request]) -> None:
 
 def _under_deprecations(wrap: Callable[[Any], Any], method: Any) -> Any:
     """Wrap `method` within transformers' decorators for deprecated keywords, so that they blame the real caller."""
-    if getattr(method, "__globals__", {}).get("__name__") != "transformers.utils.deprecation":
+    if home_of(method) != "transformers.utils.deprecation":
         return wrap(method)
-    inside = types.CellType(_under_deprecations(wrap, method.__wrapped__))
-    cells = tuple(inside if cell == types.CellType(method.__wrapped__) else cell for cell in method.__closure__)
-    return functools.wraps(method)(types.FunctionType(method.__code__, method.__globals__, closure=cells))
+    return functools.wraps(method)(copy_of(method, method.__globals__, _under_deprecations(wrap, method.__wrapped__)))
 
 
 def _wrap_generate(request_for: Callable[[object], Request], stock: Any) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 
 import transformers
 
+from anpd.model import compat
 from anpd.ngram.text import fingerprint, of_text
 from anpd.paths import Paths
 
@@ -18,7 +19,7 @@ _agreements: weakref.WeakKeyDictionary[Any, dict[str, bool]] = weakref.WeakKeyDi
 
 
 def size_of(model: Any) -> int:
-    listed = getattr(model.config.get_text_config(decoder=True), "vocab_size", None)
+    listed = compat.vocabulary_of(model)
     return int(listed or len(model.get_output_embeddings().weight))
 
 

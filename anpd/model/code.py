@@ -10,7 +10,7 @@ import inspect
 import sys
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
-from types import CodeType, FunctionType, ModuleType
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 from anpd.locks import cached_property
@@ -18,6 +18,11 @@ from anpd.locks import cached_property
 # The code of these packages may be replaced by kernels, and replayed.
 LIBRARIES = {"torch", "numpy", "transformers", "peft", "kernels", "huggingface_hub"}
 LIBRARIES |= sys.stdlib_module_names - {"unittest"}
+
+
+def package_of(module: str) -> str:
+    """The top-level package of the Python module with this name."""
+    return module.partition(".")[0]
 
 
 def home_of(function: Any) -> str:
@@ -31,7 +36,7 @@ def packages_of(function: Any) -> set[str]:
     if isinstance(function, functools.partial):
         return packages_of(function.func)
     inside = getattr(function, "__wrapped__", None)
-    return {home_of(function).partition(".")[0], *(() if inside is None else packages_of(inside))}
+    return {package_of(home_of(function)), *(() if inside is None else packages_of(inside))}
 
 
 def is_from_a_library(function: Any) -> bool:
@@ -72,6 +77,16 @@ class Code:
         attributes = vars(module)
         called = [attributes[name] for name in attributes.keys() & self.names if callable(attributes[name])]
         return self.packages.union(*map(packages_of, called)) if called else self.packages
+
+
+def copy_of(function: Any, scope: dict[str, Any], inside: Any = None) -> FunctionType:
+    """A copy of a function with `scope` as its globals. A decorator's copy calls `inside` in place of what it wraps."""
+    cells = function.__closure__
+    if inside is not None and cells:
+        cells = tuple(CellType(inside) if cell == CellType(function.__wrapped__) else cell for cell in cells)
+    copy = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, cells)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
 
 
 def closure_of(function: FunctionType) -> Iterator[Any]:

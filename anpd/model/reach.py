@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import nn
 
-from anpd.model.code import LIBRARIES, closure_of, names_in, packages_of
+from anpd.model.code import LIBRARIES, closure_of, names_in, package_of, packages_of
 
 _DEPTH, _ITEMS = 7, 64  # The search follows this many references, and this many items of a container.
 _ATOMS = (str, int, float, bytes)
@@ -42,7 +42,7 @@ def everything_held(callables: Iterable[Any]) -> list[Any] | None:
                     names.update(own := names_in(value.__code__))
                     queue += *map(value.__globals__.get, own), *map(sys.modules.get, own)  # It may import a module.
             elif isinstance(value, type):
-                is_a_librarys = value.__module__.partition(".")[0] in LIBRARIES
+                is_a_librarys = package_of(value.__module__) in LIBRARIES
                 queue += () if is_a_librarys else (*vars(value).values(), *value.__bases__)
             else:
                 queue += type(value), *gc.get_referents(value), value() if isinstance(value, weakref.ref) else None

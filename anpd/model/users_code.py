@@ -19,7 +19,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from anpd.model import compat, modes
-from anpd.model.code import LIBRARIES, Code, callables_named, closure_of, home_of, names_in
+from anpd.model.code import LIBRARIES, Code, callables_named, closure_of, home_of, names_in, package_of
 
 GLOBAL_HOOKS = (nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks)
 
@@ -35,11 +35,8 @@ _KERNELS = {"apex", "causal_conv1d", "einops", "fla", "flash_attn", "liger_kerne
 TRUSTED = LIBRARIES | _WRAPPERS | _QUANTISERS | _KERNELS | {"timm", "typing_extensions"}
 # Other hooks from torch, such as a profiler's or an observer's, record what they see.
 _TORCHS_HOOKS = ("torch.distributed.", "torch.nn.utils.", "torch.utils._device")
-_FOLLOWED = (
-    "transformers",
-    "peft.",
-    "torch.nn.",
-)  # The functions that these modules' functions name are looked at too.
+# The functions that these modules' functions name are looked at too.
+_FOLLOWED = ("transformers", "peft.", "torch.nn.")
 # A pass may call these attributes of a module, although the module's forward does not name them.
 _STEP_METHODS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 _CALLED = {"forward", "_old_forward", "_call_impl", "__getattr__", *_STEP_METHODS}
@@ -55,7 +52,7 @@ class Findings(NamedTuple):
 def inspect_model(model: Any, cache: Any = None) -> Findings:
     """Look at the code of a pass of `model` on `cache`."""
     # An architecture is defined beside its config. A script is the user's code, whatever it defines.
-    package = _package(type(model.config).__module__)
+    package = package_of(type(model.config).__module__)
     search = _Search(own=None if package == "__main__" else package)
     places = list(search.in_model(model, cache))
     return Findings(
@@ -112,7 +109,7 @@ class _Search:
             elif called := self._called_by(module, code_of(type(module))):
                 # A class from another package is trusted if the model's own file imports that package.
                 home = type(module).__module__
-                is_known = _package(home) in self._trusted or _package(home) == self._own
+                is_known = package_of(home) in self._trusted or package_of(home) == self._own
                 if found := self.foreign(called, home if is_known else source):
                     yield f"the function {_name_of(found[0])} in {name}"
         if found := self.foreign(filter(None, compat.shared_functions(model, cache)), source):
@@ -153,12 +150,12 @@ class _Search:
         return list(filter(_is_code, called))
 
     def _is_model_code(self, home: str) -> bool:
-        return home.startswith(_FOLLOWED) or _package(home) == self._own
+        return home.startswith(_FOLLOWED) or package_of(home) == self._own
 
     def _is_trusted(self, function: Any, home: str, named_in: str) -> bool:
         if _has_borrowed_code(function):
             return False
-        if (package := _package(home)) in self._trusted or package == self._own == _package(named_in):
+        if (package := package_of(home)) in self._trusted or package == self._own == package_of(named_in):
             return True
         # A kernel from the Hub has a made-up package name. Any other package counts if the model's code imports it.
         is_from_hub = getattr(getattr(function, "__code__", None), "co_filename", "").startswith(HF_HUB_CACHE)
@@ -170,7 +167,7 @@ class _Search:
             head = hook
             while isinstance(head, functools.partial):
                 head = head.func
-            package = _package(home := home_of(head))
+            package = package_of(home := home_of(head))
             if package in _WRAPPERS or package in _QUANTISERS or home.startswith(_TORCHS_HOOKS):
                 self.foreign([hook])
             else:
@@ -183,10 +180,6 @@ def _has_borrowed_code(function: Any) -> bool:
     if not isinstance(function, FunctionType) or not (path := function.__code__.co_filename).endswith(".py"):
         return False
     return os.path.basename(path) != os.path.basename(function.__globals__.get("__file__") or path)
-
-
-def _package(module: str) -> str:
-    return module.partition(".")[0]
 
 
 def _is_code(value: Any) -> bool:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from anpd.model.code import LIBRARIES
+from anpd.model.code import LIBRARIES, copy_of
 from anpd.model.patch import attention, experts, modules, recurrence
 from anpd.model.patch.site import Context, Fused, Site
 from anpd.model.replay.backend import Forward
@@ -101,12 +101,6 @@ def _with_fused_functions(site: Site) -> Forward | None:
 
 def _with_globals(function: Any, names: dict[str, Any]) -> Any:
     """A copy of a function, and of the decorators around it, that sees other values for some globals."""
-    scope, cells = function.__globals__, function.__closure__
     if wrapped := getattr(function, "__wrapped__", None):
-        inside = types.CellType(_with_globals(wrapped, names))
-        cells = cells and tuple(inside if cell == types.CellType(wrapped) else cell for cell in cells)
-    else:
-        scope = {**scope, **names}
-    copy = types.FunctionType(function.__code__, scope, function.__name__, function.__defaults__, cells)
-    copy.__kwdefaults__ = function.__kwdefaults__
-    return copy
+        return copy_of(function, function.__globals__, _with_globals(wrapped, names))
+    return copy_of(function, {**function.__globals__, **names})
