@@ -158,13 +158,22 @@ def _caching(digest: str) -> Iterator[None]:
     in each file's checksum, and not only in the folder's name.
     """
     before = numba.config.CACHE_DIR, caching.IndexDataCacheFile
-    root = Path(numba.config.CACHE_DIR or os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     try:
-        numba.config.CACHE_DIR = str(root / "anpd" / digest)
+        numba.config.CACHE_DIR = str(_folder(digest))
         caching.IndexDataCacheFile = functools.partial(_CheckedFiles, digest)
         yield
     finally:
         numba.config.CACHE_DIR, caching.IndexDataCacheFile = before
+
+
+def _folder(digest: str) -> Path:
+    return Path(numba.config.CACHE_DIR or os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "anpd" / digest
+
+
+def cache_folder(function: Callable[..., Any]) -> Path:
+    """The folder for what is compiled from the source files beside the function's. It may not exist."""
+    with _lock:  # A thread that compiles changes numba's setting for that time.
+        return _folder(_digest_for(function))
 
 
 class _CheckedFiles:
@@ -213,15 +222,17 @@ def _digest(folder: Path) -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
 
 
-class _Notice(event.Listener):
-    told = False
+@functools.cache
+def announce() -> None:
+    """Tell the user, once in a process, why the first call is slow."""
+    logging.getLogger("anpd").warning(
+        "anpd is compiling for this machine, which takes about 30 s. Later runs reuse the result."
+    )
 
+
+class _Notice(event.Listener):
     def on_start(self, _: Any) -> None:
-        if not self.told:
-            self.told = True
-            logging.getLogger("anpd").warning(
-                "anpd is compiling for this machine, which takes up to 30 s. Later runs reuse the result."
-            )
+        announce()
 
     def on_end(self, _: Any) -> None:
         pass

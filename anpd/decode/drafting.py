@@ -18,7 +18,6 @@ from anpd.decode.sizer import Sizer
 from anpd.decode.step import Outcome, Wanted
 from anpd.draft import DraftTree
 from anpd.kernels.selection import KernelsKey
-from anpd.kernels.tiles import TOKENS
 from anpd.model.ranks import Ranks, is_distributed
 from anpd.model.verify.call import ModelCall
 from anpd.model.verify.choice import Segment
@@ -119,8 +118,9 @@ class RowDrafting:
         if is_distributed() or any(sequence.costly and sequence.costly.samples for sequence in self._sequences):
             return Sizer(widths, None, together=together)
         if self._call.reads_all_weights and not backend.static_widths:  # Unused lanes cost as much as used ones.
-            widths = [width for width in widths if width * rows % TOKENS == 0 or (width == 1 and rows > 2)]
-            knee = sizer.KNEE / rows
+            form = self._call.kernels.form
+            widths = [width for width in widths if width * rows % form.free == 0 or (width == 1 and rows > 2)]
+            knee = form.knee / rows
         machine = model.device, model.dtype, torch.get_num_threads(), self._call.kernels.key
         key = _CostsKey(*machine, tuple(widths), rows, self._segment.verifier.mode, backend.name)
         first, table = self._sequences[0], self._call.runner.costs.setdefault(key, {})

@@ -8,11 +8,9 @@ from statistics import median
 
 from anpd.decode.costs import Costs
 from anpd.draft import DraftTree
-from anpd.kernels.tiles import TOKENS
 
 WIDTHS = (1, 2, 3, 4, 6, 8, 12, 16, 20, 24, 32, 48, 64)  # A width is the number of nodes in each row, with the root.
 WIDEST_WITH_STEPS = 32  # A costly drafter may always fill this width.
-KNEE = 8 + TOKENS  # On our kernels, at about this many tokens the arithmetic takes as long as reading the weights.
 _MARGIN = 1.15  # A step must earn this multiple of its cost, which leaves out its slow steps of catching up.
 _PATIENCE = 100  # A costly drafter that does not pay is tried again after this many times its cost.
 

@@ -1,6 +1,6 @@
 """For each kernel, a small case on which it is compared with its torch reference."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,11 +14,11 @@ Draw = Callable[..., Tensor]
 Pairs = list[tuple[Tensor | None, Tensor]]  # Each pair is our result and torch's.
 
 
-def _products(draw: Draw, gate: linear.Weights, up: linear.Weights) -> Pairs:
+def _products(draw: Draw, gate: linear.Weights, up: linear.Weights, counts: Sequence[int] = (2, 11)) -> Pairs:
     pairs: Pairs = []
     exact, bias = [weights.dequantized().double() for weights in (gate, up)], draw(gate.shape[0])
-    for vectors in (1, 2, 3):  # Each number of vectors of tokens has code of its own.
-        x = draw(vectors * simd.LANES // 2 - 1, gate.shape[1])
+    for tokens in counts:
+        x = draw(tokens, gate.shape[1])
         pairs.append((gate.linear(x, bias), F.linear(x.double(), exact[0], bias.double())))
         pairs += [
             (gate.gated(x, up, a), linear.gated_reference(x.double(), exact[0], exact[1], a))
@@ -28,7 +28,10 @@ def _products(draw: Draw, gate: linear.Weights, up: linear.Weights) -> Pairs:
 
 
 def _linear(draw: Draw) -> Pairs:
-    return _products(draw, linear.Dense(draw(43, 104) / 8), linear.Dense((draw(43, 208) / 8)[:, ::2]))
+    # Each size of tile has code of its own, and so does packing for several pieces. The gate is read in place but for
+    # its last rows, and `up` is copied.
+    counts = (*range(1, 7), simd.LANES - 1, 3 * simd.LANES // 2 - 1, 1100)
+    return _products(draw, linear.Dense(draw(43, 128) / 8), linear.Dense((draw(43, 256) / 8)[:, ::2]), counts)
 
 
 def _int8(draw: Draw) -> Pairs:

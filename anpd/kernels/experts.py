@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 
 from anpd.kernels import simd as v
-from anpd.kernels.launch import FIELDS, KINDS, Kernel, call, dense, start
-from anpd.kernels.linear import Weights, share_of
-
-_TOKENS = 128  # An expert serves at most this many tokens at a time, which bounds each thread's scratch memory.
+from anpd.kernels.launch import FIELDS, HEADER, KINDS, MEMO, Kernel, call, dense, start
+from anpd.kernels.linear import Weights
+from anpd.kernels.shares import TOGETHER, share_of
 
 
 @dataclass(frozen=True)
@@ -34,12 +33,13 @@ class Experts:
         bias = None if bias is None else bias.contiguous()
         if not (bias is None or (dense(bias, dtype) and bias.shape == (self.count, outputs))):
             return None
-        tokens, chosen = min(len(ids), _TOKENS), ids.shape[1]
+        # An expert serves only so many tokens at a time, which also bounds each thread's scratch memory.
+        tokens, chosen = min(len(ids), TOGETHER), ids.shape[1]
         size, out = x.element_size(), x.new_empty((ids.numel(), outputs))
         if (product := self.first.job(out, x, tokens, bias, None, 0)) is None:
             return None
         fields = np.frombuffer(product.fields.ljust(FIELDS, b"\0"), np.uint8)
-        own = -(-(FIELDS + tokens * (8 + (width + outputs) * size) + 128) // 128) * 128
+        own = -(-(FIELDS + tokens * (8 + (width + outputs) * size) + 128 + HEADER) // 128) * 128
         parts = -(-2 * torch.get_num_threads() // chosen)  # Even one token's experts then keep all threads busy.
         job = _route.job(
             ids.numel() * parts, own + product.scratch, out, x, ids, product.address, fields.ctypes.data, own,
@@ -101,6 +101,7 @@ def _route(
             entry += 1
         v.poke_integer(scratch + 24, count)
         if count:
+            v.poke_integer(scratch + own + MEMO, 0)
             call(product, part, parts, scratch + own, scratch)
         for i in range(count):
             target = out + (v.peek_integer(places + 8 * i) * outputs + first) * size

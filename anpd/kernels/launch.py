@@ -44,10 +44,13 @@ PLAIN = (Tensor, torch.nn.Parameter)  # Any other subclass of Tensor may store i
 FIELDS = 232  # bytes
 _JOB = struct.Struct(f"3q{FIELDS}s")
 # The memory that a team of threads shares, and the offsets of its parts. Each counter has a cache line of its own.
-_TEAM = struct.Struct("5q88xq120xq")
-_JOBS, _COUNT, _SCRATCH, _SHARE, _YIELD, _FLAGS, _CLAIMED, _DONE = 0, 8, 16, 24, 32, 40, 128, 256
+_TEAM = struct.Struct("6q80xq120xq")
+_JOBS, _COUNT, _SCRATCH, _SHARE, _YIELD, _SHARED, _FLAGS, _CLAIMED, _DONE = 0, 8, 16, 24, 32, 40, 48, 128, 256
 _KEPT_SCRATCH = 16 << 20  # Between calls, a launching thread keeps its scratch memory only up to this many bytes.
-_WORK_PER_THREAD = 1 << 16  # For fewer numbers than this, moving them between cores costs more than it saves.
+# A piece's scratch memory follows a header, which has two integers at these offsets. MEMO is 0 when a thread comes to a
+# job, and is left alone between the thread's pieces of that job, so a kernel can note what its scratch memory holds.
+# SHARED is the address of the scratch memory that all threads share.
+HEADER, MEMO, SHARED = 64, -8, -16
 _JOB_SIZE, _SPINS = _JOB.size, 200  # A waiting thread yields its core after _SPINS checks.
 
 
@@ -103,11 +106,6 @@ def dense(tensor: Tensor, dtype: torch.dtype) -> bool:
     return readable(tensor, dtype) and tensor.is_contiguous()
 
 
-def pieces_for(numbers: int) -> int:
-    """How many pieces to cut a job into, if its kernel does little work for each of its `numbers`."""
-    return 1 if numbers < _WORK_PER_THREAD else torch.get_num_threads()
-
-
 def steps_of(tensor: Tensor) -> list[int]:
     """The tensor's strides in bytes."""
     return [stride * tensor.element_size() for stride in tensor.stride()]
@@ -145,25 +143,27 @@ def unpack_descriptor(address: int) -> tuple[int, int, int, int, int]:
 class Job:
     """One call of a kernel, which writes only to its first operand. A numpy operand is listed to keep it alive."""
 
-    __slots__ = ("address", "fields", "operands", "pieces", "scratch")
+    __slots__ = ("address", "fields", "operands", "pieces", "scratch", "shared")
 
     def __init__(self, address: int, pieces: int, scratch: int, fields: bytes, operands: Sequence[Any]) -> None:
         self.address, self.pieces, self.scratch, self.fields, self.operands = address, pieces, scratch, fields, operands
+        self.shared = 0  # The job needs this many times `scratch` bytes that its threads share with the next job's.
 
     def encode(self, after: int) -> bytes:
         """The job as `run` reads it. The job starts when the first `after` pieces of its list are done."""
         return _JOB.pack(self.address, self.pieces, after, self.fields)
 
 
-def run(jobs: bytes, threads: int, scratch: int) -> None:
-    """Run encoded jobs on up to `threads` threads, each with `scratch` bytes of its own."""
-    share = scratch + -scratch % 128
+def run(jobs: bytes, threads: int, scratch: int, shared: int = 0) -> None:
+    """Run encoded jobs on up to `threads` threads. Each has `scratch` bytes, and all share `shared` times as many."""
+    share = scratch + -scratch % 128 + 2 * HEADER
     memory, aligned = local.scratch
-    if len(memory) < threads * share + 64:
-        memory = np.empty(threads * share * 5 // 4 + 64, np.uint8)
+    if len(memory) < (threads + shared) * share + 64:
+        memory = np.empty((threads + shared) * share * 5 // 4 + 64, np.uint8)
         _, aligned = local.scratch = memory, memory.ctypes.data + 63 & -64
     address = ctypes.cast(jobs, ctypes.c_void_p).value  # type: ignore[arg-type]
-    _TEAM.pack_into(local.team, 0, address, len(jobs) // _JOB_SIZE, aligned, share, _YIELD_ADDRESS, 0, 0)
+    own = aligned + shared * share + HEADER
+    _TEAM.pack_into(local.team, 0, address, len(jobs) // _JOB_SIZE, own, share, _YIELD_ADDRESS, aligned, 0, 0)
     _flags_noter()(local.team)
     if parallel_for(0, threads, 1, _worker().address, local.team):
         raise RuntimeError("torch could not start its threads. Set ANPD_KERNELS=torch to do without.")
@@ -175,10 +175,14 @@ def release_scratch() -> None:
         local.scratch = _Local.scratch
 
 
-def start(job: Job) -> None:
-    if local.recorder is not None:
-        local.recorder.launched(job)
-    run(job.encode(0), min(job.pieces, torch.get_num_threads()), job.scratch)
+def start(*jobs: Job) -> None:
+    """Run jobs that need the same scratch memory, each after the one before."""
+    encoded, pieces = b"", 0
+    for job in jobs:
+        if local.recorder is not None:
+            local.recorder.launched(job)
+        encoded, pieces = encoded + job.encode(pieces), pieces + job.pieces
+    run(encoded, min(pieces, torch.get_num_threads()), job.scratch, job.shared)
 
 
 class Kernel:
@@ -186,10 +190,12 @@ class Kernel:
 
     Call it with the number of pieces, the bytes of scratch that a piece needs, and those parameters.
     A tensor or a `Described` stands for its address, and None for 0.
+
+    One body can make several kernels. Each has a `variant` name, and `names` that replace some of the body's globals.
     """
 
-    def __init__(self, body: Callable[..., None]) -> None:
-        self._body = body
+    def __init__(self, body: Callable[..., None], variant: str = "", names: dict[str, Any] | None = None) -> None:
+        self._body, self._variant, self._names = body, variant, names or {}
         fields = list(inspect.signature(body).parameters.values())[3:]
         self._layout = "".join("d" if field.annotation is float else "q" for field in fields)
         self._pack = struct.Struct(self._layout).pack
@@ -204,9 +210,10 @@ class Kernel:
     @cached_property
     def _compiled(self) -> Any:
         # numba cannot cache a closure over compiled functions, so a copy of `_piece` gets them as its globals.
-        names = {"body": jit.inner(self._body), "unpack": _unpacker(self._layout), "__name__": __name__}
+        body = FunctionType(self._body.__code__, self._body.__globals__ | self._names)
+        names = {"body": jit.inner(body), "unpack": _unpacker(self._layout), "__name__": __name__}
         piece = FunctionType(_piece.__code__, names)
-        piece.__qualname__ = self._body.__name__
+        piece.__qualname__ = self._body.__name__ + self._variant
         return jit.callback(piece, types.void(*[types.int64] * 4))
 
 
@@ -273,11 +280,14 @@ def _run_pieces(thread: int, team: int) -> None:
     end = job + v.peek_integer(team + _COUNT) * _JOB_SIZE
     scratch = v.peek_integer(team + _SCRATCH) + thread * v.peek_integer(team + _SHARE)
     first = 0  # This is the number of `job`'s first piece, counted over the whole list.
+    v.poke_integer(scratch + MEMO, 0)
+    v.poke_integer(scratch + SHARED, v.peek_integer(team + _SHARED))
     while True:
         claimed = _increment(team + _CLAIMED)
         while job < end and claimed >= first + v.peek_integer(job + 8):
             first += v.peek_integer(job + 8)
             job += _JOB_SIZE
+            v.poke_integer(scratch + MEMO, 0)
         if job == end:
             return
         spins = 0

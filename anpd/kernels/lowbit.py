@@ -8,6 +8,7 @@ vectors, then both groups' scales. `_PLANES` says where in its group's vectors e
 """
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,9 +18,12 @@ from numba.core import cgutils, types
 from torch import Tensor
 
 from anpd.jit import inner
+from anpd.kernels import extensions
 from anpd.kernels import simd as v
-from anpd.kernels.launch import KINDS, Job, Kernel, step_of
-from anpd.kernels.linear import Weights, share_of, through_gate
+from anpd.kernels.launch import KINDS, MEMO, Job, Kernel, step_of
+from anpd.kernels.linear import Weights
+from anpd.kernels.product import through_gate
+from anpd.kernels.shares import pieces_for_product, share_of
 from anpd.kernels.simd import FLOATS, I32, I64, LANES, VECTOR, WORDS, Builder, Value, offset, words
 
 BITS = (4, 6, 8)
@@ -34,6 +38,7 @@ _BLOCK = 2 * GROUP
 # offset in a dot product.
 _RECORD = GROUP + 8
 _AHEAD = 4096  # Weights are prefetched this many bytes ahead.
+_RUNS = {4: 8, 6: 2, 8: 8}  # For each size of level, the products of this many vectors fit in sums of 16 bits.
 _TRIES = 9  # This many scales are tried for each group.
 # A level is stored in one or two parts. For each four positions of a group, this lists the (vector, shift, bits) of
 # those parts, with the lowest bits first.
@@ -91,35 +96,52 @@ class LowBit(Weights):
         """A gate and its `up` share one rounded input, so both must have been packed with the same importance."""
         if up and up.bits != self.bits:
             return None
+        outputs, width = self.shape
         scratch = 2 * TILE * VECTOR + 4 * GROUP + -(-tokens // TILE) * TILE * self._blocks * 2 * _RECORD
-        return _low_bit_product.job(
-            self._pieces(tokens), scratch, out, x, bias, tokens, self._packed, up and up._packed, self._shrink,
-            self.bits, KINDS[x.dtype], activation, *self.shape, step_of(bias),
+        return PRODUCTS["sdot" if extensions.usable(extensions.SDOT) else INSTRUCTIONS].job(
+            pieces_for_product(outputs, width, tokens), scratch, out, x, bias, tokens, self._packed, up and up._packed,
+            self._shrink, self.bits, KINDS[x.dtype], activation, outputs, width, step_of(bias),
         )  # fmt: skip
 
 
-def _for_each_size(b: Builder, bits: Value, emit: Any) -> None:
-    for case in BITS:
-        with b.if_then(b.icmp_signed("==", bits, I64(case))):
-            emit(case)
+def _dot(b: Builder, instructions: str, sums: Value, pairs: list[tuple[Value, Value]], bits: int) -> Value:
+    """For each of `pairs`, add to each lane the products of its four unsigned levels and its four signed numbers."""
+    if instructions == "avx2":
+        return _dot_in_shorts(b, sums, pairs, bits)
+    for levels, numbers in pairs:
+        if instructions == "vnni":
+            sums = v.llvm(b, f"x86.avx512.vpdpbusd.{32 * LANES}", WORDS, sums, levels, numbers)
+        elif instructions == "sdot":
+            sums = _signed_dot(b, sums, b.xor(levels, words(0x80808080)) if bits == 8 else levels, numbers)
+        else:
+            for shift in (0, 8, 16, 24):
+                sums = b.add(sums, b.mul(b.and_(b.lshr(levels, words(shift)), words(255)), _byte(b, numbers, shift)))
+    return sums
 
 
-def _dot(b: Builder, sums: Value, levels: Value, numbers: Value, bits: int) -> Value:
-    """Add to each lane the products of its four unsigned `levels` and its four signed `numbers`."""
-    if INSTRUCTIONS == "vnni":
-        return v.llvm(b, f"x86.avx512.vpdpbusd.{32 * LANES}", WORDS, sums, levels, numbers)
-    if INSTRUCTIONS == "generic":
-        for shift in (0, 8, 16, 24):
-            level = b.and_(b.lshr(levels, words(shift)), words(255))
-            sums = b.add(sums, b.mul(level, b.ashr(b.shl(numbers, words(24 - shift)), words(24))))
-        return sums
+def _signed_dot(b: Builder, sums: Value, x: Value, y: Value) -> Value:
+    """`sdot`, which takes both its operands as signed. Levels of 8 bits must lose their offset first."""
+    if v.HAS_SDOT:
+        return v.arm_dot(b, "dotprod", "sdot $0.4s, $2.16b, $3.16b", sums, x, y)
+    for shift in (0, 8, 16, 24):
+        sums = b.add(sums, b.mul(_byte(b, x, shift), _byte(b, y, shift)))
+    return sums
+
+
+def _byte(b: Builder, x: Value, shift: int) -> Value:
+    return b.ashr(b.shl(x, words(24 - shift)), words(24))
+
+
+def _dot_in_shorts(b: Builder, sums: Value, pairs: list[tuple[Value, Value]], bits: int) -> Value:
+    """Add up all `pairs` in 16 bits, and widen once. Levels of 8 bits would overflow, and are taken as two halves."""
     names = ("avx2.pmadd.ub.sw", "avx2.pmadd.wd") if LANES == 8 else ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512")
     octets, shorts = ir.VectorType(ir.IntType(8), 4 * LANES), ir.VectorType(ir.IntType(16), 2 * LANES)
-    # Two products of 8-bit levels would overflow the 16 bits that the first instruction has for their sum.
-    parts = {1: levels} if bits < 8 else {1 << shift: _field(b, levels, shift, 4) for shift in (0, 4)}
-    for weight, part in parts.items():
-        pairs = v.llvm(b, f"x86.{names[0]}", shorts, b.bitcast(part, octets), b.bitcast(numbers, octets))
-        sums = b.add(sums, v.llvm(b, f"x86.{names[1]}", WORDS, pairs, ir.Constant(shorts, [weight] * 2 * LANES)))
+    for shift in (0, 4) if bits == 8 else (0,):
+        total = ir.Constant(shorts, None)
+        for levels, numbers in pairs:
+            operands = _field(b, levels, shift, 4) if bits == 8 else levels, numbers
+            total = b.add(total, v.llvm(b, f"x86.{names[0]}", shorts, *(b.bitcast(x, octets) for x in operands)))
+        sums = b.add(sums, v.llvm(b, f"x86.{names[1]}", WORDS, total, ir.Constant(shorts, [1 << shift] * 2 * LANES)))
     return sums
 
 
@@ -127,7 +149,13 @@ def _field(b: Builder, plane: Value, shift: int, bits: int) -> Value:
     return plane if bits == 8 else b.and_(b.lshr(plane, words(shift)), words(0x01010101 * ((1 << bits) - 1)))
 
 
-def _emit_tile(b: Builder, bits: int, tokens: int, sums: Value, weights: Value, records: Value, blocks: Value) -> None:
+def _levels(b: Builder, planes: list[Value], parts: list[tuple[int, int, int]]) -> Value:
+    low, *high = (_field(b, planes[at], shift, size) for at, shift, size in parts)
+    return b.or_(low, b.shl(high[0], words(4))) if high else low
+
+
+def _emit_tile(b: Builder, instructions: str, bits: int, tokens: int, args: Sequence[Value]) -> None:
+    sums, weights, records, blocks = args
     totals = [cgutils.alloca_once_value(b, ir.Constant(FLOATS, None)) for _ in range(tokens)]
     with cgutils.for_range(b, blocks) as block:
         w = offset(b, weights, (block.index, (2 * bits + 1) * VECTOR))
@@ -138,13 +166,14 @@ def _emit_tile(b: Builder, bits: int, tokens: int, sums: Value, weights: Value, 
                 offset(b, records, (block.index, 2 * TILE * _RECORD), (half * TILE + t, _RECORD)) for t in range(tokens)
             ]
             planes = [b.bitcast(v.emit_load(b, offset(b, w, (half * bits + i, VECTOR))), WORDS) for i in range(bits)]
-            dots = [v.emit_broadcast(b, b.add(record, I64(GROUP + 4)), 4, WORDS) for record in x]
-            for quad, parts in enumerate(_PLANES[bits]):
-                levels, *high = (_field(b, planes[at], shift, size) for at, shift, size in parts)
-                levels = b.or_(levels, b.shl(high[0], words(4))) if high else levels
+            centred = instructions == "sdot" and bits == 8
+            dots = [words(0) if centred else v.emit_broadcast(b, b.add(at, I64(GROUP + 4)), 4, WORDS) for at in x]
+            run = _RUNS[bits] if instructions == "avx2" else 1
+            for first in range(0, 8, run):
+                quads = {quad: _levels(b, planes, _PLANES[bits][quad]) for quad in range(first, first + run)}
                 for token, record in enumerate(x):
-                    numbers = v.emit_broadcast(b, b.add(record, I64(4 * quad)), 4, WORDS)
-                    dots[token] = _dot(b, dots[token], levels, numbers, bits)
+                    pairs = [(quads[i], v.emit_broadcast(b, b.add(record, I64(4 * i)), 4, WORDS)) for i in quads]
+                    dots[token] = _dot(b, instructions, dots[token], pairs, bits)
             scale = v.half_of(b, v.emit_load(b, offset(b, w, (2 * bits, VECTOR))), half)
             for dot, record, total in zip(dots, x, totals):
                 both = b.fmul(scale, v.emit_broadcast(b, b.add(record, I64(GROUP)), 4))
@@ -154,14 +183,17 @@ def _emit_tile(b: Builder, bits: int, tokens: int, sums: Value, weights: Value, 
         v.emit_store(b, offset(b, sums, (token, VECTOR)), b.load(total))
 
 
-@v.instruction(types.void(*[v.integer] * 6))
-def _tile(b: Builder, bits: Value, tokens: Value, *args: Value) -> None:
-    """_tile(bits, tokens, sums, weights, records, blocks): one panel's sums for up to TILE tokens."""
-    with b.if_else(b.icmp_signed(">", tokens, I64(TILE // 2))) as (many, few):
-        with many:
-            _for_each_size(b, bits, lambda case: _emit_tile(b, case, TILE, *args))
-        with few:
-            _for_each_size(b, bits, lambda case: _emit_tile(b, case, TILE // 2, *args))
+def _tile_with(instructions: str) -> Any:
+    @v.instruction(types.void(*[v.integer] * 6))
+    def tile(b: Builder, bits: Value, tokens: Value, *args: Value) -> None:
+        """tile(bits, tokens, sums, weights, records, blocks): one panel's sums for up to TILE tokens."""
+        with b.if_else(b.icmp_signed(">", tokens, I64(TILE // 2))) as (many, few):
+            with many:
+                v.for_each(b, bits, BITS, lambda case: _emit_tile(b, instructions, case, TILE, args))
+            with few:
+                v.for_each(b, bits, BITS, lambda case: _emit_tile(b, instructions, case, TILE // 2, args))
+
+    return tile
 
 
 @v.instruction(types.void(*[v.integer] * 3))
@@ -181,7 +213,9 @@ def _round_group(b: Builder, record: Value, numbers: Value, middle: Value) -> No
     b.store(b.neg(b.mul(total, b.trunc(middle, I32))), v.pointer(b, b.add(record, I64(GROUP + 4)), I32))
 
 
-@Kernel
+_tile: Any = None  # The kernel is compiled with the result of `_tile_with` in its place.
+
+
 def _low_bit_product(
     piece: int, pieces: int, scratch: int, out: int, x: int, bias: int, tokens: int, packed: int, up: int, shrink: int,
     bits: int, kind: int, activation: int, outputs: int, width: int, bias_step: int,
@@ -189,13 +223,15 @@ def _low_bit_product(
     size, blocks, (start, end) = v.size_of(kind), (width + _BLOCK - 1) // _BLOCK, share_of(outputs, piece, pieces)
     numbers = scratch + 2 * TILE * VECTOR
     records = numbers + 4 * GROUP
-    for token in range(tokens):  # Unused places in the last tile hold garbage, and their sums are ignored.
+    # A thread rounds the tokens once. Unused places in the last tile hold garbage, and their sums are ignored.
+    for token in range(v.peek_integer(scratch + MEMO), tokens):
         for group in range(2 * blocks):
             for k in range(group * GROUP, (group + 1) * GROUP, LANES):
                 y = v.read(x + (token * width + k) * size, kind, max(width - k, 0)) * v.load(shrink + 4 * k)
                 v.store(numbers + 4 * (k - group * GROUP), y)
             record = records + ((token // TILE * 2 * blocks + group) * TILE + token % TILE) * _RECORD
             _round_group(record, numbers, 1 << bits - 1)
+    v.poke_integer(scratch + MEMO, tokens)
 
     for n in range(start, end, LANES):
         at = n // LANES * blocks * (2 * bits + 1) * VECTOR
@@ -209,6 +245,9 @@ def _low_bit_product(
                 if up:
                     y = through_gate(y, v.load(scratch + (TILE + i) * VECTOR), activation, kind)
                 v.write(out + ((first + i) * outputs + n) * size, kind, outputs - n, y)
+
+
+PRODUCTS = {name: Kernel(_low_bit_product, name, {"_tile": _tile_with(name)}) for name in (INSTRUCTIONS, "sdot")}
 
 
 @v.instruction(v.vector(v.vector, v.vector))
@@ -233,7 +272,7 @@ def _store_block(b: Builder, target: Value, source: Value, bits: Value) -> None:
             for at, plane in enumerate(planes):
                 v.emit_store(b, offset(b, target, (half.index, size * VECTOR), (at, VECTOR)), plane)
 
-    _for_each_size(b, bits, emit)
+    v.for_each(b, bits, BITS, emit)
     low, high = (b.bitcast(v.emit_load(b, offset(b, source, (_BLOCK + i, VECTOR))), WORDS) for i in (0, 1))
     v.emit_store(b, offset(b, target, (bits, 2 * VECTOR)), b.or_(b.lshr(low, words(16)), high))
 

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from anpd.jit import inlined
 from anpd.kernels import simd as v
-from anpd.kernels.launch import KINDS, Kernel, pieces_for, readable, steps_of
+from anpd.kernels.launch import KINDS, Kernel, readable, steps_of
+from anpd.kernels.shares import pieces_for
 from anpd.kernels.simd import LANES
 
 _DIMENSIONS = 4  # The kernel takes this many dimensions, after those that are adjacent in memory are joined.

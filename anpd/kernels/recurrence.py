@@ -11,7 +11,8 @@ from torch import Tensor
 
 from anpd.jit import inner
 from anpd.kernels import simd as v
-from anpd.kernels.launch import KINDS, Described, Kernel, dense, pieces_for, readable, unpack_descriptor
+from anpd.kernels.launch import KINDS, Described, Kernel, dense, readable, unpack_descriptor
+from anpd.kernels.shares import pieces_for, pieces_for_all
 from anpd.kernels.simd import LANES, VECTOR
 
 
@@ -118,7 +119,7 @@ def scan(state: Tensor, slots: Tensor, lineage: Tensor | None, queries: Tensor) 
         return None
     out, states = queries.new_empty((rows, width, heads, columns)), 1 if lineage is None else width + 1
     operands = out, queries, Described(state), Described(slots), lineage, rows, heads, width, columns
-    _scan(torch.get_num_threads(), states * depth * VECTOR, *operands)
+    _scan(pieces_for_all(state.numel() * width, 1 << 16), states * depth * VECTOR, *operands)
     return out
 
 

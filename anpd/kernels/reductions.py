@@ -10,7 +10,8 @@ from torch import Tensor
 
 from anpd.jit import inlined
 from anpd.kernels import simd as v
-from anpd.kernels.launch import KINDS, Kernel, dense, pieces_for, readable, step_of
+from anpd.kernels.launch import KINDS, Kernel, dense, readable, step_of
+from anpd.kernels.shares import pieces_for
 from anpd.kernels.simd import LANES
 
 

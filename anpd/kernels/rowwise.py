@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from anpd.kernels import simd as v
-from anpd.kernels.launch import KINDS, Kernel, dense, pieces_for, readable
+from anpd.kernels.launch import KINDS, Kernel, dense, readable
 from anpd.kernels.reductions import insert_ranked
+from anpd.kernels.shares import pieces_for
 from anpd.kernels.simd import LANES
 
 # Families scale a normalised row in three ways, which round differently.

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from anpd import errors, jit
-from anpd.kernels import launch, simd
+from anpd.kernels import extensions, launch, product, simd
 from anpd.kernels.checks import CHECKS, USUAL
 from anpd.locks import new_lock
 
@@ -36,9 +36,20 @@ class Kernels:
         self.why_none = _why_none(device, dtype, self.setting)  # This is None if kernels may run.
         self.left_out: dict[str, str] = {}  # For each kernel that failed its check, this says how.
         self._usable = frozenset(name for name in USUAL if self.check(name))
-        # Matrix units, which our kernels do not use, win where there is much arithmetic for each weight.
-        has_unit = "+amx-bf16" in simd.FEATURES if dtype is torch.bfloat16 else simd.ARM and dtype is torch.float32
-        self.torch_prefills = has_unit and self.setting == "auto"
+        self.form = product.LANE if self.why_none else product.form_for(dtype)
+
+    def torch_prefills(self, transposed: bool) -> bool:
+        """Whether torch has matrix units that our kernels would leave idle, and so reads a long prompt faster.
+
+        `transposed` says that the model has layers whose weights are stored that way, which our AMX kernel cannot read.
+        """
+        if self.dtype is torch.bfloat16 and extensions.ADVERTISED[extensions.AMX]:
+            return self.setting == "auto" and (transposed or self.form is not product.AMX)
+        return self.setting == "auto" and simd.ARM and self.dtype is torch.float32
+
+    def slowed_by(self) -> list[str | None]:
+        wanted = extensions.ADVERTISED if self.dtype is torch.bfloat16 else [extensions.SDOT]
+        return [self.why_none, *self.left_out.values(), *map(extensions.why_unused, () if self.why_none else wanted)]
 
     def __contains__(self, name: str) -> bool:
         return name in self._usable
@@ -85,14 +96,18 @@ def _fault(name: str, dtype: torch.dtype) -> str | None:
 
 
 def _compare(name: str, dtype: torch.dtype) -> str | None:
-    generator = torch.Generator().manual_seed(0)
     try:
-        pairs = CHECKS[name](lambda *shape: torch.randn(shape, generator=generator).to(dtype))
+        return None if agrees(name, dtype) else "disagrees with torch on this processor"
     except Exception as error:
         errors.raise_if_out_of_memory(error)
         return f"fails on this machine ({errors.summary(error)})"
+
+
+def agrees(name: str, dtype: torch.dtype) -> bool:
+    """Compile a kernel, and compare it with torch on its case in `CHECKS`."""
+    generator = torch.Generator().manual_seed(0)
     tolerance = 0.03 if name == "low-bit" else max(2 * torch.finfo(dtype).eps, 1e-5)
-    for ours, theirs in pairs:
-        if ours is None or not (ours.double() - theirs.double()).norm() <= tolerance * theirs.double().norm():
-            return "disagrees with torch on this processor"
-    return None
+    return all(
+        ours is not None and (ours.double() - theirs.double()).norm() <= tolerance * theirs.double().norm()
+        for ours, theirs in CHECKS[name](lambda *shape: torch.randn(shape, generator=generator).to(dtype))
+    )

@@ -5,10 +5,12 @@ Addresses are integers that count bytes. Nothing is bounds-checked. Throughout t
 BFLOAT16 or FLOAT16: the dtype of the numbers at an address.
 """
 
+import ctypes
 import math
 import operator
 import platform
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 import numba
@@ -22,10 +24,24 @@ FEATURES = frozenset((codegen.get_host_cpu_features() if _wanted is None else _w
 ARM = platform.machine().lower() in ("arm64", "aarch64")
 X86 = platform.machine().lower() in ("x86_64", "amd64")
 
+
+def _arm_has(word: int, bit: int, name: str) -> bool:
+    """Ask the system, since LLVM reports few of Arm's extensions. Linux has a bit for each, and macOS a name."""
+    if ARM and sys.platform == "darwin":
+        found, size = ctypes.c_int(0), ctypes.c_size_t(4)
+        ctypes.CDLL(None).sysctlbyname(
+            f"hw.optional.arm.{name}".encode(), *map(ctypes.byref, (found, size)), None, None
+        )
+        return bool(found.value)
+    return ARM and sys.platform == "linux" and bool(ctypes.CDLL(None).getauxval(word) >> bit & 1)
+
+
 LANES = 16 if "+avx512f" in FEATURES else 4 if ARM else 8
 REGISTERS = 32 if ARM or "+avx512f" in FEATURES else 16
 HAS_FLOAT16 = ARM or "+f16c" in FEATURES  # Without it, LLVM calls a helper function that numba does not link.
-HAS_BFLOAT16 = LANES == 16 and "+avx512bf16" in FEATURES
+HAS_AMX = sys.platform == "linux" and {"+amx-tile", "+amx-bf16"} <= FEATURES
+HAS_SDOT = _arm_has(16, 20, "FEAT_DotProd")
+HAS_BFLOAT16 = (LANES == 16 and "+avx512bf16" in FEATURES) or _arm_has(26, 14, "FEAT_BF16")
 BFLOAT16_DOTS = HAS_BFLOAT16  # Products use `dot_bfloat16`. A test turns this on without the instruction.
 VECTOR = 4 * LANES  # bytes
 FLOAT32, BFLOAT16, FLOAT16 = range(3)  # the kinds
@@ -120,8 +136,16 @@ def half_of(b: Builder, pairs: Value, half: int) -> Value:
     return b.bitcast(b.and_(bits, words(-(1 << 16))) if half else b.shl(bits, words(16)), FLOATS)
 
 
+def arm_dot(b: Builder, extension: str, text: str, sums: Value, x: Value, y: Value) -> Value:
+    """Emit an instruction that adds to `sums`. It is assembly, since LLVM may not know that the processor has it."""
+    signature = ir.FunctionType(sums.type, [sums.type, x.type, y.type])
+    return b.asm(signature, f".arch_extension {extension}\n{text}", "=w,0,w,w", [sums, x, y], side_effect=False)
+
+
 def dot_bfloat16(b: Builder, x: Value, y: Value, sums: Value) -> Value:
-    """`vdpbf16ps`: add to each lane of `sums` the two products of that lane's bfloat16 pairs."""
+    """`vdpbf16ps` or `bfdot`: add to each lane of `sums` the two products of that lane's bfloat16 pairs."""
+    if HAS_BFLOAT16 and ARM:
+        return arm_dot(b, "bf16", "bfdot $0.4s, $2.8h, $3.8h", sums, x, y)
     if HAS_BFLOAT16:
         return llvm(b, "x86.avx512bf16.dpbf16ps.512", FLOATS, sums, b.bitcast(x, WORDS), b.bitcast(y, WORDS))
     for half in (1, 0):
@@ -214,11 +238,16 @@ def narrow(b: Builder, x: Value, kind: int) -> Value:
     return b.trunc(b.select(b.fcmp_unordered("uno", x, x), words(0x7FC0), nearest), SHORTS)
 
 
+def for_each(b: Builder, value: Value, cases: Iterable[int], emit: Callable[..., object]) -> None:
+    """Emit one branch for each case that `value` may equal."""
+    for case in cases:
+        with b.if_then(b.icmp_signed("==", value, I64(case))):
+            emit(case)
+
+
 def for_each_kind(b: Builder, kind: Value, emit: Callable[[int], object]) -> None:
     """Emit one branch for each kind, so that a single compiled kernel serves every dtype."""
-    for case in (FLOAT32, BFLOAT16, FLOAT16)[: 2 + HAS_FLOAT16]:
-        with b.if_then(b.icmp_signed("==", kind, I64(case))):
-            emit(case)
+    for_each(b, kind, (FLOAT32, BFLOAT16, FLOAT16)[: 2 + HAS_FLOAT16], emit)
 
 
 def emit_load(b: Builder, address: Value, kind: int = FLOAT32) -> Value:
@@ -248,7 +277,7 @@ def copy_bytes(b: Builder, target: Value, source: Value, count: Value) -> None:
     cgutils.raw_memmove(b, pointer(b, target, byte), pointer(b, source, byte), count, 1)
 
 
-def _padded(b: Builder, address: Value, size: Value, whole: Value) -> Value:
+def zero_padded(b: Builder, address: Value, size: Value, whole: Value) -> Value:
     """An address from which `whole` bytes may be read: `address`, or a zero-padded copy if `size` is smaller."""
     spare, partial = cgutils.alloca_once(b, FLOATS), b.icmp_signed("<", size, whole)
     with b.if_then(partial, likely=False):
@@ -260,14 +289,14 @@ def _padded(b: Builder, address: Value, size: Value, whole: Value) -> Value:
 @instruction(vector(integer, integer))
 def read_bytes(b: Builder, address: Value, size: Value) -> Value:
     """Load up to VECTOR bytes without conversion. Memory past `size` is not read, and counts as zero."""
-    return emit_load(b, _padded(b, address, size, I64(VECTOR)))
+    return emit_load(b, zero_padded(b, address, size, I64(VECTOR)))
 
 
 @instruction(vector(integer, integer, integer))
 def read(b: Builder, address: Value, kind: Value, count: Value) -> Value:
     """Load up to LANES numbers of any kind as float32. Memory past `count` is not read, and counts as zero."""
     size, result = size_of(b, kind), cgutils.alloca_once(b, FLOATS)
-    source = _padded(b, address, b.mul(count, size), b.mul(I64(LANES), size))
+    source = zero_padded(b, address, b.mul(count, size), b.mul(I64(LANES), size))
     for_each_kind(b, kind, lambda case: b.store(emit_load(b, source, case), result))
     return b.load(result)
 
@@ -323,47 +352,59 @@ def widen_vectors(b: Builder, target: Value, source: Value, kind: Value, count: 
     for_each_kind(b, kind, loop)
 
 
-def _transpose(b: Builder, address: Value, unit: int) -> None:
+def _exchange(b: Builder, x: Value, y: Value, span: int) -> tuple[Value, Value]:
+    """Swap every second run of `span` lanes in `x` with the run before it in `y`."""
+    low = ir.Constant(WORDS, [LANES + i - span if i & span else i for i in range(LANES)])
+    high = ir.Constant(WORDS, [LANES + i if i & span else i + span for i in range(LANES)])
+    return b.shuffle_vector(x, y, low), b.shuffle_vector(x, y, high)
+
+
+def _transpose(b: Builder, target: Value, target_step: Value, source: Value, step: Value, unit: int) -> None:
     count = LANES // unit
-    places = [b.add(address, I64(row * VECTOR)) for row in range(count)]
-    rows = [emit_load(b, place) for place in places]
+    rows = [emit_load(b, offset(b, source, (row, step))) for row in range(count)]
     for bit in (1 << power for power in range(count.bit_length() - 1)):
-        span = bit * unit
-        low = ir.Constant(WORDS, [LANES + i - span if i & span else i for i in range(LANES)])
-        high = ir.Constant(WORDS, [LANES + i if i & span else i + span for i in range(LANES)])
-        rows = [b.shuffle_vector(rows[row & ~bit], rows[row | bit], high if row & bit else low) for row in range(count)]
-    for place, row in zip(places, rows):
-        emit_store(b, place, row)
+        for row in (row for row in range(count) if not row & bit):
+            rows[row], rows[row | bit] = _exchange(b, rows[row], rows[row | bit], bit * unit)
+    for index, transposed in enumerate(rows):
+        emit_store(b, offset(b, target, (index, target_step)), transposed)
 
 
 @instruction(types.void(integer))
 def transpose(b: Builder, address: Value) -> None:
     """Transpose, in place, the LANES vectors at `address`."""
-    _transpose(b, address, 1)
+    _transpose(b, address, I64(VECTOR), address, I64(VECTOR), 1)
+
+
+@instruction(types.void(integer, integer, integer, integer))
+def transpose_into(b: Builder, target: Value, target_step: Value, source: Value, step: Value) -> None:
+    """Transpose LANES vectors that lie `step` bytes apart. `target` may be `source`."""
+    _transpose(b, target, target_step, source, step, 1)
 
 
 @instruction(types.void(integer))
 def transpose_pairs(b: Builder, address: Value) -> None:
     """Transpose, in place, the LANES / 2 vectors at `address`, treating each pair of lanes as one element."""
-    _transpose(b, address, 2)
+    _transpose(b, address, I64(VECTOR), address, I64(VECTOR), 2)
+
+
+@instruction(vector(integer))
+def totals(b: Builder, address: Value) -> Value:
+    """Lane i is the sum of the lanes of vector i at `address`. Every vector's lanes are added in the same order."""
+    rows = [emit_load(b, offset(b, address, (row, VECTOR))) for row in range(LANES)]
+    while len(rows) > 1:
+        rows = [b.fadd(*_exchange(b, x, y, LANES // len(rows))) for x, y in zip(rows[::2], rows[1::2])]
+    return rows[0]
 
 
 @instruction(vector(vector, vector))
 def add_pairs(b: Builder, x: Value, y: Value) -> Value:
     """[x0 + x1, y0 + y1, x2 + x3, y2 + y3, ...]"""
-    evens = [LANES + i - 1 if i % 2 else i for i in range(LANES)]
-    return b.fadd(*(b.shuffle_vector(x, y, ir.Constant(WORDS, [i + odd for i in evens])) for odd in (0, 1)))
-
-
-@instruction(vector(vector))
-def evens_first(b: Builder, x: Value) -> Value:
-    """[x0, x2, x1, x3, x4, x6, x5, x7, ...]"""
-    return b.shuffle_vector(x, x, ir.Constant(WORDS, [i & ~3 | (0, 2, 1, 3)[i & 3] for i in range(LANES)]))
+    return b.fadd(*_exchange(b, x, y, 1))
 
 
 def emit_broadcast(b: Builder, address: Value, size: int, to: ir.Type = FLOATS) -> Value:
-    """The 4 or 8 bytes at `address`, repeated across a vector of FLOATS or HALVES."""
-    units = ir.VectorType(ir.DoubleType() if size == 8 else ir.FloatType(), VECTOR // size // (1 + (to is HALVES)))
+    """The 4 or 8 bytes at `address`, repeated across a vector of FLOATS or WORDS."""
+    units = ir.VectorType(ir.DoubleType() if size == 8 else ir.FloatType(), VECTOR // size)
     first = b.insert_element(units(None), b.load(pointer(b, address, units.element), align=2), I32(0))
     return b.bitcast(b.shuffle_vector(first, first, ir.VectorType(I32, units.count)(None)), to)
 
@@ -397,7 +438,7 @@ def peek_as(b: Builder, address: Value, kind: Value) -> Value:
 
 @instruction(vector(integer, integer))
 def read_int8(b: Builder, address: Value, count: Value) -> Value:
-    source = pointer(b, _padded(b, address, count, I64(LANES)), ir.VectorType(ir.IntType(8), LANES))
+    source = pointer(b, zero_padded(b, address, count, I64(LANES)), ir.VectorType(ir.IntType(8), LANES))
     return b.sitofp(b.load(source, align=1), FLOATS)
 
 

@@ -1,4 +1,4 @@
-"""The lane product: tokens sit in the lanes of a vector, and each weight is broadcast against them.
+"""Multiply in tiles: tokens sit in the lanes of a vector, and each weight is broadcast against them.
 
 Weights are read once, where they lie. Each sum runs in one fixed order, so a token's result does not
 depend on which other tokens share the pass.
@@ -7,7 +7,7 @@ depend on which other tokens share the pass.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from llvmlite import ir
 from numba.core import cgutils, types
@@ -17,47 +17,16 @@ from anpd.kernels import simd as v
 from anpd.kernels.simd import I64, LANES, VECTOR, Builder, Value, offset
 
 PANEL = 8  # A panel is this many rows of weights, which are multiplied together.
-TOKENS = LANES // 2  # A matrix product holds this many tokens in one vector, so fewer cost the same.
-STEP = 16  # One step of a matrix product takes this many bytes of each row.
 SQUARE = LANES * VECTOR  # the bytes of LANES vectors, which are transposed together
 PADDING = (PANEL + LANES) * VECTOR + 64  # the most bytes that `padded` adds
 _MOST = 3  # A tile holds at most this many vectors of tokens in registers.
 
-Load = Callable[[Builder, Value], Value]
+MultiplyAdd = Callable[[Builder, Value, Value, Value], Value]
 
 
-class _Form(NamedTuple):
-    """How to take one step along a row: a load of weights for each packed vector, and the multiply-add to use."""
-
-    loads: Sequence[Load]
-    multiply_add: Callable[..., Value] = v.fma
-
-
-def _repeated(size: int, at: int = 0) -> Load:
-    return lambda b, row: v.emit_broadcast(b, b.add(row, I64(at)), size)
-
-
-def _from_bfloat16(at: int, half: int) -> Load:
-    return lambda b, row: v.half_of(b, _repeated(8, at)(b, row), half)
-
-
-def _from_float16(at: int) -> Load:
-    return lambda b, row: b.fpext(v.emit_broadcast(b, b.add(row, I64(at)), 4, v.HALVES), v.FLOATS)
-
-
-# In a matrix product each token has two lanes, which are added at the end. That halves the loads for each
-# multiplication. It also halves the multiple of tokens to which a pass is rounded up.
-_EIGHT_BYTES = [_repeated(8, 0), _repeated(8, 8)]
-_PRODUCTS = {
-    v.FLOAT32: _Form(_EIGHT_BYTES),
-    v.BFLOAT16: _Form(_EIGHT_BYTES, v.dot_bfloat16)
-    if v.BFLOAT16_DOTS
-    else _Form([_from_bfloat16(at, half) for at in (0, 8) for half in (0, 1)]),
-    v.FLOAT16: _Form([_from_float16(at) for at in (0, 4, 8, 12)]),
-}
-
-
-def _tile(b: Builder, form: _Form, rows: int, vectors: int, args: list[Value]) -> None:
+def _tile(
+    b: Builder, multiply_add: MultiplyAdd, loads: Sequence[int], rows: int, vectors: int, args: list[Value]
+) -> None:
     """Emit the loop for one tile: `rows` x `vectors` sums, which stay in registers over the whole depth."""
     w, row_step, depth_step, depth, x, x_stride, sums, sums_stride, resume, ahead, pace, apart = args
     grid = [(row, j) for row in range(rows) for j in range(vectors)]
@@ -70,19 +39,20 @@ def _tile(b: Builder, form: _Form, rows: int, vectors: int, args: list[Value]) -
         k = loop.index
         v.prefetch(b, offset(b, ahead, (k, pace)))
         v.prefetch(b, offset(b, b.add(ahead, apart), (k, pace)))
-        for index, load in enumerate(form.loads):
-            at = offset(b, x, (k, len(form.loads) * VECTOR), (index, VECTOR))
+        for index, size in enumerate(loads):
+            at = offset(b, x, (k, len(loads) * VECTOR), (index, VECTOR))
             lanes = [v.emit_load(b, offset(b, at, (j, x_stride))) for j in range(vectors)]
             for row in range(rows):
-                weight = load(b, offset(b, w, (row, row_step), (k, depth_step)))
+                weight = v.emit_broadcast(b, offset(b, w, (row, row_step), (k, depth_step), (index, size)), size)
                 for j in range(vectors):
-                    b.store(form.multiply_add(b, weight, lanes[j], b.load(held[row, j])), held[row, j])
+                    b.store(multiply_add(b, weight, lanes[j], b.load(held[row, j])), held[row, j])
             v.fence(b)
     for key in grid:
         v.emit_store(b, places[key], b.load(held[key]))
 
 
-def _multiply(b: Builder, form: _Form, args: Sequence[Value]) -> None:
+def emit_multiply(b: Builder, multiply_add: MultiplyAdd, loads: Sequence[int], args: Sequence[Value]) -> None:
+    """Emit `multiply`. `loads` has the bytes of each broadcast that one step takes from a row."""
     w, row_step, depth_step, depth, x, x_stride, vectors, sums, sums_stride, resume, ahead, ahead_size, apart = args
     groups = b.udiv(b.add(vectors, I64(_MOST - 1)), I64(_MOST))
     narrow = b.icmp_signed("==", vectors, I64(1))
@@ -100,7 +70,7 @@ def _multiply(b: Builder, form: _Form, args: Sequence[Value]) -> None:
                 weights, lanes = offset(b, w, (first, row_step)), offset(b, x, (first_vector, x_stride))
                 to = offset(b, sums, (first_vector, sums_stride), (first, VECTOR))
                 part = [weights, row_step, depth_step, depth, lanes, x_stride, to, sums_stride, resume]
-                _tile(b, form, rows, count, [*part, b.load(reached), pace, apart])
+                _tile(b, multiply_add, loads, rows, count, [*part, b.load(reached), pace, apart])
                 b.store(offset(b, b.load(reached), (depth, pace)), reached)
 
 
@@ -108,8 +78,8 @@ def _rows_for(vectors: int) -> int:
     return PANEL if (PANEL + 1) * vectors < v.REGISTERS else PANEL // 2
 
 
-def _instruction(form: _Form) -> Any:
-    return v.instruction(types.void(*[v.integer] * 13))(lambda b, *args: _multiply(b, form, args))
+def _instruction(multiply_add: MultiplyAdd) -> Any:
+    return v.instruction(types.void(*[v.integer] * 13))(lambda b, *args: emit_multiply(b, multiply_add, (4,), args))
 
 
 # multiply(w, row_step, depth_step, depth, x, x_stride, vectors, sums, sums_stride, resume, ahead, size, apart)
@@ -117,20 +87,8 @@ def _instruction(form: _Form) -> Any:
 # Multiply PANEL float32 rows at `w` by packed `x`, which has one token in each lane. The result is written to packed
 # `sums`, or added to them if `resume` is not 0. Meanwhile `size` bytes are prefetched at an even pace from each of
 # `ahead` and `ahead + apart`. That keeps memory busy, and two streams get more bandwidth than one.
-multiply = _instruction(_Form([_repeated(4)]))
-multiply_bfloat16 = _instruction(_Form([_repeated(4)], v.dot_bfloat16))  # A position holds two numbers.
-
-
-@v.instruction(types.void(*[v.integer] * 11))
-def product(b: Builder, kind: Value, w: Value, row_step: Value, steps: Value, *args: Value) -> None:
-    """product(kind, w, row_step, steps, x, x_stride, vectors, sums, sums_stride, ahead, size)
-
-    This is `multiply` for rows of any kind that are `steps` times STEP bytes long, with two lanes for each token.
-    """
-    *packed, ahead, size = args
-    half = b.lshr(size, I64(1))
-    operands = [w, row_step, I64(STEP), steps, *packed, I64(0), ahead, half, half]
-    v.for_each_kind(b, kind, lambda case: _multiply(b, _PRODUCTS[case], operands))
+multiply = _instruction(v.fma)
+multiply_bfloat16 = _instruction(v.dot_bfloat16)  # A position holds two numbers.
 
 
 @inner

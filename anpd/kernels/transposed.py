@@ -8,7 +8,8 @@ from torch import Tensor
 from anpd.jit import inner
 from anpd.kernels import simd as v
 from anpd.kernels.launch import KINDS, Job, Kernel, readable, step_of, steps_of
-from anpd.kernels.linear import Weights, share_of
+from anpd.kernels.linear import Weights
+from anpd.kernels.shares import pieces_for_product, share_of
 from anpd.kernels.simd import LANES, VECTOR
 from anpd.kernels.tiles import PANEL, multiply, widen
 
@@ -34,10 +35,11 @@ class Transposed(Weights):
     def job(self, out: Tensor, x: Tensor, tokens: int, bias: Tensor | None, up: Any, activation: int) -> Job | None:
         if up or not readable(self.matrix, x.dtype) or (self.matrix.stride(1) != 1 and self.shape[0] > 1):
             return None
-        scratch = _TOKENS * (4 * sum(self.shape) + 4 * VECTOR + 64) + _VECTORS * _DEPTH * VECTOR
+        outputs, width = self.shape
+        scratch = _TOKENS * (4 * (outputs + width) + 4 * VECTOR + 64) + _VECTORS * _DEPTH * VECTOR
         return _product_across.job(
-            self._pieces(tokens), scratch, out, x, bias, tokens, self.matrix, KINDS[x.dtype], *self.shape,
-            steps_of(self.matrix)[0], step_of(bias),
+            pieces_for_product(outputs, width, tokens), scratch, out, x, bias, tokens, self.matrix, KINDS[x.dtype],
+            outputs, width, steps_of(self.matrix)[0], step_of(bias),
         )  # fmt: skip
 
 

@@ -7,22 +7,15 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from anpd.kernels import attention, experts, launch, linear, lowbit, pointwise, rowwise, selection, simd, slots
+from anpd.kernels import attention, experts, int8, launch, linear, lowbit, pointwise, rowwise, selection, slots
 from anpd.kernels.launch import KINDS
 from anpd.kernels.linear import Dense, Int8
 from anpd.kernels.transposed import Transposed
 
 dtypes = st.sampled_from(list(KINDS))
-threads = st.integers(1, 5)
+thread_counts = st.integers(1, 5)
 activations = st.sampled_from(list(linear.ACTIVATIONS))
 seeds = st.integers(0, 2**16)
-
-
-@pytest.fixture(autouse=True)
-def _restore_threads():
-    before = torch.get_num_threads()
-    yield
-    torch.set_num_threads(before)
 
 
 def draw(seed, dtype, *shapes):
@@ -38,7 +31,7 @@ def assert_rounds_like(ours, exact, roundings=2):
 widths = st.integers(1, 70) | st.sampled_from([32, 96, 255, 256, 257, 600, 1024, 1120])
 
 
-@given(dtypes, st.integers(1, 140), widths, st.integers(1, 200), st.booleans(), threads, seeds)
+@given(dtypes, st.integers(1, 140), widths, st.integers(1, 200), st.booleans(), thread_counts, seeds)
 def test_linear_agrees_with_torch(dtype, tokens, width, outputs, biased, count, seed):
     torch.set_num_threads(count)
     x, weight, bias = draw(seed, dtype, (1, tokens, width), (outputs, width), (outputs,))
@@ -47,7 +40,7 @@ def test_linear_agrees_with_torch(dtype, tokens, width, outputs, biased, count, 
     assert_rounds_like(Dense(weight).linear(x, bias if biased else None), exact)
 
 
-@given(dtypes, st.integers(1, 70), widths, st.integers(1, 200), activations, threads, seeds)
+@given(dtypes, st.integers(1, 70), widths, st.integers(1, 200), activations, thread_counts, seeds)
 def test_gated_product_agrees_with_torch(dtype, tokens, width, outputs, activation, count, seed):
     torch.set_num_threads(count)
     x, gate, up = draw(seed, dtype, (tokens, width), (outputs, width), (outputs, width))
@@ -56,7 +49,7 @@ def test_gated_product_agrees_with_torch(dtype, tokens, width, outputs, activati
     assert_rounds_like(Dense(gate).gated(x, Dense(up), activation), exact, roundings=4)
 
 
-@given(dtypes, st.integers(2, 70), widths, threads, seeds)
+@given(dtypes, st.integers(2, 70), widths, thread_counts, seeds)
 def test_a_tokens_product_does_not_depend_on_the_pass(dtype, tokens, width, count, seed):
     x, weight = draw(seed, dtype, (tokens, width), (150, width))
     alone = Dense(weight).linear(x[-1:])
@@ -64,7 +57,7 @@ def test_a_tokens_product_does_not_depend_on_the_pass(dtype, tokens, width, coun
     assert torch.equal(Dense(weight).linear(x)[-1:], alone)
 
 
-@given(dtypes, st.integers(2, 300), st.integers(1, 150), st.integers(1, 150), threads, seeds)
+@given(dtypes, st.integers(2, 300), st.integers(1, 150), st.integers(1, 150), thread_counts, seeds)
 def test_a_transposed_product_agrees_with_torch_and_does_not_depend_on_the_pass(
     dtype, tokens, width, outputs, count, seed
 ):
@@ -106,7 +99,7 @@ def test_threads_may_launch_at_once():
 @given(
     dtypes, st.integers(1, 2), st.integers(1, 3), st.integers(1, 4), st.integers(1, 30), st.integers(0, 110),
     st.integers(1, 70), st.integers(1, 70), st.sampled_from(["none", "causal", "bool", "added", "per head"]),
-    threads, seeds,
+    thread_counts, seeds,
 )  # fmt: skip
 def test_attention_agrees_with_torch(dtype, batch, kv, groups, tokens, past, size, v_size, kind, count, seed):
     torch.set_num_threads(count)
@@ -134,14 +127,14 @@ def test_a_query_that_sees_nothing_gets_zeros():
     assert out[0, :, 0].tolist() == [[0.0] * 8, q[0, 0, 1].tolist()]
 
 
-@given(dtypes, st.integers(1, 70), widths, st.sampled_from(rowwise.NORM_STYLES), threads, seeds)
+@given(dtypes, st.integers(1, 70), widths, st.sampled_from(rowwise.NORM_STYLES), thread_counts, seeds)
 def test_rms_norm_agrees_with_torch(dtype, tokens, width, style, count, seed):
     torch.set_num_threads(count)
     x, weight = draw(seed, dtype, (tokens, width), (width,))
     assert_rounds_like(rowwise.rms_norm(x, weight, 1e-5, style), rowwise.rms_norm_reference(x, weight, 1e-5, style))
 
 
-@given(dtypes, st.integers(1, 3), st.booleans(), st.integers(1, 90), st.integers(1, 40), threads, seeds)
+@given(dtypes, st.integers(1, 3), st.booleans(), st.integers(1, 90), st.integers(1, 40), thread_counts, seeds)
 def test_rotation_equals_torchs(dtype, batch, shared, tokens, half, count, seed):
     torch.set_num_threads(count)
     angles = (1 if shared else batch, tokens, 2 * half)
@@ -150,7 +143,7 @@ def test_rotation_equals_torchs(dtype, batch, shared, tokens, half, count, seed)
     assert torch.equal(rowwise.rotate(x, cos, sin), rowwise.rotate_reference(x, cos, sin))
 
 
-@given(dtypes, st.integers(1, 9), st.integers(8, 5000), st.integers(1, 8), st.floats(0.3, 2), threads, seeds)
+@given(dtypes, st.integers(1, 9), st.integers(8, 5000), st.integers(1, 8), st.floats(0.3, 2), thread_counts, seeds)
 def test_top_leads_with_argmax_even_among_ties(dtype, rows, width, wanted, temperature, count, seed):
     torch.set_num_threads(count)
     logits = (2 * draw(seed, dtype, (rows, width))[0]).round()
@@ -185,7 +178,7 @@ def test_moves_equal_torchs(sources, seed):
         slots.Buffers(ours).move([(0, 20, 5)])
 
 
-@given(dtypes, st.integers(1, 40000), threads, seeds)
+@given(dtypes, st.integers(1, 40000), thread_counts, seeds)
 def test_a_sum_equals_torchs(dtype, size, count, seed):
     torch.set_num_threads(count)
     x, y = draw(seed, dtype, (size,), (size,))
@@ -205,7 +198,7 @@ def test_pointwise_operations_on_any_layout(dtype, other_dtype, op, order, width
     assert_rounds_like(out, exact.to(dtype))
 
 
-@given(dtypes, st.integers(1, 20), st.integers(1, 70), st.integers(1, 70), st.booleans(), threads, seeds)
+@given(dtypes, st.integers(1, 20), st.integers(1, 70), st.integers(1, 70), st.booleans(), thread_counts, seeds)
 def test_experts_agree_with_torch_whichever_way_they_are_stored(dtype, tokens, width, outputs, across, count, seed):
     torch.set_num_threads(count)
     x, matrices, bias = draw(seed, dtype, (tokens, width), (5, outputs, width), (5, outputs))
@@ -219,10 +212,12 @@ def test_more_tokens_than_share_one_reading_of_the_weights():
     assert_rounds_like(Dense(weight / 64).linear(x), F.linear(x.double(), weight.double() / 64))
 
 
-@given(dtypes, dtypes, st.integers(1, 40), st.integers(0, 3), st.integers(1, 3), st.integers(1, 70), threads, seeds)
+@given(
+    dtypes, dtypes, st.integers(1, 40), st.integers(0, 3), st.integers(1, 3), st.integers(1, 70), thread_counts, seeds
+)
 def test_int8_weights_agree_with_torch(dtype, scale_dtype, tokens, groups, size, outputs, count, seed):
     torch.set_num_threads(count)
-    width, scale_dtype = max(groups, 1) * size * linear.INT8_GROUP, dtype if groups else scale_dtype
+    width, scale_dtype = max(groups, 1) * size * int8.GROUP, dtype if groups else scale_dtype
     x, bias, levels, zeros = draw(seed, dtype, (tokens, width), (outputs,), (outputs, width), (outputs, groups))
     scales = draw(seed, scale_dtype, (outputs, max(groups, 1)))[0] / 400
     weights = Int8((levels * 25).to(torch.int8), scales, (zeros * 3).to(torch.int8) if groups else None)
@@ -233,7 +228,7 @@ def test_int8_weights_agree_with_torch(dtype, scale_dtype, tokens, groups, size,
     assert_rounds_like(weights.gated(x, weights, linear.SILU), gated, roundings=4)
 
 
-@given(dtypes, st.sampled_from(lowbit.BITS), st.integers(1, 20), widths, st.integers(1, 70), threads, seeds)
+@given(dtypes, st.sampled_from(lowbit.BITS), st.integers(1, 20), widths, st.integers(1, 70), thread_counts, seeds)
 def test_low_bit_weights_agree_with_torch(dtype, bits, tokens, width, outputs, count, seed):
     torch.set_num_threads(count)
     x, matrix, bias, sizes = draw(seed, dtype, (tokens, width), (outputs, width), (outputs,), (width,))
@@ -270,16 +265,10 @@ def test_one_thread_finishes_a_list_that_was_cut_for_many(monkeypatch):
     assert [job.pieces for job in jobs] == [4] * 3 and outs.unique(dim=1).tolist() == [[2], [3], [4]]
 
 
-@pytest.mark.parametrize(("setting", "amx", "ours", "prefill_is_torchs"), [
-    ("auto", False, True, False), ("auto", True, True, True), ("lanes", True, True, False),
-    ("torch", True, False, False),
-])  # fmt: skip
-def test_the_setting_outranks_the_rule(monkeypatch, setting, amx, ours, prefill_is_torchs):
+@pytest.mark.parametrize(("setting", "ours"), [("auto", True), ("lanes", True), ("torch", False)])
+def test_the_setting_switches_the_kernels(monkeypatch, setting, ours):
     monkeypatch.setenv("ANPD_KERNELS", setting)
-    selection.Kernels(torch.device("cpu"), torch.bfloat16)  # compiled for the real processor
-    monkeypatch.setattr(simd, "FEATURES", {"+amx-bf16"} if amx else set())
-    kernels = selection.Kernels(torch.device("cpu"), torch.bfloat16)
-    assert ("linear" in kernels, kernels.torch_prefills) == (ours, prefill_is_torchs)
+    assert ("linear" in selection.Kernels(torch.device("cpu"), torch.bfloat16)) == ours
 
 
 def test_every_kernel_passes_its_own_check():

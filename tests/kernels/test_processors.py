@@ -42,7 +42,7 @@ needs_avx2 = pytest.mark.skipif("+avx2" not in simd.FEATURES, reason="needs AVX2
 # Runs every kernel's check, and every shape of tile for each dtype, and prints a hash of all the results.
 EVERY_TILE = """
 import hashlib, torch
-from anpd.kernels import attention, checks, launch, linear, lowbit, tiles
+from anpd.kernels import attention, checks, lanes, launch, linear, lowbit
 torch.manual_seed(0)
 torch.set_num_threads(1)
 digest = hashlib.sha256()
@@ -51,7 +51,7 @@ for dtype in launch.KINDS:
     pairs = [pair for check in checks.CHECKS.values() for pair in check(draw)]
     dense, keys = linear.Dense(draw(24, 64) / 8), draw(1, 1, 61, 32)
     for vectors in range(1, 8):
-        x, queries = draw(vectors * tiles.TOKENS, 64), draw(1, 1, vectors * simd.LANES, 32)
+        x, queries = draw(vectors * lanes.TOKENS, 64), draw(1, 1, vectors * simd.LANES, 32)
         for weights in (dense, *(lowbit.LowBit(dense.matrix, bits) for bits in lowbit.BITS)):
             pairs.append((weights.linear(x[1:]), x[1:].double() @ weights.dequantized().double().T))
         exact = attention.reference(queries.double(), keys.double(), keys.double(), None, 0.2, False)
@@ -82,9 +82,35 @@ def test_the_special_instructions_compile_whatever_this_processor_has(features, 
     if {*features.split(",")} <= simd.FEATURES and ("512" in features) == (simd.LANES == 16):
         pytest.skip("the other tests run these")
     script = """
-from anpd.kernels import linear, lowbit
+from anpd.kernels import lowbit, product
 assert lowbit.INSTRUCTIONS == "vnni" and simd.HAS_BFLOAT16 == (simd.LANES == 16)
-assert "vpdpbusd" in lowbit._low_bit_product._compiled._library.get_asm_str()
-assert simd.LANES == 8 or "vdpbf16ps" in linear._product._compiled._library.get_asm_str()
+assert "vpdpbusd" in lowbit.PRODUCTS["vnni"]._compiled._library.get_asm_str()
+assert simd.LANES == 8 or "vdpbf16ps" in product.LANE.kernel._compiled._library.get_asm_str()
 """
     run_elsewhere(script, tmp_path, f"{AVX2},{features}", {})
+
+
+@needs_avx2
+@pytest.mark.skipif(sys.platform != "linux", reason="AMX is used only on Linux")
+def test_the_real_amx_instructions_compile_and_kill_only_the_trial_if_the_processor_lacks_them(tmp_path):
+    """The child believes that it has the permission, as it would on a virtual machine that advertises too much."""
+    if simd.HAS_AMX:
+        pytest.skip("the other tests run these")
+    child = tmp_path / "child"
+    child.write_text(f"""#!{sys.executable}
+from anpd.kernels import extensions, trial
+extensions.why_refused = lambda name: None
+trial.main("AMX")
+""")
+    child.chmod(0o700)
+    script = f"""
+import torch
+from anpd.kernels import extensions, product, selection
+code = product.AMX.kernel._compiled._library.get_asm_str()
+assert all(name in code for name in ("ldtilecfg", "tileloadd", "tdpbf16ps", "tilestored", "tilerelease"))
+assert "refuses the permission" in extensions.why_refused("AMX")
+extensions.why_refused, sys.executable = lambda name: None, {str(child)!r}
+assert selection.agrees("linear", torch.bfloat16) and product.form_for(torch.bfloat16) is product.DOT
+assert "died of SIGILL" in extensions.why_unused("AMX"), extensions.faults
+"""
+    run_elsewhere(script, tmp_path, f"{AVX2},+amx-tile,+amx-bf16", {})

@@ -8,7 +8,7 @@ import zoo
 from zoo import check, compare, prompt
 
 from anpd import NGramAssistant, QuantizedAssistant
-from anpd.kernels import experts, simd
+from anpd.kernels import experts
 from anpd.kernels.linear import Dense
 from anpd.model.replay.capture import Capture
 
@@ -98,16 +98,6 @@ def test_a_token_has_the_same_bits_in_the_prefill_in_a_single_step_and_in_a_tree
     if len(lengths) == 1:  # What padding leaves in the cache is arbitrary.
         zoo.assert_same_cache(cache, zoo.cache_of(steps), tolerance=0)
     continued(41, prefill_chunk_size=16)
-
-
-def test_with_matrix_units_only_a_long_prefill_stays_with_torch(monkeypatch):
-    model, widths, linear = build("qwen3_5_text", torch.bfloat16), set(), Dense.linear
-    model.generate(**prompt(), max_new_tokens=3, assistant=NGramAssistant())  # This compiles for the real processor.
-    monkeypatch.setattr(simd, "FEATURES", {"+amx-bf16"})
-    monkeypatch.setattr(Dense, "linear", lambda self, x, *rest: widths.add(x.shape[-2]) or linear(self, x, *rest))
-    for length in (96, 97):
-        model.generate(**prompt((length,)), max_new_tokens=3, assistant=NGramAssistant())
-    assert 96 in widths and 97 not in widths
 
 
 @pytest.mark.parametrize("name", FAMILIES)

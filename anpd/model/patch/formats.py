@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.pytorch_utils import Conv1D
 
-from anpd.kernels import transposed
+from anpd.kernels import int8, transposed
 from anpd.kernels.experts import Experts
 from anpd.kernels.launch import PLAIN
-from anpd.kernels.linear import INT8_GROUP, Dense, Int8, Weights
+from anpd.kernels.linear import Dense, Int8, Weights
 from anpd.kernels.selection import Kernels
 from anpd.model.patch import quantization
 from anpd.model.replay import capture
@@ -38,6 +39,11 @@ def is_scattered(weight: Any) -> bool:
     return type(weight) in PLAIN and weight.layout is torch.strided and 1 not in weight.stride()[-2:]
 
 
+def is_transposed_layer(module: Any) -> bool:
+    weight = module._parameters.get("weight")
+    return isinstance(module, Conv1D) or (type(weight) in PLAIN and transposed.suits(weight))
+
+
 def layout_of(weight: Any) -> tuple[type, bool]:
     """The facts about a weight that decide which kernel reads it."""
     return type(weight), type(weight) in PLAIN and transposed.suits(weight)
@@ -56,9 +62,9 @@ def why_unread(name: str) -> str:
     if name == SCATTERED:
         return "some weights are not contiguous along any dimension, so our kernels collect them in every pass"
     if name == "Int8Tensor":
-        return f"our kernels read {name} only with one scale a row, and rows that are a multiple of {INT8_GROUP}"
+        return f"our kernels read {name} only with one scale a row, and rows that are a multiple of {int8.GROUP}"
     if name == "IntxUnpackedToInt8Tensor":
-        return f"our kernels read {name} only in groups that are a multiple of {INT8_GROUP}"
+        return f"our kernels read {name} only in groups that are a multiple of {int8.GROUP}"
     return f"no kernel of ours reads weights of type {name}"
 
 

@@ -16,8 +16,8 @@ from anpd.model.runner import ModelRunner
 Fused = Callable[..., Any]
 WeightsOf = Callable[[Tensor, Kernels], Any]  # This finds a weight's format, as `formats.weights_of` does.
 
-# Where torch has matrix units, it takes a prefill of more positions than this. The output layer is never asked for
-# more positions, so the first token's bits do not depend on how many logits a drafter wants.
+# Where only torch uses matrix units, it takes a prefill of more positions than this. The output layer is never asked
+# for more positions, so the first token's bits do not depend on how many logits a drafter wants.
 LONG_PREFILL = 96
 
 
@@ -37,6 +37,7 @@ class Context:
         self.unread: set[str] = set()  # the types of weight that no kernel reads
         self.recurrences: set[str] = set()  # the operations of `StateLayer` that were fused
         self.has_experts = False
+        self.has_transposed = False  # whether a layer other than the experts stores its weights [inputs, outputs]
         self.on_kernels = self.in_torch = 0  # how many matrices our kernels multiply by, and how many they do not
         self._matches, self._is_library = ModelRunner.of(model).matches, dict[int, bool]()
 
@@ -54,7 +55,7 @@ class Context:
         return bool(self.remembered(trial, subject=code.identity, settings=setup))
 
     def leaves_to_torch(self, positions: int) -> bool:
-        return self.prefilling and self.kernels.torch_prefills and positions > LONG_PREFILL
+        return self.prefilling and positions > LONG_PREFILL and self.kernels.torch_prefills(self.has_transposed)
 
     def remembered(self, recognise: Callable[[], Any], *, subject: Hashable, settings: Hashable = None) -> Any:
         """The result of `recognise`, which is kept for later calls. It must depend only on the two keywords."""

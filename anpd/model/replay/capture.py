@@ -109,7 +109,7 @@ class Capture(Mode):
         self._moving: dict[int, tuple[Tensor, int]] = {}  # by id: the tensor, and its row of the descriptors
         self._steps: list[Any] = []
         self._kept: list[object] = []
-        self._scratch, self._outlives_call, self._in_torch = 0, True, LeftToTorch()
+        self._scratch, self._shared, self._outlives_call, self._in_torch = 0, 0, True, LeftToTorch()
         self._jobs: list[bytes] = []  # the jobs since the last torch operation
         self._pieces = self._after = 0  # the pieces of all those jobs, and of the jobs before the last barrier
         self._read, self._written = set[int](), set[int]()  # the storages used since that barrier
@@ -135,7 +135,7 @@ class Capture(Mode):
         self._end_jobs()
         own, held = [self._hold(tensor) for tensor in inputs], self._hold(result)
         buffers, rest = list(self._buffers.blocks.values()), (self._kept, self._outlives_call, self._in_torch.cost())
-        return Plan(own, self._descriptors, self._steps, held, buffers, self._scratch, *rest)
+        return Plan(own, self._descriptors, self._steps, held, buffers, self._scratch, self._shared, *rest)
 
     def refuse(self, cause: str) -> None:
         self._obstacle = self._obstacle or cause
@@ -162,14 +162,14 @@ class Capture(Mode):
     def launched(self, job: launch.Job) -> None:
         """Record a job. It waits for earlier jobs only if it conflicts with them, so q, k and v run side by side."""
         written, *read = (self._memory_of(operand) for operand in job.operands if hasattr(operand, "data_ptr"))
-        if written in self._read or not self._written.isdisjoint((written, *read)):
+        if job.shared or written in self._read or not self._written.isdisjoint((written, *read)):
             self._after, self._read, self._written = self._pieces, set(), set()
         self._kept += [operand for operand in job.operands if isinstance(operand, np.ndarray)]
         self._read.update(read)
         self._written.add(written)
         self._jobs.append(job.encode(self._after))
         self._pieces += job.pieces
-        self._scratch = max(self._scratch, job.scratch)
+        self._scratch, self._shared = max(self._scratch, job.scratch), max(self._shared, job.shared)
 
     def _end_jobs(self) -> None:
         if self._jobs:

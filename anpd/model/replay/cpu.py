@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from anpd.kernels import launch
-from anpd.kernels.tiles import TOKENS
 from anpd.model.replay import lowering
 from anpd.model.replay.backend import Pass, Report
 from anpd.model.replay.capture import Capture
@@ -28,8 +27,8 @@ class Replay(Capturing):
         return super().why_not()
 
     def rounded(self, width: int, rows: int) -> int:
-        """A product costs the same for any number of tokens up to a whole vector of them."""
-        return width + -width % max(1, TOKENS // rows) if width > 1 else width
+        """A product costs the same for any number of tokens up to a whole vector or tile of them."""
+        return width + -width % max(1, self.work.kernels.form.free // rows) if width > 1 else width
 
     def open(self) -> None:
         super().open()

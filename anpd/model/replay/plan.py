@@ -25,6 +25,7 @@ class Plan:
     result: Tensor
     buffers: list[NDArray[np.uint8]]  # all the memory that a pass writes, apart from the KV cache
     scratch: int  # bytes for each thread
+    shared: int  # All threads share this many times as much.
     kept: list[object]  # other memory that the jobs point to, and that must stay alive
     outlives_call: bool  # This is False if the plan reads a tensor of one call, such as an encoder's output.
     slowed_by: str | None
@@ -37,7 +38,7 @@ class Plan:
         scratch = self.scratch + SCRATCH_PER_KEY * int(descriptors[:, 4].max(initial=0))
         for step in self.steps:
             if isinstance(step, bytes):
-                launch.run(step, torch.get_num_threads(), scratch)
+                launch.run(step, torch.get_num_threads(), scratch, self.shared)
             else:
                 step()
         return self.result

@@ -66,7 +66,7 @@ class ModelCall:
         """What kept a segment, or with None the prefill, from full speed. `report` is that of its last pass."""
         setup, causes = self._setup, list[str | None]()
         if setup.backends[0].uses_kernels or jit.DISABLED:
-            causes += [self.kernels.why_none, *self.kernels.left_out.values()]
+            causes += self.kernels.slowed_by()
             causes += map(formats.why_unread, sorted(setup.context.unread))
         if segment and segment.verifier.mode != "tree" and report.backend == Eager.name:
             causes.append(f"passes are not replayed in {segment.verifier.mode} mode")
