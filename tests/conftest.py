@@ -1,4 +1,6 @@
+import math
 import os
+from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -13,6 +15,16 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def real_thread_limit():
+    """Hide this machine's quota and affinity mask, which would show in `slowed_by`. Yield the hidden function."""
+    from anpd import machine
+
+    real = machine.thread_limit
+    with mock.patch.object(machine, "thread_limit", lambda: math.inf):
+        yield real
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from anpd import ngram
+from anpd import machine, ngram
 from anpd.decode import fallback, sizer
 from anpd.decode.callbacks import Callbacks
 from anpd.decode.drafting import RowDrafting
@@ -84,6 +84,15 @@ def _widest(request: Request, rows: int) -> int:
         return request.draft_tokens + 1
     most = logits.widest(request.model, rows, sizer.WIDTHS[-1])
     return max(width for width in sizer.WIDTHS if width <= most)
+
+
+def _too_many_threads(model: Any) -> list[str]:
+    """A note for `slowed_by`, if torch has more threads than can run. They spin while they wait for each other."""
+    threads, limit = torch.get_num_threads(), machine.thread_limit()
+    if threads <= limit or model.device.type != "cpu":
+        return []
+    cure = f"give {limit} to torch.set_num_threads, OMP_NUM_THREADS or a command's --threads"
+    return [f"torch runs {threads} threads, but the CPU quota or affinity mask allows {limit}; {cure}"]
 
 
 class _Loop:
@@ -179,7 +188,8 @@ class _Loop:
             reason = TOO_SHORT
         backend = max(self._backends, key=self._backends.__getitem__, default="eager")
         counts = sum(self._sampler.tokens), self._passes, self._drafted, self._accepted
-        return Stats(*counts, mode, reason, backend, (*self._sampler.grammar.troubles, *self._slowed_by))
+        slowed_by = *_too_many_threads(self._request.model), *self._sampler.grammar.troubles, *self._slowed_by
+        return Stats(*counts, mode, reason, backend, slowed_by)
 
     def _pacing(self, segment: Segment) -> InStep:
         sampler = self._sampler
