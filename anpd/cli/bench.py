@@ -52,12 +52,13 @@ def bench(args: Namespace) -> None:
         say("Stock prompt lookup takes no batches, and is left out.", "dim", stderr=True)
         names = [name for name in names if name != "lookup"]
 
-    loaded = models.load(args.model, args.dtype, args.device)
+    model_names = [args.model, args.draft_model] if args.draft_model else [args.model]
+    loaded, *drafts = models.load_together(model_names, args.dtype, args.device, on_cpu="float32")
     options = loaded.options(args.max_new_tokens, args.temperature)
     batches = [prompts[at : at + args.batch_size] for at in range(0, len(prompts), args.batch_size)]
     calls = [loaded.inputs([p.text for p in batch], args.max_new_tokens) | options for batch in batches]
     lineup = contenders.in_process(loaded, names, sizes, args.draft_bits)
-    draft = models.load(args.draft_model, args.dtype, args.device) if args.draft_model else None
+    draft = drafts[0] if drafts else None
     with shown_to_user(ValueError, OSError):
         lineup |= contenders.model_drafters(loaded, draft, args.layer_skip, args.heads, sizes[-1])
     saved = memories.load(args.memory, loaded.tokenizer) if isinstance(args.memory, Path) else None

@@ -71,7 +71,8 @@ def generate(args: Namespace) -> None:
 
 
 def demo(args: Namespace) -> None:
-    loaded = models.load(args.model, args.dtype, args.device)
+    # In half precision a near-tie could round another way in the two answers that are compared.
+    loaded = models.load(args.model, args.dtype, args.device, on_cpu="float32")
     call = loaded.inputs([_DEMO_PROMPT], args.max_new_tokens) | loaded.options(args.max_new_tokens, args.temperature)
     say("Warming up.", "dim", stderr=True)
     drafting = assistant_for(args.draft_bits)

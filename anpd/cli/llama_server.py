@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import shlex
 import shutil
 import socket
@@ -49,7 +50,9 @@ def serve(start: list[str], context: int, top_k: int) -> Iterator[Contender]:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     url = f"http://127.0.0.1:{port}"
-    settings = f"--host 127.0.0.1 --port {port} --threads {torch.get_num_threads()} --ctx-size {context} --parallel 1"
+    settings = f"--host 127.0.0.1 --port {port} --ctx-size {context} --parallel 1"
+    if not ({"-t", "--threads"} & set(start) or os.environ.get("LLAMA_ARG_THREADS")):
+        settings += f" --threads {torch.get_num_threads()}"
 
     def run(call: dict[str, Any], seed: int) -> Answer:
         request = {

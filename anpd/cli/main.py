@@ -4,12 +4,15 @@ import argparse
 import functools
 import math
 import os
+import re
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from anpd import __version__
+import torch
+
+from anpd import __version__, machine
 from anpd.assistants import BITS, MOST_DRAFT_TOKENS
 from anpd.cli import bench, chat, check_gpu, generate, learn, llama_server, random_models, serve, train_heads
 from anpd.cli.contenders import NAMES
@@ -42,6 +45,7 @@ def _bits(text: str) -> object:
 
 
 _COUNT, _DRAFT_TOKENS, _MEGABYTES = _number(int, 1), _number(int, 0, MOST_DRAFT_TOKENS, "auto"), _number(int, 1, 2**20)
+_THREADS = _number(int, 1, 1024)
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
 _Run = Callable[[argparse.Namespace], None]
 
@@ -67,8 +71,11 @@ def _model_command(commands: Any, run: _Run, summary: str, new_tokens: int | Non
     add = _command(commands, run, summary)
     optional = {"nargs": "?", "default": generate.DEMO_MODEL} if run is generate.demo else {}
     add("model", metavar="MODEL", help="a model's folder, or its name on the Hugging Face Hub", **optional)
-    add("--dtype", choices=_DTYPES, default="auto", help="auto is float32 on a CPU, and the model's dtype elsewhere")
+    in_float32 = run in (generate.demo, bench.bench, train_heads.train_heads)
+    auto = "float32 on a CPU, and the checkpoint's own elsewhere" if in_float32 else "the checkpoint's own"
+    add("--dtype", choices=_DTYPES, default="auto", help=f"auto is {auto}")
     add("--device", help="default: cuda if there is a GPU, else cpu")
+    add("--threads", type=_THREADS, help="default: $OMP_NUM_THREADS, or the cores that this process may use")
     if run is not serve.serve:
         add("--seed", type=_number(int, 0, 2**31 - 1), default=0, help="the seed for sampling")
     if new_tokens:
@@ -87,7 +94,7 @@ def _model_command(commands: Any, run: _Run, summary: str, new_tokens: int | Non
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        "anpd", description="Faster generation for Hugging Face models, with the same output."
+        "anpd", description="Faster generation for Hugging Face models, with the same output up to rounding."
     )
     parser.add_argument("--version", action="version", version=f"anpd {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
@@ -144,6 +151,15 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _set_threads(asked: int | None) -> None:
+    """Use the threads that the user chose, or else no more than can run. Threads that start later inherit this."""
+    is_chosen = any(re.match(r"\s*[1-9]", os.environ.get(name, "")) for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS"))
+    if asked:
+        torch.set_num_threads(asked)
+    elif not is_chosen and (limit := machine.thread_limit()) < torch.get_num_threads():
+        torch.set_num_threads(int(limit))
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     args, rest = parser.parse_known_args(argv)
@@ -160,6 +176,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for stream, errors in ((sys.stdout, "backslashreplace"), (sys.stdin, "replace")):
         if reconfigure := getattr(stream, "reconfigure", None):
             reconfigure(errors=errors)
+    _set_threads(getattr(args, "threads", None))
     try:
         args.run(args)
     except UserError as error:

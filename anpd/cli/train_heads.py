@@ -27,7 +27,7 @@ Passage = tuple[Tensor, Tensor]  # token ids, and the hidden state that the outp
 def train_heads(args: Namespace) -> None:
     files = folders.files_in(args.files)
     _check_folder(args.output)
-    loaded = models.load(args.model, args.dtype, args.device)
+    loaded = models.load(args.model, args.dtype, args.device, on_cpu="float32")
     head = loaded.model.get_output_embeddings()
     if loaded.model.config.is_encoder_decoder or type(getattr(head, "weight", None)) is not torch.nn.Parameter:
         raise UserError(f"{args.model} is not a decoder with a plain output layer. Use NGramAssistant for it.")

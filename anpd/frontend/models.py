@@ -9,8 +9,10 @@ from typing import Any
 import torch
 import transformers
 
-from anpd.errors import UserError, explained, shown_to_user
-from anpd.kernels import selection
+from anpd.errors import UserError, explained, raise_if_out_of_memory, shown_to_user
+from anpd.frontend import fit
+from anpd.ignored import warn_once
+from anpd.kernels import launch, selection
 from anpd.model.replay import cuda_graph
 
 LEAST_TEMPERATURE = 1e-5  # A lower temperature would overflow the logits, so it is treated as greedy.
@@ -21,6 +23,7 @@ _ONE_PLAIN_ANSWER = {
     "prompt_lookup_num_tokens": None, "assistant_early_exit": None,
 }  # fmt: skip
 _GIVE_A_MODEL = "Give the folder of a text model, or a name on the Hub such as HuggingFaceTB/SmolLM2-135M-Instruct."
+_MAKE_ROOM = "Free some memory, give --dtype bfloat16 if the model is in float32, or choose a smaller model."
 
 
 @dataclass(frozen=True)
@@ -108,17 +111,45 @@ def usable_device(device: str) -> str:
     return device
 
 
-def load(name: str, dtype: str, device: str | None, tokenizer: Any = None) -> Loaded:
-    device = usable_device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    tokenizer = load_tokenizer(name) if tokenizer is None else tokenizer
+def load(name: str, dtype: str, device: str | None, tokenizer: Any = None, *, on_cpu: str = "auto") -> Loaded:
+    """A `dtype` of "auto" is the checkpoint's own, unless `on_cpu` names another for a CPU."""
+    return load_together([name], dtype, device, tokenizer, on_cpu=on_cpu)[0]
+
+
+def load_together(
+    names: Sequence[str], dtype: str, device: str | None, tokenizer: Any = None, *, on_cpu: str = "auto"
+) -> list[Loaded]:
+    """Load a model and any draft model, once it is known that they fit together. `tokenizer` is the first one's."""
+    place = torch.device(usable_device(device or ("cuda" if torch.cuda.is_available() else "cpu")))
+    tokenizers = [load_tokenizer(names[0]) if tokenizer is None else tokenizer, *map(load_tokenizer, names[1:])]
+    dtype = on_cpu if dtype == "auto" and place.type == "cpu" else dtype
+    checkpoints = [_checkpoint(name, dtype, place) for name in names]
+    fit.check(checkpoints, place)
+    return [_load(checkpoint, own, place) for checkpoint, own in zip(checkpoints, tokenizers)]
+
+
+def _checkpoint(name: str, asked: str, device: torch.device) -> fit.Checkpoint:
+    config = fetch(transformers.AutoConfig, name)
+    if asked == "auto" and device.type == "cpu" and config.dtype is torch.float16 and config.dtype not in launch.KINDS:
+        # bfloat16 would be smaller, but would round the weights.
+        asked = "float32"
+        warn_once(
+            f"Our kernels do not take float16 on this processor, so {name} is loaded in float32. "
+            "--dtype bfloat16 needs half the memory"
+        )
+    return fit.Checkpoint(name, config, _auto_class(config), None if asked == "auto" else getattr(torch, asked))
+
+
+def _load(checkpoint: fit.Checkpoint, tokenizer: Any, device: torch.device) -> Loaded:
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    if dtype == "auto" and device == "cpu":
-        dtype = "float32"  # Many processors have no fast half precision.
     # With accelerate, weights go straight to the device, so a large model need not fit in RAM first.
-    device_map = device if transformers.utils.is_accelerate_available() else None
-    model = fetch(_auto_class(fetch(transformers.AutoConfig, name)), name, dtype=dtype, device_map=device_map)
+    device_map = str(device) if transformers.utils.is_accelerate_available() else None
+    model = fetch(checkpoint.auto_class, checkpoint.name, dtype=checkpoint.dtype or "auto", device_map=device_map)
     model.generation_config.update(**_ONE_PLAIN_ANSWER)
-    return Loaded(model if device_map else model.to(device), tokenizer)
+    if device_map is None:
+        with explained(f"{checkpoint.name} does not fit on {device}", _MAKE_ROOM, torch.OutOfMemoryError):
+            model = model.to(device)
+    return Loaded(model, tokenizer)
 
 
 def _auto_class(config: Any) -> Any:
@@ -133,8 +164,13 @@ def _auto_class(config: Any) -> Any:
 def fetch(auto_class: Any, name: str, **options: Any) -> Any:
     """Call `from_pretrained`, without running any code that comes with the model."""
     cure = f"Check that the model is whole. {_GIVE_A_MODEL}" if os.path.isdir(name) else _GIVE_A_MODEL
-    with explained(f"Cannot load {name!r}", cure):
+    try:
         return auto_class.from_pretrained(name, trust_remote_code=False, **options)
+    except Exception as error:
+        with explained(f"There is too little memory to load {name!r}", _MAKE_ROOM):
+            raise_if_out_of_memory(error)
+        with explained(f"Cannot load {name!r}", cure):
+            raise
 
 
 def as_list(value: Any) -> list[Any]:

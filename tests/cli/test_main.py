@@ -32,7 +32,9 @@ def test_bad_input_gets_one_message(folder, prompts, tmp_path, capsys, command, 
     assert words in message
 
 
-@pytest.mark.parametrize("flag", [["--draft-tokens", "-1"], ["--temperature", "nan"], ["--max-new-tokens", "0"]])
+@pytest.mark.parametrize(
+    "flag", [["--draft-tokens", "-1"], ["--temperature", "nan"], ["--max-new-tokens", "0"], ["--threads", "0"]]
+)
 def test_a_wrong_flag(capsys, flag):
     with pytest.raises(SystemExit):
         main(["generate", "model", "hi", *flag])

@@ -3,12 +3,14 @@
 import json
 
 import pytest
+import torch
 import transformers
 import zoo
 from commands import save_model
 
 from anpd.errors import UserError
 from anpd.frontend import models
+from anpd.kernels import launch
 
 
 @pytest.mark.parametrize("has_accelerate", [False, True])
@@ -35,3 +37,16 @@ def test_a_model_that_has_no_text_only_class_is_loaded_whole(tmp_path):
 def test_a_missing_device_is_named_before_anything_is_loaded():
     with pytest.raises(UserError, match=r"'abacus' is not available: .* Try --device cpu"):
         models.load("./nowhere", "auto", "abacus")
+
+
+@pytest.mark.parametrize(
+    ("has_float16", "asked", "dtype"),
+    [(True, "auto", torch.float16), (False, "auto", torch.float32), (False, "float16", torch.float16)],
+)
+def test_float16_is_widened_only_if_unasked_and_without_kernels(
+    tmp_path, monkeypatch, warned, has_float16, asked, dtype
+):
+    monkeypatch.setattr(launch, "KINDS", {torch.float16: 0} if has_float16 else {})
+    zoo.build(dtype=torch.float16).save_pretrained(tmp_path)
+    assert models.load(str(tmp_path), asked, "cpu", zoo.tokenizer()).model.dtype is dtype
+    assert any("loaded in float32" in line for line in warned()) == (dtype is torch.float32)
