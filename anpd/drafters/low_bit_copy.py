@@ -6,14 +6,13 @@ import math
 import random
 import zlib
 from collections.abc import Hashable
-from pathlib import Path
 from typing import Any, NamedTuple
 
-import psutil
 import torch
 from torch import Tensor, nn
 from transformers.utils.logging import tqdm
 
+from anpd import machine
 from anpd.kernels import lowbit
 from anpd.kernels.experts import Experts
 from anpd.kernels.launch import PLAIN, readable
@@ -31,7 +30,6 @@ from anpd.model.runner import ModelRunner
 _SMALLEST = 32  # A matrix with fewer rows or columns, such as a router or a LoRA, costs little and stays exact.
 _LARGE = 1 << 30  # A model with fewer weights suffers more from rounding, so "auto" gives it 6 bits and not 4.
 _SPARE_MEMORY = 512 << 20  # bytes that must stay free
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _SAMPLE = 32  # The typical size of each input is measured on this many tokens.
 _SPARSER = 32  # A pass reads few of a layer's experts, so they are sampled this many times more sparsely.
 
@@ -140,11 +138,9 @@ def _weights(model: Any) -> list[Tensor]:
 
 
 def _check_memory(needed: int) -> None:
-    free = psutil.virtual_memory().available
-    with contextlib.suppress(OSError, ValueError):  # psutil sees the host's memory, and a container may have less.
-        free = min(free, int(_CONTAINER_LIMIT.read_text()) - psutil.Process().memory_info().rss)
-    if max(free, 0) < (needed := needed + _SPARE_MEMORY):
-        raise NoCopy(f"a low-bit copy needs {needed / 1e9:.1f} GB, and {max(free, 0) / 1e9:.1f} GB are free")
+    free, needed = machine.memory_room().free, needed + _SPARE_MEMORY
+    if free < needed:
+        raise NoCopy(f"a low-bit copy needs {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free")
 
 
 class _Measured(Dense):
