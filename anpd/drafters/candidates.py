@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers.generation.candidate_generator import CandidateGenerator
 
 from anpd.draft import DraftTree
-from anpd.ngram.counts import FOLLOWERS
+from anpd.ngram.guesses import GUESSES
 from anpd.ngram.tree import NgramTable
 
 _WORTH_A_TRY = 0.05
@@ -43,7 +43,7 @@ class NGramCandidateGenerator(CandidateGenerator):
         rooted_at, before = len(self._seen), self._table
         table, chain = self._follow(input_ids), self._chain
         if table is before and chain is not None and rooted_at and scores.shape[1] == len(chain):
-            chances, ids = scores[0].float().softmax(-1).topk(min(FOLLOWERS, scores.shape[-1]))
+            chances, ids = scores[0].float().softmax(-1).topk(min(GUESSES, scores.shape[-1]))
             table.recycle(chain, len(self._seen) - rooted_at, ids.cpu().numpy(), chances.cpu().numpy())
 
     def _follow(self, input_ids: Tensor) -> NgramTable:

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from anpd.draft import Context, DraftTree, Verified
-from anpd.ngram.counts import FOLLOWERS
 from anpd.ngram.evidence import ORDER
+from anpd.ngram.guesses import GUESSES
 from anpd.ngram.memory import Memory, corpus_of
 from anpd.ngram.text import Texts
 from anpd.ngram.tree import NgramTable
@@ -16,7 +16,7 @@ from anpd.ngram.tree import NgramTable
 class NGramDrafter:
     """A best-first tree from counts, copied passages and the model's own recycled guesses."""
 
-    top_guesses = FOLLOWERS
+    top_guesses = GUESSES
 
     def __init__(self, prediction: Texts | None = None, memory: Memory | None = None, tokenizer: Any = None) -> None:
         self._prediction, self._memory, self._tokenizer = prediction, memory, tokenizer

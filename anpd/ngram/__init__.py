@@ -1,9 +1,10 @@
 """Drafts from n-grams: trees for `generate`, chains for other engines, and the memory. Nothing here uses torch.
 
 `index` finds earlier passages that end with the same tokens as the text, and `counts` records what followed each short
-context. `evidence` turns both into candidates for the next token, and `scorer` gives each candidate its chance. `tree`
-and `chain` repeat those steps, token by token, to make a draft. `corpus` holds a memory's counts, which are kept after
-their text is gone.
+context. `guesses` records what the model would have said. For a tree, `evidence` turns these into candidates for the
+next token, and `network` gives each candidate its chance. For a chain, `chain_evidence` and `scorer` do the same from
+the index alone. `tree` and `chain` repeat those steps, token by token, to make a draft. `corpus` holds a memory's
+counts, which are kept after their text is gone.
 """
 
 import functools

@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from anpd.jit import as_int, entry, inner
+from anpd.ngram.chain_evidence import TALLY, gather_for_chain
 from anpd.ngram.corpus import NO_TABLE
 from anpd.ngram.counts import Entries
-from anpd.ngram.evidence import PRIORS, TALLY, gather_for_chain
 from anpd.ngram.index import (
     ENOUGH,
     LEVELS,
@@ -33,7 +33,7 @@ from anpd.ngram.index import (
     search_near,
 )
 from anpd.ngram.memory import Memory, corpus_of
-from anpd.ngram.scorer import CANDIDATES, EVIDENCE, Weights, likeliest, score
+from anpd.ngram.scorer import CANDIDATES, EVIDENCE, PRIORS, Weights, likeliest, score
 
 REACH = 1 << 15  # An index covers at most this many of a text's last tokens, so that its links fit in 16 bits.
 # A text that stayed in its row is recognised by its last CHECKED tokens. Any other text is compared in full.

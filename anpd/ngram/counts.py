@@ -13,14 +13,13 @@ from anpd.jit import as_int, entry, inner
 FOLLOWERS = 8  # followers kept for each context, strongest first
 BREAK = -1  # a token that separates two texts, and is never drafted
 # Each sort of entry has its own seed for the hash. COUNTED entries hold counts from the text, and GUESSED entries the
-# model's guesses. SKIPPED entries hold guesses too, but their key leaves out the context's last token.
-COUNTED, GUESSED, SKIPPED = 11, 23, 37
+# model's guesses.
+COUNTED, GUESSED = 11, 23
 
 ENTRY = np.dtype(
     [
         ("key", np.int64),  # a hash of the context; 0 marks a free slot
-        ("total", np.int32),  # how often the context was seen
-        ("guessed_for", np.int32),  # the last position guessed here; 0 unless the entry is GUESSED
+        ("total", np.int64),  # how often the context was seen
         ("ids", np.int32, (FOLLOWERS,)),
         ("weights", np.float32, (FOLLOWERS,)),  # counts, or the model's mean probabilities; 0 if unused
     ],
@@ -117,17 +116,6 @@ def count(entries: Entries, found: Record, token: int) -> int:
 
 
 @inner
-def blend(found: Record, ids: NDArray[np.int64], chances: NDArray[np.float32], node: int) -> None:
-    """Mix the model's guesses at `node` into the entry's running mean, in which recent guesses weigh more."""
-    found.total += 1
-    share = max(1 / found.total, 0.25)
-    for rank in range(FOLLOWERS):
-        found.weights[rank] *= 1 - share
-    for guess in range(ids.shape[1]):
-        mix(found, ids[node, guess], share * chances[node, guess])
-
-
-@inner
 def mix(found: Record, token: int, weight: float) -> None:
     """Add `weight` to a follower. In a full list, a new token replaces the weakest follower if it weighs more."""
     rank = rank_of(found, token)
@@ -139,7 +127,7 @@ def mix(found: Record, token: int, weight: float) -> None:
 
 @inner
 def copy_entry(found: Record, to: Record) -> None:
-    to.key, to.total, to.guessed_for = found.key, found.total, found.guessed_for
+    to.key, to.total = found.key, found.total
     for rank in range(FOLLOWERS):
         to.ids[rank], to.weights[rank] = found.ids[rank], found.weights[rank]
 

@@ -36,7 +36,7 @@ def _checksum(tensors: dict[str, NDArray[np.generic]], metadata: dict[str, str])
 
 def write(path: str | os.PathLike[str], snapshot: Snapshot) -> None:
     tensors = {name: np.ascontiguousarray(snapshot.entries[name]) for name in _TENSORS if name != "worth"}
-    tensors["worth"] = snapshot.worth
+    tensors |= {"total": tensors["total"].astype(np.int32), "worth": snapshot.worth}
     metadata = {"format": _FORMAT, "version": str(VERSION), "vocabulary": snapshot.vocabulary}
     metadata |= {"tokens": str(snapshot.tokens), "max_bytes": str(snapshot.max_bytes)}
     metadata["checksum"] = _checksum(tensors, metadata)

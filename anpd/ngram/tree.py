@@ -6,33 +6,19 @@ from numpy.typing import ArrayLike, NDArray
 from anpd.draft import DraftTree
 from anpd.jit import as_int, entry
 from anpd.ngram.corpus import NO_TABLE
-from anpd.ngram.counts import (
-    BREAK,
-    COUNTED,
-    ENTRY,
-    GUESSED,
-    SKIPPED,
-    Entries,
-    blend,
-    claim,
-    count,
-    extend,
-    find,
-    key_of,
-    rehash,
-    slot_of,
-)
+from anpd.ngram.counts import BREAK, COUNTED, ENTRY, Entries, claim, count, extend, find, key_of, rehash, slot_of
 from anpd.ngram.cursor import CURSOR, advance, push
-from anpd.ngram.evidence import GUESS_ORDER, ORDER, PRIORS, gather_for_tree
+from anpd.ngram.evidence import ORDER, gather_for_tree
+from anpd.ngram.guesses import GUESS, KEYS, SPAN, USE, USES, as_entries, rehash_guesses, store
 from anpd.ngram.index import LEVELS, LONGEST, MATCHES, Heads, Links, Tokens, index
 from anpd.ngram.memory import Memory, corpus_of
-from anpd.ngram.scorer import CANDIDATES, EVIDENCE, Weights, learn, likeliest, score
+from anpd.ngram.network import EVERY, UNITS, Network, Units, learn, rate
+from anpd.ngram.scorer import CANDIDATES, EVIDENCE, PRIORS, likeliest
 
 Ids = NDArray[np.int64]
-# The scorer is fitted on real text, so it is too sure about tokens that follow drafted ones. A child's chance is
-# therefore multiplied by its parent's path chance to the power _DOUBT: by 0.92 if that chance is 0.5. This is not done
-# while the text is copying a match of _LONG_MATCH tokens or more.
-_DOUBT, _LONG_MATCH = 0.12, 16
+_State = tuple[
+    Entries, Entries, Entries, Heads, Links, Entries, Entries, Network, Entries, Entries, Entries, Entries, Units
+]
 _SEGMENT = 512  # tokens added between two checks that the counts have room
 
 
@@ -51,27 +37,29 @@ class NgramTable:
         memory: Memory | None = None,
     ) -> None:
         self._corpus = None if memory is None else corpus_of(memory)
-        self.weights = PRIORS["tree" if memory is None else "tree with memory"].copy()
+        self.weights = PRIORS["tree"].copy()
         self._entries, self._used = np.zeros(4096, ENTRY), 0
-        # The text begins with GUESS_ORDER breaks, so that reading a context never needs a bounds check.
-        self._text, self._length, self._indexed = np.full(GUESS_ORDER, BREAK, np.int32), GUESS_ORDER, 0
+        self._guesses, self._guessed, self._uses = np.zeros(1, GUESS), 0, np.zeros(USES, USE)
+        # The text begins with SPAN breaks, so that reading a context never needs a bounds check.
+        self._text, self._length, self._indexed = np.full(SPAN, BREAK, np.int32), SPAN, 0
         # Each node of a draft has a cursor and candidates. The first cursor stays at the end of the committed text.
         self._cursors, self.candidates = np.zeros(2, CURSOR), np.zeros(2, CANDIDATES)
         self._cursors["recent"] = BREAK
         self._matches, self.evidence = np.zeros(1, MATCHES), np.zeros(1, EVIDENCE)
+        self._units = np.zeros((EVERY + 1, UNITS), np.float32)
 
         source, prediction, prompt = (np.asarray(ids, np.int64) for ids in (source, prediction, prompt))
         self._add(np.concatenate((source, [BREAK], prediction, [BREAK], prompt)), generated=False)
         self._prompt_start = self._length - len(prompt)
         if len(prediction):
-            start = GUESS_ORDER + len(source) + 1
+            start = SPAN + len(source) + 1
             self._cursors[["position", "length", "anchor", "hit_rate"]] = start, 16, start, 1
             self._cursors["predicted"] = start, start + len(prediction)
         elif len(source):
-            self._cursors["anchor"] = GUESS_ORDER
+            self._cursors["anchor"] = SPAN
 
     def extend(self, tokens: ArrayLike, learns: bool = True) -> None:
-        """Append generated tokens. If `learns` is true, also train the scorer on how well it predicted each of them."""
+        """Append generated tokens. If `learns` is true, the network also learns from its chance for each of them."""
         self._add(np.array(tokens, np.int64), generated=True, learns=learns)
 
     def recycle(self, tree: DraftTree, behind: int, ids: Ids, top: NDArray[np.float32], after: ArrayLike = ()) -> None:
@@ -81,12 +69,17 @@ class NgramTable:
         tokens, and append the provisional tokens `after`.
         """
         end, after = self._length - behind, np.asarray(after, np.int64)
-        if not (ids.shape == top.shape and ids.shape[:-1] == (len(tree),) and GUESS_ORDER < end <= self._length):
+        if not (ids.shape == top.shape and ids.shape[:-1] == (len(tree),) and SPAN < end <= self._length):
             raise ValueError(f"Guesses of shape {ids.shape} do not fit {len(tree)} nodes, {behind} tokens back.")
-        self._reserve(len(tree) * (GUESS_ORDER + 1))
-        context = np.concatenate((self._text[end - GUESS_ORDER : end], after), dtype=np.int64)
-        ids, top = np.ascontiguousarray(ids, np.int64), np.ascontiguousarray(top, np.float32)
-        self._used += _recycle(self._entries, context, end + len(after), tree.tokens, tree.parents, ids, top)
+        if (needed := self._guessed + KEYS * len(tree)) > 0.7 * len(self._guesses):
+            larger = np.zeros(max(3 * needed, 4096), GUESS)
+            rehash_guesses(self._guesses, larger)
+            self._guesses = larger
+        contexts = np.empty((len(tree), SPAN), np.int32)
+        contexts[0] = np.concatenate((self._text[end - SPAN : end], after))[-SPAN:]
+        ids, top = np.require(ids, np.int64, ["C", "W"]), np.require(top, np.float32, ["C", "W"])
+        nodes = tree.tokens, tree.parents, tree.chances.copy()
+        self._guessed += store(self._guesses, self._uses, contexts, end + len(after), *nodes, ids, top)
 
     def grow(self, budget: int, branching: bool = True, after: ArrayLike = ()) -> DraftTree:
         """Draft a tree of up to `budget` tokens, with the likeliest nodes first.
@@ -113,15 +106,15 @@ class NgramTable:
         The last `retracted` tokens are left out, and so is every guess for their positions or later ones.
         """
         if self._corpus is not None:
-            end, guessed_for = max(self._length - retracted, self._prompt_start), self._entries["guessed_for"]
+            end, guessed_for = max(self._length - retracted, self._prompt_start), self._guesses["guessed_for"]
             kept = (guessed_for > 0) & (guessed_for < end) if retracted else guessed_for > 0
-            self._corpus.learn(self._text[self._prompt_start : end], self._entries[kept])
+            self._corpus.learn(self._text[self._prompt_start : end], as_entries(self._guesses[kept]))
 
-    def _state(self) -> tuple[Entries, Heads, Links, Entries, Entries, Weights, Entries, Entries, Entries, Entries]:
+    def _state(self) -> _State:
         """The leading arguments of the compiled functions `_add` and `_grow`."""
         remembered = NO_TABLE if self._corpus is None else self._corpus.table
-        scratch = self._cursors, self._matches, self.candidates, self.evidence
-        return self._entries, self._heads, self._links, *remembered, self.weights, *scratch
+        scratch = self._cursors, self._matches, self.candidates, self.evidence, self._units
+        return self._entries, self._guesses, self._uses, self._heads, self._links, *remembered, self.weights, *scratch
 
     def _add(self, tokens: Ids, generated: bool, learns: bool = False) -> None:
         if self._length + len(tokens) > len(self._text):
@@ -146,8 +139,9 @@ class NgramTable:
 
 @entry
 def _add(
-    entries: Entries, heads: Heads, links: Links, buckets: Entries, remembered: Entries, weights: Weights,
-    cursors: Entries, matches: Entries, candidates: Entries, evidence: Entries,
+    entries: Entries, guesses: Entries, uses: Entries, heads: Heads, links: Links,
+    buckets: Entries, remembered: Entries, weights: Network,
+    cursors: Entries, matches: Entries, candidates: Entries, evidence: Entries, units: Units,
     text: Tokens, indexed: int, start: int, generated: bool, learns: bool,
 ) -> int:  # fmt: skip
     """Count and index text[start:]. Return how many free slots of `entries` that used."""
@@ -155,18 +149,17 @@ def _add(
     for at in range(start, len(text)):
         token = as_int(text[at])
         if learns:
-            gather_for_tree(entries, text[:at], buckets, remembered, cursor, candidates[0], evidence[0])
-            score(weights, candidates[0], evidence[0])
-            learn(weights, candidates[0], evidence[0], token)
+            known = entries, guesses, uses, buckets, remembered
+            gather_for_tree(*known, text[:at], cursor, as_int(0), candidates[0], evidence[0])
+            learn(weights, units, candidates[0], evidence[0], token)
+        if token != BREAK:
+            uses[token & USES - 1].said += 1
+            uses[token & USES - 1].said_at = at
         for order in range(ORDER + 1 if token != BREAK else 0):
             key = key_of(as_int(COUNTED), cursor.recent, as_int(LONGEST), order)
             seen = find(entries, key)
             used += claim(seen, key)
             used += count(entries, seen, token)
-            # A key of counts can equal the key of the guesses after another token. Record the position, so that
-            # `remember` leaves such an entry out if this token is retracted.
-            if seen.guessed_for:
-                seen.guessed_for = max(seen.guessed_for, at)
         if generated or at == len(text) - 1:  # Within a prompt, only the last token needs a cursor.
             index(heads, links, text[: at + 1], indexed)
             indexed = at + 1
@@ -177,39 +170,10 @@ def _add(
 
 
 @entry
-def _recycle(
-    entries: Entries, context: Ids, end: int, tokens: Ids, parents: Ids, ids: Ids, top: NDArray[np.float32]
-) -> int:
-    """Store the guesses at each node, and return how many free slots of `entries` that used.
-
-    `context` ends with the tree's root, and `end` is the position after the root.
-    """
-    used = 0
-    for node in range(len(tokens)):
-        position, above = end, node
-        while above:
-            position, above = position + 1, parents[above]
-        # Build the keys by walking from the node to the root. Past the root, `above` goes negative and indexes
-        # `context` from its end.
-        guessed, skipped, above = as_int(GUESSED), as_int(SKIPPED), node
-        for back in range(GUESS_ORDER + 1):
-            if back < GUESS_ORDER:
-                token = tokens[above] if above > 0 else context[len(context) - 1 + above]
-                above = parents[above] if above > 0 else above - 1
-                guessed = extend(guessed, token)
-                skipped = extend(skipped, token) if back else skipped
-            key = guessed if back < GUESS_ORDER else skipped
-            seen = find(entries, key)
-            used += claim(seen, key)
-            seen.guessed_for = max(seen.guessed_for, position) if back < GUESS_ORDER else 0
-            blend(seen, ids, top, node)
-    return used
-
-
-@entry
 def _grow(
-    entries: Entries, heads: Heads, links: Links, buckets: Entries, remembered: Entries, weights: Weights,
-    cursors: Entries, matches: Entries, candidates: Entries, evidence: Entries,
+    entries: Entries, guesses: Entries, uses: Entries, heads: Heads, links: Links,
+    buckets: Entries, remembered: Entries, weights: Network,
+    cursors: Entries, matches: Entries, candidates: Entries, evidence: Entries, units: Units,
     text: Tokens, after: Ids, tokens: Ids, parents: Ids, path: NDArray[np.float32], best: NDArray[np.float32],
     branching: bool,
 ) -> int:  # fmt: skip
@@ -229,11 +193,12 @@ def _grow(
         if parent:
             above = cursors[parents[parent]] if parents[parent] else root
             advance(heads, links, text, matches[0], above, tokens[parent], cursor)
-        gather_for_tree(entries, text, buckets, remembered, cursor, candidates[parent], evidence[0])
-        score(weights, candidates[parent], evidence[0])
-        doubt = 1.0 if root.position and root.length >= _LONG_MATCH else path[parent] ** _DOUBT
-        for candidate in range(candidates[parent].count):
-            candidates[parent].chances[candidate] *= doubt
+        depth, ancestor = len(after), parent
+        while ancestor:
+            depth, ancestor = depth + 1, parents[ancestor]
+        known = entries, guesses, uses, buckets, remembered
+        gather_for_tree(*known, text, cursor, depth, candidates[parent], evidence[0])
+        rate(weights, units, candidates[parent], evidence[0])
         best[parent] = path[parent] * candidates[parent].chances[likeliest(candidates[parent])]
         for other in range(node - 1 if branching else 0):
             if best[other] > best[parent]:

@@ -1,4 +1,3 @@
-import random
 from collections import Counter, defaultdict
 
 import numpy as np
@@ -10,6 +9,7 @@ from anpd import Context, DraftTree, Verified
 from anpd.drafters.ngram import PaperDrafter
 from anpd.ngram.counts import FOLLOWERS
 from anpd.ngram.evidence import ORDER
+from anpd.ngram.guesses import GUESSES
 from anpd.ngram.tree import NgramTable
 
 texts = st.lists(st.integers(0, 3), max_size=60) | st.lists(st.integers(0, 14), max_size=200)
@@ -143,12 +143,59 @@ def test_guesses_at_a_rejected_node_are_drafted_later():
         table.recycle(checked, 1, np.zeros((3, 2), int), np.zeros((3, 2), np.float32))
 
 
+def guess(table, tokens, parents, ids, chances=None):
+    """Show `table` the guesses `ids` at the nodes of a tree whose root is the table's last token."""
+    ids = np.array(ids)
+    top = np.broadcast_to(np.float32(chances or 0.5 * 0.8 ** np.arange(ids.shape[1]) / 3), ids.shape)
+    table.recycle(DraftTree(tokens, parents, [1] + [0.01] * (len(tokens) - 1)), 0, ids, top)
+
+
+def children(table, budget=63):
+    tree = table.grow(budget)
+    return tree.tokens[tree.parents == 0].tolist()
+
+
+def test_a_wide_tree_holds_every_guess_that_was_made_at_its_root():
+    table = NgramTable([1, 2, 3])
+    guess(table, [3], [-1], [range(100, 100 + GUESSES)])
+    assert set(children(table, 255)) >= set(range(100, 100 + GUESSES))
+
+
+def test_a_new_token_is_followed_by_what_followed_its_siblings():
+    table = NgramTable([1, 2, 3])
+    guess(table, [3, 50, 51], [-1, 0, 0], [[50, 51], [70, 71], [70, 72]], [0.6, 0.3])
+    table.extend([52])
+    assert children(table)[0] == 70
+
+
+def test_guesses_on_a_path_that_the_model_liked_outweigh_those_on_a_path_that_it_did_not():
+    for liked, expected in ((50, 70), (51, 80)):
+        table = NgramTable([1, 2, 3])
+        guess(table, [3, 50, 51, 9, 9], [-1, 0, 0, 1, 2], [[liked], [9], [9], [70], [80]], [0.9])
+        table.extend([4, 5, 9])
+        assert children(table)[0] == expected
+
+
+def test_guesses_survive_when_their_table_grows():
+    table, noise = NgramTable([1, 2, 3]), np.random.default_rng(0)
+    guess(table, [3], [-1], [[777]], [0.9])
+    for _ in range(50):
+        tokens = noise.integers(1000, 90_000, 64)
+        table.extend(tokens[:1])
+        guess(table, tokens, [-1] + [0] * 63, noise.integers(1000, 90_000, (64, GUESSES)))
+    table.extend([1, 2, 3])
+    assert 777 in children(table, 15)
+
+
 def test_chances_fall_when_guesses_fail():
-    table, noise = NgramTable(), random.Random(0)
-    table.extend([noise.randrange(2000) for _ in range(400)])
-    fresh = NgramTable([1, 2, 3, 1, 2])
-    table.extend([1, 2, 3, 1, 2])
-    assert table.grow(1).chances[1] < fresh.grow(1).chances[1] / 2
+    """In this text, a pair of tokens is never followed by the same token twice."""
+    text = [token for pair in range(100, 300, 2) for last in (0, 1) for token in (pair, pair + 1, 1000 + pair + last)]
+    taught, untaught = NgramTable(), NgramTable()
+    taught.extend([*text, 1, 2, 3, 1, 2])
+    untaught.extend([*text, 1, 2, 3, 1, 2], learns=False)
+    trees = [table.grow(63) for table in (taught, untaught)]
+    after, before = (tree.chances[tree.child(0, 3)] for tree in trees)
+    assert after < before / 2
 
 
 @pytest.mark.parametrize("edit", ["none", "replace", "insert", "delete", "move"])
