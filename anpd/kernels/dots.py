@@ -45,6 +45,8 @@ def _emit_tile(b: Builder, kind: int, rows: int, tokens: int, args: list[Value])
         for line in range(0, rows * STEP // 2, 64):
             for stream in (ahead, b.add(ahead, apart)):
                 v.prefetch(b, offset(b, stream, (k, pace), (line, 1)))
+        for row in range(rows, 2 * rows):  # The next tile's rows move from L2 to L1.
+            v.emit_prefetch(b, offset(b, w, (row, row_step), (k, STEP)), 1)
         for half in (0, 1):
             weights = [_half(b, offset(b, w, (row, row_step), (k, STEP)), kind, half) for row in range(rows)]
             for token in range(tokens):

@@ -22,7 +22,7 @@ from anpd.kernels.launch import KINDS, MEMO, Job, Kernel, step_of, steps_of
 from anpd.kernels.pointwise import gelu_tanh, times_sigmoid
 from anpd.kernels.shares import ROWS, TOGETHER, pieces_for_product, share_of
 from anpd.kernels.simd import LANES, VECTOR
-from anpd.kernels.tiles import PANEL
+from anpd.kernels.tiles import MOST, PANEL
 
 SILU, GELU_TANH = 1, 2
 
@@ -166,6 +166,6 @@ def through_gate(gate: v.Vector, up: v.Vector, activation: int, kind: int) -> v.
 
 AMX = Form(amx, packed_size=1, best=2 * amx.TOKENS, cache=1 << 19, lead=amx.BLOCK, free=amx.TOKENS, knee=48)
 LANE = Form(
-    lanes, packed_size=1, best=3 * lanes.TOKENS, cache=3 << 17, lead=PANEL, free=lanes.TOKENS, knee=8 + lanes.TOKENS
+    lanes, packed_size=1, best=MOST * lanes.TOKENS, cache=3 << 17, lead=PANEL, free=lanes.TOKENS, knee=8 + lanes.TOKENS
 )
-DOT = Form(dots, packed_size=2, best=dots.TOKENS, cache=3 << 17, lead=dots.BLOCK, free=1, knee=LANES)
+DOT = Form(dots, packed_size=2, best=dots.TOKENS, cache=3 << 17, lead=dots.BLOCK, free=dots.TOKENS, knee=LANES)

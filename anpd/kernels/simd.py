@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 import numba
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba.core import cgutils, codegen, types
 from numba.core.typing import templates
 from numba.extending import lower_builtin, models, register_model
@@ -138,6 +138,7 @@ def half_of(b: Builder, pairs: Value, half: int) -> Value:
 
 def arm_dot(b: Builder, extension: str, text: str, sums: Value, x: Value, y: Value) -> Value:
     """Emit an instruction that adds to `sums`. It is assembly, since LLVM may not know that the processor has it."""
+    binding.initialize_native_asmparser()
     signature = ir.FunctionType(sums.type, [sums.type, x.type, y.type])
     return b.asm(signature, f".arch_extension {extension}\n{text}", "=w,0,w,w", [sums, x, y], side_effect=False)
 
@@ -409,10 +410,14 @@ def emit_broadcast(b: Builder, address: Value, size: int, to: ir.Type = FLOATS) 
     return b.bitcast(b.shuffle_vector(first, first, ir.VectorType(I32, units.count)(None)), to)
 
 
+def emit_prefetch(b: Builder, address: Value, level: int) -> None:
+    llvm(b, "prefetch.p0", ir.VoidType(), pointer(b, address, I32), I32(0), I32(4 - level), I32(1))
+
+
 @instruction(types.void(integer))
 def prefetch(b: Builder, address: Value) -> None:
     """Prefetch the cache line at `address`, which need not be valid, into L2. L2 allows more pending loads than L1."""
-    llvm(b, "prefetch.p0", ir.VoidType(), pointer(b, address, I32), I32(0), I32(2), I32(1))
+    emit_prefetch(b, address, 2)
 
 
 @instruction(real(integer))

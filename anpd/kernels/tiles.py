@@ -19,7 +19,8 @@ from anpd.kernels.simd import I64, LANES, VECTOR, Builder, Value, offset
 PANEL = 8  # A panel is this many rows of weights, which are multiplied together.
 SQUARE = LANES * VECTOR  # the bytes of LANES vectors, which are transposed together
 PADDING = (PANEL + LANES) * VECTOR + 64  # the most bytes that `padded` adds
-_MOST = 3  # A tile holds at most this many vectors of tokens in registers.
+# A tile holds at most this many vectors of tokens. Three would also fit in 32 registers, but run at half speed on Zen 5.
+MOST = 2 if v.REGISTERS == 32 else 3
 
 MultiplyAdd = Callable[[Builder, Value, Value, Value], Value]
 
@@ -54,16 +55,16 @@ def _tile(
 def emit_multiply(b: Builder, multiply_add: MultiplyAdd, loads: Sequence[int], args: Sequence[Value]) -> None:
     """Emit `multiply`. `loads` has the bytes of each broadcast that one step takes from a row."""
     w, row_step, depth_step, depth, x, x_stride, vectors, sums, sums_stride, resume, ahead, ahead_size, apart = args
-    groups = b.udiv(b.add(vectors, I64(_MOST - 1)), I64(_MOST))
+    groups = b.udiv(b.add(vectors, I64(MOST - 1)), I64(MOST))
     narrow = b.icmp_signed("==", vectors, I64(1))
-    steps = b.mul(b.mul(groups, b.select(narrow, I64(1), I64(PANEL // _rows_for(_MOST)))), depth)
+    steps = b.mul(b.mul(groups, b.select(narrow, I64(1), I64(PANEL // _rows_for(MOST)))), depth)
     pace = b.udiv(b.add(ahead_size, b.sub(steps, I64(1))), steps)
     reached, done = cgutils.alloca_once_value(b, ahead), cgutils.alloca_once_value(b, I64(0))
     with cgutils.for_range(b, groups) as group:
         first_vector = b.load(done)
         now = b.udiv(b.sub(vectors, first_vector), b.sub(groups, group.index))  # Four vectors make 2 + 2, not 3 + 1.
         b.store(b.add(first_vector, now), done)
-        for count in range(1, _MOST + 1):
+        for count in range(1, MOST + 1):
             rows = _rows_for(count)
             with b.if_then(b.icmp_signed("==", now, I64(count))), cgutils.for_range(b, I64(PANEL // rows)) as loop:
                 first = b.mul(loop.index, I64(rows))
