@@ -119,8 +119,7 @@ class RowDrafting:
             return Sizer(widths, None, together=together)
         if self._call.reads_all_weights and not backend.static_widths:  # Unused lanes cost as much as used ones.
             form = self._call.kernels.form
-            widths = [width for width in widths if width * rows % form.free == 0 or (width == 1 and rows > 2)]
-            knee = form.knee / rows
+            widths, knee = sizer.widths_for(rows, form.free), form.knee / rows
         machine = model.device, model.dtype, torch.get_num_threads(), self._call.kernels.key
         key = _CostsKey(*machine, tuple(widths), rows, self._segment.verifier.mode, backend.name)
         first, table = self._sequences[0], self._call.runner.costs.setdefault(key, {})

@@ -9,10 +9,17 @@ from statistics import median
 from anpd.decode.costs import Costs
 from anpd.draft import DraftTree
 
-WIDTHS = (1, 2, 3, 4, 6, 8, 12, 16, 20, 24, 32, 48, 64)  # A width is the number of nodes in each row, with the root.
+# A width is the number of nodes in each row, with the root.
+WIDTHS = (1, 2, 3, 4, 6, 8, 12, 16, 18, 20, 24, 32, 48, 64)
 WIDEST_WITH_STEPS = 32  # A costly drafter may always fill this width.
 _MARGIN = 1.15  # A step must earn this multiple of its cost, which leaves out its slow steps of catching up.
 _PATIENCE = 100  # A costly drafter that does not pay is tried again after this many times its cost.
+
+
+def widths_for(rows: int, free: int) -> list[int]:
+    """The widths worth offering where a product costs the same for any number of tokens up to a multiple of `free`."""
+    widest = {-(-width * rows // free): width for width in WIDTHS}
+    return sorted({*widest.values(), *([1] if rows > 2 else [])})
 
 
 class Sizer:
