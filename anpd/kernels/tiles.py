@@ -19,7 +19,7 @@ from anpd.kernels.simd import I64, LANES, VECTOR, Builder, Value, offset
 PANEL = 8  # A panel is this many rows of weights, which are multiplied together.
 SQUARE = LANES * VECTOR  # the bytes of LANES vectors, which are transposed together
 PADDING = (PANEL + LANES) * VECTOR + 64  # the most bytes that `padded` adds
-# A tile holds at most this many vectors of tokens. Three would also fit in 32 registers, but run at half speed on Zen 5.
+# A tile holds at most this many vectors of tokens. Three also fit in 32 registers, but run at half speed on Zen 5.
 MOST = 2 if v.REGISTERS == 32 else 3
 
 MultiplyAdd = Callable[[Builder, Value, Value, Value], Value]
