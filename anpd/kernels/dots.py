@@ -32,7 +32,8 @@ def _rows_for(tokens: int) -> int:
     return 4 if v.REGISTERS == 32 or tokens <= 2 else 2
 
 
-def _emit_tile(b: Builder, kind: int, rows: int, tokens: int, args: list[Value]) -> None:
+def _emit_tile(b: Builder, kind: int, rows: int, tokens: int, streams: bool, args: list[Value]) -> None:
+    """`streams` says that the product may wait on memory. If it does not, every further prefetch only costs time."""
     partial, resume, w, row_step, steps, x, ahead, pace, apart = args
     grid = [(row, token) for row in range(rows) for token in range(tokens)]
     places = {(row, token): offset(b, partial, (token * BLOCK + row, VECTOR)) for row, token in grid}
@@ -42,10 +43,10 @@ def _emit_tile(b: Builder, kind: int, rows: int, tokens: int, args: list[Value])
             b.store(v.emit_load(b, places[key]), held[key])
     with cgutils.for_range(b, steps) as loop:
         k = loop.index
-        for line in range(0, rows * STEP // 2, 64):
+        for line in range(0, rows * STEP // 2 if streams else 1, 64):
             for stream in (ahead, b.add(ahead, apart)):
                 v.prefetch(b, offset(b, stream, (k, pace), (line, 1)))
-        for row in range(rows, 2 * rows):  # The next tile's rows move from L2 to L1.
+        for row in range(rows, 2 * rows) if streams else ():  # The next tile's rows move from L2 to L1.
             v.emit_prefetch(b, offset(b, w, (row, row_step), (k, STEP)), 1)
         for half in (0, 1):
             weights = [_half(b, offset(b, w, (row, row_step), (k, STEP)), kind, half) for row in range(rows)]
@@ -58,17 +59,17 @@ def _emit_tile(b: Builder, kind: int, rows: int, tokens: int, args: list[Value])
         v.emit_store(b, places[key], b.load(held[key]))
 
 
-@v.instruction(types.void(*[v.integer] * 11))
+@v.instruction(types.void(*[v.integer] * 12))
 def _multiply_part(
-    b: Builder, kind: Value, tokens: Value, partial: Value, resume: Value, w: Value, row_step: Value, steps: Value,
-    x: Value, ahead: Value, size: Value, apart: Value,
+    b: Builder, kind: Value, tiles: Value, tokens: Value, partial: Value, resume: Value, w: Value, row_step: Value,
+    steps: Value, x: Value, ahead: Value, size: Value, apart: Value,
 ) -> None:  # fmt: skip
-    """Multiply `steps` steps of a block by one tile of tokens, into `partial` sums [token][row][lane].
+    """Multiply `steps` steps of a block by one of its `tiles` of tokens, into `partial` sums [token][row][lane].
 
     Meanwhile `size` bytes are prefetched at an even pace from each of `ahead` and `ahead + apart`.
     """
 
-    def emit(case: int, count: int) -> None:
+    def emit(case: int, count: int, streams: bool) -> None:
         rows = _rows_for(count)
         pace = b.udiv(size, b.mul(steps, I64(BLOCK // rows)))
         with cgutils.for_range(b, I64(BLOCK // rows)) as loop:
@@ -77,9 +78,16 @@ def _multiply_part(
                 offset(b, w, (b.mul(loop.index, I64(rows)), row_step)),
             )
             reached = offset(b, ahead, (b.mul(loop.index, steps), pace))
-            _emit_tile(b, case, rows, count, [sums, resume, weights, row_step, steps, x, reached, pace, apart])
+            _emit_tile(b, case, rows, count, streams, [sums, resume, weights, row_step, steps, x, reached, pace, apart])
 
-    v.for_each(b, kind, _KINDS, lambda case: v.for_each(b, tokens, range(1, TOKENS + 1), lambda n: emit(case, n)))
+    def emit_kind(case: int) -> None:
+        with b.if_else(b.and_(b.icmp_signed(">", tiles, I64(2)), b.icmp_signed("==", tokens, I64(TOKENS)))) as ways:
+            with ways[0]:
+                emit(case, TOKENS, False)
+            with ways[1]:
+                v.for_each(b, tokens, range(1, TOKENS + 1), lambda count: emit(case, count, True))
+
+    v.for_each(b, kind, _KINDS, emit_kind)
 
 
 @v.instruction(types.void(*[v.integer] * 5))
@@ -116,7 +124,7 @@ def multiply(
         first, last = count * tile // tiles, count * (tile + 1) // tiles
         for k in range(0, steps, depth):
             lanes, now = packed + first * stride + 2 * k * (last - first) * VECTOR, min(depth, steps - k)
-            _multiply_part(kind, last - first, work, k, w + k * STEP, row_step, now, lanes, ahead, size, half)
+            _multiply_part(kind, tiles, last - first, work, k, w + k * STEP, row_step, now, lanes, ahead, size, half)
             ahead += size
         for at in range(0, (last - first) * BLOCK, LANES):
             v.store(sums + (first * BLOCK + at) * 4, v.totals(work + at * VECTOR))
