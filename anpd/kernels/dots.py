@@ -3,7 +3,7 @@
 Positions sit in the lanes, so a whole vector of weights is widened by one instruction, and then serves several
 tokens. Each lane adds its own positions in order, and the lanes are added at the end in a fixed order.
 
-Tokens are cut into tiles of nearly equal size. A packed tile is laid out [vector of positions][token], in float32.
+Tokens are cut into tiles of 2, 4 or 6. A packed tile is laid out [vector of positions][token], in float32.
 """
 
 from llvmlite import ir
@@ -16,7 +16,7 @@ from anpd.kernels.simd import I64, LANES, VECTOR, Builder, Value, offset
 TOKENS = 6  # A tile holds at most this many tokens.
 STEP = VECTOR  # One step takes this many bytes of each row of weights, which widen to two vectors.
 BLOCK = 16  # `multiply` takes this many rows of weights.
-_DEPTH = 1024 // (2 * LANES)  # The packed tokens of this many steps stay in L1 while all rows of a block meet them.
+_DEPTH = 32  # The packed tokens of this many steps stay in L1 while all rows of a block meet them.
 _KINDS = (v.BFLOAT16, v.FLOAT16)[: 1 + v.HAS_FLOAT16]
 
 
@@ -81,11 +81,11 @@ def _multiply_part(
             _emit_tile(b, case, rows, count, streams, [sums, resume, weights, row_step, steps, x, reached, pace, apart])
 
     def emit_kind(case: int) -> None:
-        with b.if_else(b.and_(b.icmp_signed(">", tiles, I64(2)), b.icmp_signed("==", tokens, I64(TOKENS)))) as ways:
-            with ways[0]:
-                emit(case, TOKENS, False)
-            with ways[1]:
-                v.for_each(b, tokens, range(1, TOKENS + 1), lambda count: emit(case, count, True))
+        with b.if_else(b.icmp_signed("==", tiles, I64(1))) as (one, several):
+            with one:
+                v.for_each(b, tokens, (2, 4, 6), lambda count: emit(case, count, True))
+            with several:
+                v.for_each(b, tokens, (4, 6), lambda count: emit(case, count, False))
 
     v.for_each(b, kind, _KINDS, emit_kind)
 
@@ -100,15 +100,22 @@ def _widen_step(b: Builder, target: Value, apart: Value, source: Value, kind: Va
 
 
 @inner
+def _tile_of(count: int, tile: int, tiles: int) -> tuple[int, int]:
+    """The range of a tile's tokens. Tiles are of nearly equal size, and an odd count is rounded up."""
+    pairs = (count + 1) // 2
+    return 2 * (pairs * tile // tiles), 2 * (pairs * (tile + 1) // tiles)
+
+
+@inner
 def pack(packed: int, stride: int, x: int, kind: int, count: int, width: int) -> None:
     tiles, row = (count + TOKENS - 1) // TOKENS, 2 * width
     for tile in range(tiles):
-        first, last = count * tile // tiles, count * (tile + 1) // tiles
+        first, last = _tile_of(count, tile, tiles)
         apart = (last - first) * VECTOR
         for token in range(first, last):
             to = packed + first * stride + (token - first) * VECTOR
             for at in range(0, row, STEP):
-                _widen_step(to, apart, x + token * row + at, kind, row - at)
+                _widen_step(to, apart, x + min(token, count - 1) * row + at, kind, row - at)
                 to += 2 * apart
 
 
@@ -121,7 +128,7 @@ def multiply(
     parts, half = (steps + _DEPTH - 1) // _DEPTH, BLOCK // 2 * ahead_row
     depth, size = (steps + parts - 1) // parts, half // (tiles * parts)
     for tile in range(tiles):
-        first, last = count * tile // tiles, count * (tile + 1) // tiles
+        first, last = _tile_of(count, tile, tiles)
         for k in range(0, steps, depth):
             lanes, now = packed + first * stride + 2 * k * (last - first) * VECTOR, min(depth, steps - k)
             _multiply_part(kind, tiles, last - first, work, k, w + k * STEP, row_step, now, lanes, ahead, size, half)

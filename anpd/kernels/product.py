@@ -168,4 +168,4 @@ AMX = Form(amx, packed_size=1, best=2 * amx.TOKENS, cache=1 << 19, lead=amx.BLOC
 LANE = Form(
     lanes, packed_size=1, best=MOST * lanes.TOKENS, cache=3 << 17, lead=PANEL, free=lanes.TOKENS, knee=8 + lanes.TOKENS
 )
-DOT = Form(dots, packed_size=2, best=dots.TOKENS, cache=3 << 17, lead=dots.BLOCK, free=dots.TOKENS, knee=2 + LANES // 2)
+DOT = Form(dots, packed_size=2, best=dots.TOKENS, cache=3 << 17, lead=dots.BLOCK, free=2, knee=2 + LANES // 2)

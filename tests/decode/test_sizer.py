@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from anpd import DraftTree
-from anpd.decode.sizer import WIDTHS, Sizer
+from anpd.decode.sizer import WIDTHS, Sizer, widths_for
 
 
 def lanes(width):
@@ -60,3 +60,17 @@ def test_a_drafter_that_boasts_is_found_out():
 
 def test_without_a_table_the_clock_has_no_say():
     assert simulate(lanes, USUAL)[0] == simulate(float, USUAL, seed=1)[0]
+
+
+@pytest.mark.parametrize(
+    ("rows", "free", "widths"),
+    [
+        (1, 2, [4, 6, 8, 12, 16, 20, 24, 32, 48, 64]),
+        (1, 8, [8, 16, 24, 32, 48, 64]),
+        (1, 16, [16, 32, 48, 64]),
+        (2, 16, [8, 16, 24, 32, 48, 64]),
+        (4, 16, [1, 4, 8, 12, 16, 20, 24, 32, 48, 64]),
+    ],
+)
+def test_of_widths_that_cost_the_same_only_the_widest_is_offered(rows, free, widths):
+    assert widths_for(rows, free) == widths
