@@ -36,7 +36,8 @@ def main(target, *sources):
         panel.set_title(f"{run['model'].rpartition('/')[2]}, {run['dtype']}", loc="left")
         panel.set_ylabel("speed-up over plain generate")
         panel.spines[["top", "right"]].set_visible(False)
-        panel.legend(frameon=False, ncols=3, loc="upper left")
+        panel.margins(y=0.2)
+        panel.legend(frameon=False, ncols=5, loc="upper left")
     figure.savefig(target, metadata={"Date": None} if target.endswith(".svg") else None)
 
 
