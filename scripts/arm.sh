@@ -23,7 +23,7 @@ if [ ! -e "$root/installed" ]; then
     install=(python3 -m pip install --quiet --target "$root/wheels" --only-binary :all: --python-version 3.11)
     for glibc in 17 27 28; do install+=(--platform "manylinux_2_${glibc}_aarch64"); done
     "${install[@]}" --no-deps torch==2.10.0
-    "${install[@]}" filelock hypothesis jinja2 networkx numba psutil pytest pytest-xdist rich sympy "transformers<6"
+    "${install[@]}" filelock hypothesis jinja2 joblib networkx numba psutil pytest pytest-xdist rich sympy "transformers<6"
     touch "$root/installed"
 fi
 
