@@ -23,10 +23,14 @@ from anpd.kernels import simd as v
 
 AMX, BFDOT, SDOT = "AMX", "bfdot", "sdot"
 ADVERTISED = {AMX: v.HAS_AMX, BFDOT: v.ARM and v.HAS_BFLOAT16, SDOT: v.HAS_SDOT}
-DISAGREES = 3  # A trial exits with this status if a kernel's results are wrong.
+# A trial that reaches its end prints one of these. Its exit status would not do, since a parent that ignores SIGCHLD
+# sees 0 however the child ended.
+AGREES, DISAGREES = "agreed with torch", "disagreed with torch"
 
 _SECONDS = 900  # A trial includes compiling, perhaps on a slow or busy machine.
-_CRASHES = {signal.SIGILL, signal.SIGSEGV, signal.SIGFPE, signal.SIGABRT, getattr(signal, "SIGBUS", signal.SIGSEGV)}
+_SIGNALS = signal.SIGILL, signal.SIGSEGV, signal.SIGFPE, signal.SIGABRT, getattr(signal, "SIGBUS", signal.SIGSEGV)
+_CRASHES = {-number.value: f"died of {number.name}" for number in _SIGNALS}  # by exit status
+_VERDICTS = {AGREES, DISAGREES, *_CRASHES.values()}
 
 faults: dict[str, str | None] = {}  # For each extension that was asked for, this says why it cannot be used.
 
@@ -48,7 +52,7 @@ def why_refused(name: str) -> str | None:
     arch_prctl, request_permission, tile_data = 158, 0x1023, 18
     if name != AMX or ctypes.CDLL(None, use_errno=True).syscall(arch_prctl, request_permission, tile_data) == 0:
         return None
-    return f"the system refuses the permission ({os.strerror(ctypes.get_errno())}), which needs Linux 5.16 or later"
+    return f"the system refuses the permission ({os.strerror(ctypes.get_errno())}), as old Linux and some sandboxes do"
 
 
 def _verdict(name: str) -> str | None:
@@ -56,30 +60,29 @@ def _verdict(name: str) -> str | None:
     machine = platform.release(), numba.__version__, numba.config.CPU_NAME, sorted(v.FEATURES), ADVERTISED
     path = jit.cache_folder(usable) / f"{name}.{hashlib.sha256(repr(machine).encode()).hexdigest()[:16]}.verdict"
     with contextlib.suppress(OSError, ValueError):
-        return _meaning(int(path.read_text()), path)
+        if (verdict := path.read_text()) in _VERDICTS:
+            return _meaning(verdict, path)
     jit.announce()
     try:
-        status = _run_trial(name)
+        trial = _run_trial(name)
     except (OSError, subprocess.TimeoutExpired) as error:
         return f"its trial could not run ({type(error).__name__})"
-    if status not in (0, DISAGREES) and -status not in _CRASHES:  # The next process tries again.
-        return f"its trial ended early, with status {status}"
+    verdict = _CRASHES.get(trial.returncode) or trial.stdout.strip().rpartition("\n")[2]
+    if verdict not in _VERDICTS:  # The next process tries again.
+        return f"its trial ended early; run `python -m anpd.kernels.trial {name}` to see why"
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, str(status).encode())
-    return _meaning(status, path)
+        write_atomically(path, verdict.encode())
+    return _meaning(verdict, path)
 
 
-def _meaning(status: int, path: Path) -> str | None:
-    if status == 0:
-        return None
-    outcome = "disagreed with torch" if status == DISAGREES else f"died of {signal.Signals(-status).name}"
-    return f"its trial {outcome}; delete {path} to try it again"
+def _meaning(verdict: str, path: Path) -> str | None:
+    return None if verdict == AGREES else f"its trial {verdict}; delete {path} to try it again"
 
 
-def _run_trial(name: str) -> int:
+def _run_trial(name: str) -> subprocess.CompletedProcess[str]:
     if getattr(sys, "frozen", False) or not sys.executable:  # The executable would start the user's program again.
         raise FileNotFoundError
-    command, silent = [sys.executable, "-P", "-m", "anpd.kernels.trial", name], subprocess.DEVNULL
+    command = [sys.executable, "-P", "-m", "anpd.kernels.trial", name]
     settings = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-    return subprocess.call(command, env=settings, stdin=silent, stdout=silent, stderr=silent, timeout=_SECONDS)
+    return subprocess.run(command, env=settings, input="", capture_output=True, errors="replace", timeout=_SECONDS)

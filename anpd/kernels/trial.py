@@ -17,13 +17,13 @@ _CASES = {
 }
 
 
-def main(name: str) -> int:
+def main(name: str) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A crash is an answer, and should leave no core file.
-    if extensions.why_refused(name):
-        return 1
+    if refusal := extensions.why_refused(name):
+        sys.exit(refusal)
     extensions.faults[name] = None
-    return 0 if all(selection.agrees(*case) for case in _CASES[name]) else extensions.DISAGREES
+    print(extensions.AGREES if all(selection.agrees(*case) for case in _CASES[name]) else extensions.DISAGREES)
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1]))
+    main(sys.argv[1])

@@ -1,5 +1,6 @@
 """An extension is first tried in a child process, and the kernels do without one that fails."""
 
+import signal
 import sys
 
 import forms
@@ -13,6 +14,7 @@ from anpd.kernels.extensions import AMX
 from anpd.kernels.linear import Weights
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="no extension is used on Windows")
+AGREES, DISAGREES = f"echo A greeting; echo {extensions.AGREES}", f"echo {extensions.DISAGREES}"
 
 
 @pytest.fixture
@@ -36,7 +38,7 @@ def trial(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize(("script", "cause"), [
-    ("exit 0", None), ("exit 3", "disagreed with torch"), ("kill -ILL $$", "died of SIGILL"),
+    (AGREES, None), (DISAGREES, "disagreed with torch"), ("kill -ILL $$", "died of SIGILL"),
 ])  # fmt: skip
 def test_a_verdict_is_kept_for_later_processes(trial, script, cause, tmp_path):
     assert trial(script) == trial("exit 1") == (cause is None, 1)
@@ -44,25 +46,33 @@ def test_a_verdict_is_kept_for_later_processes(trial, script, cause, tmp_path):
     said = extensions.why_unused(AMX)
     assert said is None if cause is None else cause in said and str(path) in said
     path.unlink()
-    assert trial("exit 0") == (True, 2)
+    assert trial(AGREES) == (True, 2)
 
 
-@pytest.mark.parametrize("script", ["exit 1", "kill -KILL $$", "kill -TERM $$"])
+@pytest.mark.parametrize("script", ["exit 0", "exit 1", "kill -KILL $$", "kill -TERM $$"])
 def test_a_trial_that_was_cut_short_gives_no_verdict(trial, script):
     assert trial(script) == (False, 1) and "ended early" in extensions.why_unused(AMX)
-    assert trial("exit 0") == (True, 2)
+    assert trial(AGREES) == (True, 2)
+
+
+def test_a_crash_is_no_pass_where_exit_statuses_are_lost(trial):
+    before = signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    try:
+        assert [trial("kill -ILL $$"), trial(AGREES)] == [(False, 1), (True, 2)]
+    finally:
+        signal.signal(signal.SIGCHLD, before)
 
 
 @pytest.mark.parametrize("damage", [b"", b"\xff\xfe", b"77"])
 def test_a_damaged_verdict_is_made_again(trial, damage, tmp_path):
-    trial("exit 3")
+    trial(DISAGREES)
     next((tmp_path / "cache").glob("*.verdict")).write_bytes(damage)
-    assert trial("exit 0") == (True, 2)
+    assert trial(AGREES) == (True, 2)
 
 
 def test_a_cache_that_cannot_be_written_only_costs_another_trial(trial, tmp_path):
     (tmp_path / "cache").touch()
-    assert [trial("exit 0") for _ in range(2)] == [(True, 1), (True, 2)]
+    assert [trial(AGREES) for _ in range(2)] == [(True, 1), (True, 2)]
 
 
 @pytest.mark.parametrize("refused", [False, True])
