@@ -55,9 +55,8 @@ _lock = new_lock()
 # Callers own all memory, so numba's reference counting (its "NRT") is switched off.
 _OPTIONS = {"error_model": "numpy", "_nrt": False, "pipeline_class": _Compiler}
 
-# numba compiles a function anew for each constant or narrower type that it is passed. These casts prevent that.
+# numba compiles a function anew for each constant or narrower type that it is passed. This cast prevents that.
 as_int = cast(Callable[[Any], int], np.int64)
-as_bool = cast(Callable[[Any], bool], np.bool_)
 
 
 def inner(function: Function) -> Function:

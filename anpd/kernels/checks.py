@@ -30,7 +30,7 @@ def _products(draw: Draw, gate: linear.Weights, up: linear.Weights, counts: Sequ
 def _linear(draw: Draw) -> Pairs:
     # Each size of tile has code of its own, and so does packing for several pieces. The gate is read in place but for
     # its last rows, and `up` is copied.
-    counts = (*range(1, 7), simd.LANES - 1, 3 * simd.LANES // 2 - 1, 1100)
+    counts = (*range(1, 7), simd.LANES - 1, 3 * simd.LANES // 2 - 1, 1400)
     return _products(draw, linear.Dense(draw(43, 128) / 8), linear.Dense((draw(43, 256) / 8)[:, ::2]), counts)
 
 

@@ -164,7 +164,8 @@ def through_gate(gate: v.Vector, up: v.Vector, activation: int, kind: int) -> v.
     return v.rounded(gelu_tanh(x) if activation == GELU_TANH else times_sigmoid(x, x), kind) * v.rounded(up, kind)
 
 
-AMX = Form(amx, packed_size=1, best=2 * amx.TOKENS, cache=1 << 19, lead=amx.BLOCK, free=amx.TOKENS, knee=48)
+# A whole tile of tokens is free in an AMX product, but not in the rest of the pass, so half a tile is offered too.
+AMX = Form(amx, packed_size=1, best=2 * amx.TOKENS, cache=1 << 19, lead=amx.BLOCK, free=amx.TOKENS // 2, knee=48)
 LANE = Form(
     lanes, packed_size=1, best=MOST * lanes.TOKENS, cache=3 << 17, lead=PANEL, free=lanes.TOKENS, knee=8 + lanes.TOKENS
 )

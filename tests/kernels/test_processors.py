@@ -72,7 +72,8 @@ def test_every_vector_width_gives_the_same_bits_from_the_cache(lanes, bfloat16_d
     assert "is compiling" in compiled.stderr and "is compiling" not in loaded.stderr
     assert loaded.stdout == compiled.stdout
     if (lanes, bfloat16_dots) != (simd.LANES, simd.BFLOAT16_DOTS):  # The other tests run this processor's width.
-        arguments = ["-qx", "-n0", "-p", "no:cacheprovider", str(Path(__file__).with_name("test_kernels.py"))]
+        files = ["test_kernels.py", *(["test_products.py"] if lanes == 16 else [])]  # AMX comes with 16 lanes.
+        arguments = ["-qx", "-n0", "-p", "no:cacheprovider", *(str(Path(__file__).with_name(file)) for file in files)]
         run_elsewhere(f"import pytest; sys.exit(pytest.main({arguments!r}))", tmp_path, AVX2, overrides)
 
 
