@@ -37,9 +37,12 @@ class Transposed(Weights):
             return None
         outputs, width = self.shape
         scratch = _TOKENS * (4 * (outputs + width) + 4 * VECTOR + 64) + _VECTORS * _DEPTH * VECTOR
+        pieces = pieces_for_product(outputs, width, tokens)
+        if tokens < PANEL:  # A piece streams a strip of every row, and memory is slower for narrow strips.
+            pieces = min(pieces, torch.get_num_threads())
         return _product_across.job(
-            pieces_for_product(outputs, width, tokens), scratch, out, x, bias, tokens, self.matrix, KINDS[x.dtype],
-            outputs, width, steps_of(self.matrix)[0], step_of(bias),
+            pieces, scratch, out, x, bias, tokens, self.matrix, KINDS[x.dtype], outputs, width,
+            steps_of(self.matrix)[0], step_of(bias),
         )  # fmt: skip
 
 
