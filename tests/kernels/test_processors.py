@@ -42,7 +42,7 @@ needs_avx2 = pytest.mark.skipif("+avx2" not in simd.FEATURES, reason="needs AVX2
 # Runs every kernel's check, and every shape of tile for each dtype, and prints a hash of all the results.
 EVERY_TILE = """
 import hashlib, torch
-from anpd.kernels import attention, checks, lanes, launch, linear, lowbit
+from anpd.kernels import attention, checks, lanes, launch, linear, lowbit, product
 torch.manual_seed(0)
 torch.set_num_threads(1)
 digest = hashlib.sha256()
@@ -56,6 +56,9 @@ for dtype in launch.KINDS:
             pairs.append((weights.linear(x[1:]), x[1:].double() @ weights.dequantized().double().T))
         exact = attention.reference(queries.double(), keys.double(), keys.double(), None, 0.2, False)
         pairs.append((attention.attention(queries, keys, keys, None, 0.2, False), exact))
+    if dtype is torch.bfloat16 and simd.LANES == 16:  # Processors with AMX have this width.
+        usual, product.form_for = product.form_for, lambda _: product.AMX
+        pairs, product.form_for = pairs + checks.CHECKS["linear"](draw), usual
     for ours, theirs in pairs:
         assert (ours - theirs).abs().max() <= 0.05 * theirs.abs().max()
         digest.update(ours.double().contiguous().numpy())
@@ -72,8 +75,7 @@ def test_every_vector_width_gives_the_same_bits_from_the_cache(lanes, bfloat16_d
     assert "is compiling" in compiled.stderr and "is compiling" not in loaded.stderr
     assert loaded.stdout == compiled.stdout
     if (lanes, bfloat16_dots) != (simd.LANES, simd.BFLOAT16_DOTS):  # The other tests run this processor's width.
-        files = ["test_kernels.py", *(["test_products.py"] if lanes == 16 else [])]  # AMX comes with 16 lanes.
-        arguments = ["-qx", "-n0", "-p", "no:cacheprovider", *(str(Path(__file__).with_name(file)) for file in files)]
+        arguments = ["-qx", "-n0", "-p", "no:cacheprovider", str(Path(__file__).with_name("test_kernels.py"))]
         run_elsewhere(f"import pytest; sys.exit(pytest.main({arguments!r}))", tmp_path, AVX2, overrides)
 
 
