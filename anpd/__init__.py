@@ -7,6 +7,7 @@ from anpd.decode.stats import Stats
 from anpd.draft import Context, Drafter, DraftTree, Verified
 from anpd.drafters.candidates import NGramCandidateGenerator
 from anpd.enabled import disable, enable
+from anpd.model.prefill.prompt_cache import PromptCache
 from anpd.model_assistants import DraftModelAssistant, LayerSkipAssistant, MedusaAssistant
 from anpd.ngram.memory import Memory
 
@@ -22,6 +23,7 @@ __all__ = [
     "Memory",
     "NGramAssistant",
     "NGramCandidateGenerator",
+    "PromptCache",
     "QuantizedAssistant",
     "Stats",
     "Verified",

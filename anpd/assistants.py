@@ -12,11 +12,13 @@ from anpd.draft import Drafter
 from anpd.drafters.calibration import Margins
 from anpd.drafters.ngram import NGramDrafter, PaperDrafter
 from anpd.locks import IMPORTING
+from anpd.model.prefill.prompt_cache import PromptCache
 from anpd.ngram.memory import Memory, corpus_of
 from anpd.ngram.text import Texts
 from anpd.signals import uninterrupted
 
 DraftTokens = int | Literal["auto"]
+PromptCacheSetting = PromptCache | bool | None
 MOST_DRAFT_TOKENS = 1024
 BITS = ("auto", 4, 6, 8)
 
@@ -24,11 +26,16 @@ BITS = ("auto", 4, 6, 8)
 class Assistant:
     """Speeds up `generate` with any drafter. `make_drafter` is called once for each row of each call.
 
-    An assistant holds only settings and stats, so one assistant can serve many calls, models and threads.
+    An assistant keeps no state of a call, so one assistant can serve many calls, models and threads.
     """
 
     def __init__(
-        self, make_drafter: Callable[[], Drafter], *, draft_tokens: DraftTokens = "auto", trust_hooks: bool = False
+        self,
+        make_drafter: Callable[[], Drafter],
+        *,
+        draft_tokens: DraftTokens = "auto",
+        trust_hooks: bool = False,
+        prompt_cache: PromptCacheSetting = False,
     ) -> None:
         if not callable(make_drafter):
             raise TypeError(
@@ -38,6 +45,8 @@ class Assistant:
         self._make_drafter = make_drafter
         self._chains_only = False
         self.draft_tokens, self.trust_hooks = draft_tokens, trust_hooks
+        self._prompt_cache: PromptCache | None = None
+        self.prompt_cache = prompt_cache
         self._reports = Reports()
 
     @property
@@ -65,6 +74,17 @@ class Assistant:
         self._trust_hooks = value
 
     @property
+    def prompt_cache(self) -> PromptCache | None:
+        """The cache that saves reading a prefix again, or None. Setting True makes one, unless there is one already."""
+        return self._prompt_cache
+
+    @prompt_cache.setter
+    def prompt_cache(self, value: PromptCacheSetting) -> None:
+        if not isinstance(value, PromptCacheSetting):
+            raise TypeError(f"prompt_cache is {value!r}. Give True, False or anpd.PromptCache(megabytes=...).")
+        self._prompt_cache = (self._prompt_cache or PromptCache()) if value is True else value or None
+
+    @property
     def stats(self) -> Stats:
         """The stats of this thread's last call, or of a later call whose thread has ended.
 
@@ -87,7 +107,8 @@ class NGramAssistant(Assistant):
     """Drafts from an n-gram table of the prompt and the answer so far. It needs no second model.
 
     `prediction` is what the answer will probably look like: token ids, text, or a list with one for each row.
-    Text needs `tokenizer`, given here, to `generate` or to the memory. Without `memory`, no text outlives a call.
+    Text needs `tokenizer`, given here, to `generate` or to the memory. Without `memory` and `prompt_cache`, no
+    text outlives a call.
     """
 
     def __init__(
@@ -98,8 +119,9 @@ class NGramAssistant(Assistant):
         memory: Memory | None = None,
         tokenizer: Any = None,
         trust_hooks: bool = False,
+        prompt_cache: PromptCacheSetting = False,
     ) -> None:
-        super().__init__(NGramDrafter, draft_tokens=draft_tokens, trust_hooks=trust_hooks)
+        super().__init__(NGramDrafter, draft_tokens=draft_tokens, trust_hooks=trust_hooks, prompt_cache=prompt_cache)
         self.prediction, self.memory, self.tokenizer = prediction, memory, tokenizer
         self._drafter_maker()  # Check the settings now, so that a wrong one fails before the first call.
 
@@ -139,6 +161,7 @@ class QuantizedAssistant(NGramAssistant):
         memory: Memory | None = None,
         tokenizer: Any = None,
         trust_hooks: bool = False,
+        prompt_cache: PromptCacheSetting = False,
     ) -> None:
         self.bits, self._margins = bits, Margins()
         super().__init__(
@@ -147,6 +170,7 @@ class QuantizedAssistant(NGramAssistant):
             memory=memory,
             tokenizer=tokenizer,
             trust_hooks=trust_hooks,
+            prompt_cache=prompt_cache,
         )
 
     def __repr__(self) -> str:
@@ -187,6 +211,5 @@ def request_for(assistant: object) -> Request:
             cure = "Wrap a drafter's class: assistant=anpd.Assistant(YourDrafter)."
         raise TypeError(f"assistant= takes an anpd assistant, not {given}. {cure}")
     size = None if assistant.draft_tokens == "auto" else assistant.draft_tokens
-    return Request(
-        assistant._drafter_maker(), size, assistant._chains_only, assistant.trust_hooks, assistant._reports.add
-    )
+    settings = size, assistant._chains_only, assistant.trust_hooks, assistant.prompt_cache
+    return Request(assistant._drafter_maker(), *settings, assistant._reports.add)

@@ -7,24 +7,27 @@ import torch
 from transformers import GenerationMixin
 
 from anpd import hook, ignored
-from anpd.assistants import Assistant, NGramAssistant, request_for
+from anpd.assistants import Assistant, NGramAssistant, PromptCacheSetting, request_for
 
 _Given = TypeVar("_Given", bound=Assistant)
 
 
 @overload
-def enable(model: Any, assistant: None = None) -> NGramAssistant: ...
+def enable(model: Any, assistant: None = None, *, prompt_cache: PromptCacheSetting = None) -> NGramAssistant: ...
 @overload
-def enable(model: Any, assistant: _Given) -> _Given: ...
-def enable(model: Any, assistant: Assistant | None = None) -> Assistant:
+def enable(model: Any, assistant: _Given, *, prompt_cache: PromptCacheSetting = None) -> _Given: ...
+def enable(model: Any, assistant: Assistant | None = None, *, prompt_cache: PromptCacheSetting = None) -> Assistant:
     """Make `assistant` the default of this model's `generate`, whoever calls it, and return it.
 
     `model` may be wrapped by peft or `torch.compile`, or be a pipeline. Its copies are not enabled.
+    `prompt_cache`, if given, is set on the assistant.
     """
     generators = _generators(model, "enable")
     assistant = NGramAssistant() if assistant is None else assistant
     request_for(assistant)  # A wrong assistant fails here, and not in someone else's call.
     hook.check_version()
+    if prompt_cache is not None:
+        assistant.prompt_cache = prompt_cache
     if _holds(assistant, generators):  # The table of enabled models keeps its assistants alive.
         ignored.warn_once("this assistant refers to its own model, which is not freed before anpd.disable(model)")
     hook.ENABLED.update(dict.fromkeys(generators, assistant))

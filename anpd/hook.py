@@ -8,6 +8,7 @@ every call without an assistant, runs transformers' own code.
 import contextlib
 import dataclasses
 import functools
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -19,7 +20,7 @@ from transformers import GenerationMixin
 
 from anpd import ignored
 from anpd.decode.request import Request
-from anpd.decode.stats import Stats, length_of, plain_stats
+from anpd.decode.stats import Stats, count_tokens, length_of, plain_stats
 from anpd.locks import IMPORTING
 from anpd.model.code import copy_of, home_of
 from anpd.signals import uninterrupted
@@ -29,7 +30,7 @@ _NEEDED = ("_sample", "_prefill", "_update_model_kwargs_for_generation", "_valid
 _RIVALS = ("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit")
 _ASSISTANT_MODEL_INDEX = 6  # This is where `assistant_model` stands among the positional arguments of `generate`.
 _SEGMENT = "anpd_segment"  # Whisper passes this keyword on to each inner `generate`, with a request to copy.
-_COUNTS = ("tokens", "passes", "drafted", "accepted")
+_SUMMED = "tokens", "passes", "drafted", "accepted", "prompt_tokens", "prefill_seconds", "decode_seconds"
 _FAILED = Stats(reason="the call failed before decoding began")
 
 _waiting: ContextVar[Request | None] = ContextVar("anpd_request", default=None)
@@ -90,6 +91,7 @@ def _wrap_generate(request_for: Callable[[object], Request], stock: Any) -> Any:
 
     def assisted(self: Any, assistant: object, segment: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         request = dataclasses.replace(segment) if segment else request_for(assistant)
+        request.began = time.perf_counter()
         check_version()
         settings = _configs(self, args, kwargs)
         _check_rivals(args, kwargs, settings)
@@ -97,17 +99,18 @@ def _wrap_generate(request_for: Callable[[object], Request], stock: Any) -> Any:
         request.model, request.tokenizer = self, kwargs.get("tokenizer")
         inputs = (*args[:1], kwargs.get("inputs"), kwargs.get("input_ids"))
         request.source = next((value for value in inputs if value is not None), None)
+        request.prompt_tokens = count_tokens(request.source, kwargs.get("inputs_embeds"), kwargs.get("attention_mask"))
         outer = _waiting.get()
         try:
             _waiting.set(request)
             result = stock(self, *args, **kwargs)
             if request.stats is None:
                 skipped = 1 if self.config.is_encoder_decoder else length_of(request.source)
-                request.stats = plain_stats(result, skipped, _other_method(kwargs, settings))
+                request.note_plain(plain_stats(result, skipped, _other_method(kwargs, settings)))
             return result
         finally:
             _waiting.set(outer)
-            request.report(request.stats or _FAILED)
+            request.report(request.completed(request.stats) if request.stats else _FAILED)
 
     return generate
 
@@ -266,7 +269,7 @@ def _load_sample() -> Callable[..., Any]:
 
 
 def _total(parts: list[Stats]) -> Stats:
-    """The stats of several calls as one. Counts are summed, and the rest comes from the call with the best mode."""
+    """The stats of several calls as one. Numbers are summed, and the rest is from the call with the best mode."""
     best = max(parts, key=lambda part: (part.mode == "tree", part.mode == "chain", part.tokens), default=_FAILED)
-    counts: dict[str, Any] = {name: sum(getattr(part, name) for part in parts) for name in _COUNTS}
+    counts: dict[str, Any] = {name: sum(getattr(part, name) for part in parts) for name in _SUMMED}
     return dataclasses.replace(best, **counts)

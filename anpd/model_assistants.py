@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from anpd.assistants import Assistant, DraftTokens
+from anpd.assistants import Assistant, DraftTokens, PromptCacheSetting
 from anpd.decode.costly import CostlyDrafter
 from anpd.draft import Drafter
 from anpd.drafters.calibration import Calibration
@@ -24,8 +24,10 @@ from anpd.signals import uninterrupted
 class _CostlyAssistant(Assistant):
     """The base of assistants whose drafts take time to compute. With `ngrams`, the n-gram table drafts as well."""
 
-    def __init__(self, draft_tokens: DraftTokens, ngrams: bool, trust_hooks: bool) -> None:
-        super().__init__(NGramDrafter, draft_tokens=draft_tokens, trust_hooks=trust_hooks)
+    def __init__(
+        self, draft_tokens: DraftTokens, ngrams: bool, trust_hooks: bool, prompt_cache: PromptCacheSetting
+    ) -> None:
+        super().__init__(NGramDrafter, draft_tokens=draft_tokens, trust_hooks=trust_hooks, prompt_cache=prompt_cache)
         self.ngrams = ngrams
         self._calibration = Calibration()
         self._drafter_maker()  # Check the settings now, so that a wrong one fails before the first call.
@@ -63,9 +65,10 @@ class DraftModelAssistant(_CostlyAssistant):
         draft_tokens: DraftTokens = "auto",
         ngrams: bool = True,
         trust_hooks: bool = False,
+        prompt_cache: PromptCacheSetting = False,
     ) -> None:
         self.model, self.draft_tokenizer, self.tokenizer = model, draft_tokenizer, tokenizer
-        super().__init__(draft_tokens, ngrams, trust_hooks)
+        super().__init__(draft_tokens, ngrams, trust_hooks, prompt_cache)
 
     def _costly_drafter(self, calibration: Calibration) -> CostlyDrafter:
         # This import is late so that an unsupported transformers cannot break `import anpd`.
@@ -79,7 +82,7 @@ class DraftModelAssistant(_CostlyAssistant):
             )
         Texts.check_tokenizer(self.draft_tokenizer)
         Texts.check_tokenizer(self.tokenizer)
-        return DraftModelDrafter(calibration, self.model, self.draft_tokenizer, self.tokenizer)
+        return DraftModelDrafter(calibration, self.model, self.draft_tokenizer, self.tokenizer, self.prompt_cache)
 
 
 class LayerSkipAssistant(_CostlyAssistant):
@@ -92,10 +95,11 @@ class LayerSkipAssistant(_CostlyAssistant):
         draft_tokens: DraftTokens = "auto",
         ngrams: bool = True,
         trust_hooks: bool = False,
+        prompt_cache: PromptCacheSetting = False,
     ) -> None:
         skip = skip.tolist() if isinstance(skip, torch.Tensor) else skip
         self.skip = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else skip
-        super().__init__(draft_tokens, ngrams, trust_hooks)
+        super().__init__(draft_tokens, ngrams, trust_hooks, prompt_cache)
 
     def _costly_drafter(self, calibration: Calibration) -> CostlyDrafter:
         with IMPORTING, uninterrupted():
@@ -128,12 +132,13 @@ class MedusaAssistant(_CostlyAssistant):
         draft_tokens: DraftTokens = "auto",
         ngrams: bool = True,
         trust_hooks: bool = False,
+        prompt_cache: PromptCacheSetting = False,
     ) -> None:
         if not isinstance(heads, str | os.PathLike):
             raise TypeError(f"heads must be a folder or a Hub name, not a {type(heads).__name__}. Pass the path.")
         self._heads = checkpoint.load(heads)
         self._copies: dict[_Placement, Heads] = {}
-        super().__init__(draft_tokens, ngrams, trust_hooks)
+        super().__init__(draft_tokens, ngrams, trust_hooks, prompt_cache)
 
     def _costly_drafter(self, calibration: Calibration) -> CostlyDrafter:
         return MedusaDrafter(calibration, self._heads, self._placed)

@@ -3,8 +3,6 @@
 Both servers stay up on the loopback address and take turns. A time is that of a whole greedy request.
 
 python scripts/serve_speed.py --per-category 1 --max-new-tokens 64
-
-With --prompt-cache, time instead the first token of later turns in a long conversation, with that flag and without.
 """
 
 import argparse
@@ -15,26 +13,24 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from statistics import geometric_mean, median
+from statistics import geometric_mean
 
 import openai
-from transformers import AutoTokenizer
 
 from anpd.cli.prompts import BUILT_IN, read_prompts
 from anpd.cli.terminal import harmless
 
 # transformers' `main` would first ask the network about updates.
 COMMANDS = {"plain": ["-c", "from transformers.cli.transformers import app; app()"], "anpd": ["-m", "anpd"]}
-PREFIX, TURNS = 800, 4
 
 
 @contextlib.contextmanager
-def serving(name, args, *more):
+def serving(name, args):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     flags = ["--host", "127.0.0.1", "--port", str(port), "--dtype", args.dtype, "--device", args.device]
     with tempfile.TemporaryDirectory() as folder, (path := Path(folder) / "log").open("wb") as log:
-        command = [sys.executable, *COMMANDS[name], "serve", args.model, *flags, *more]
+        command = [sys.executable, *COMMANDS[name], "serve", args.model, *flags]
         process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         try:
             while f"127.0.0.1:{port}".encode() not in path.read_bytes():
@@ -62,35 +58,6 @@ def ask(client, args, text, tokens):
     return answer, last.usage.completion_tokens / (time.perf_counter() - start)
 
 
-def first_token(client, args, messages):
-    """The answer, the seconds until its first text, and the usage."""
-    options = {"stream": True, "stream_options": {"include_usage": True}, "temperature": 0, "max_tokens": 16}
-    start, seconds, answer = time.perf_counter(), None, ""
-    for chunk in client.chat.completions.create(model=args.model, messages=messages, **options):
-        if chunk.choices and (text := chunk.choices[0].delta.content):
-            seconds, answer = seconds or time.perf_counter() - start, answer + text
-    return answer, seconds or time.perf_counter() - start, chunk.usage
-
-
-def time_later_turns(args):
-    tokenizer = AutoTokenizer.from_pretrained(args.model)
-    notes = "".join(f"Shelf {number} holds {number * 37 % 101} jars. " for number in range(1, PREFIX))
-    prefix = tokenizer.decode(tokenizer.encode(notes, add_special_tokens=False, verbose=False)[:PREFIX])
-    messages, shares, same = [{"role": "system", "content": prefix}], [], 0
-    with serving("anpd", args) as without, serving("anpd", args, "--prompt-cache") as caching:
-        print(f"{'turn':4} {'prompt':>7} {'cached':>7} {'without':>8} {'with':>8}  (seconds to the first token)")
-        for turn in range(1, TURNS + 1):
-            messages.append({"role": "user", "content": f"How many jars are on shelf {turn * 3}?"})
-            expected, slow, _ = first_token(without, args, messages)
-            answer, fast, usage = first_token(caching, args, messages)
-            messages.append({"role": "assistant", "content": answer})
-            shares.append(fast / slow)
-            same += answer == expected
-            reused = usage.prompt_tokens_details.cached_tokens
-            print(f"{turn:4} {usage.prompt_tokens:7} {reused:7} {slow:8.3f} {fast:8.3f}", flush=True)
-    print(f"Later turns take a median {median(shares[1:]):.1%} of the time; the same text in {same} of {TURNS} turns")
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
@@ -99,10 +66,7 @@ def main():
     parser.add_argument("--per-category", type=int, help="default: all 16 prompts")
     parser.add_argument("--max-new-tokens", type=int, default=128)
     parser.add_argument("--stream", action="store_true")
-    parser.add_argument("--prompt-cache", action="store_true")
     args = parser.parse_args()
-    if args.prompt_cache:
-        return time_later_turns(args)
     prompts = read_prompts(BUILT_IN, args.per_category)
 
     with contextlib.ExitStack() as stack:

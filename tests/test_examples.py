@@ -7,7 +7,8 @@ import transformers
 EXAMPLES = Path(__file__).parent.parent / "examples"
 CHECKS = {
     "quickstart": lambda names: names["assistant"].stats.accepted > 0,
-    "chat": lambda names: len(names["messages"]) == 4 and names["kept"] and names["assistant"].stats.accepted > 0,
+    "chat": lambda names: names["assistant"].stats.cached_tokens > 38 and names["assistant"].stats.accepted > 0,
+    "document_questions": lambda names: names["assistant"].stats.cached_tokens > 150,
     "code_edit": lambda names: names["assistant"].stats.tokens_per_pass > 3,
     "tool_loop": lambda names: names["passes"][-1] < names["passes"][0] and "unknown" not in names["results"],
     "own_drafter": lambda names: names["assistant"].stats.tokens_per_pass > 3,

@@ -18,8 +18,9 @@ import transformers
 
 from anpd import __version__
 from anpd.atomic import write_atomically
-from anpd.cli import contenders, llama_server, memories, report
+from anpd.cli import contenders, conversation, llama_server, memories, report
 from anpd.cli.contenders import PLAIN, Answer, Contender
+from anpd.cli.conversation import Conversation
 from anpd.cli.difference import first_difference
 from anpd.cli.files import check_writable
 from anpd.cli.prompts import BUILT_IN, Prompt, read_prompts
@@ -35,6 +36,7 @@ _Call = dict[str, Any]  # arguments for `generate`
 
 
 def bench(args: Namespace) -> None:
+    _check_conversation(args)
     prompts = read_prompts(args.prompts or BUILT_IN, args.per_category)
     if args.json:
         check_writable(args.json)
@@ -47,7 +49,7 @@ def bench(args: Namespace) -> None:
         raise UserError(f"There are no heads at {args.heads}. `anpd train-heads` makes some.")
     if servers and args.batch_size > 1:
         raise UserError("llama.cpp is timed one prompt at a time. Leave out --batch-size.")
-    names = args.only or list(contenders.NAMES)
+    names = args.only or list(contenders.IN_CONVERSATION if args.conversation else contenders.NAMES)
     if args.batch_size > 1 and "lookup" in names:
         say("Stock prompt lookup takes no batches, and is left out.", "dim", stderr=True)
         names = [name for name in names if name != "lookup"]
@@ -56,6 +58,8 @@ def bench(args: Namespace) -> None:
     loaded, *drafts = models.load_together(model_names, args.dtype, args.device, on_cpu="float32")
     options = loaded.options(args.max_new_tokens, args.temperature)
     batches = [prompts[at : at + args.batch_size] for at in range(0, len(prompts), args.batch_size)]
+    if talk := Conversation(loaded, args) if args.conversation else None:
+        batches = []
     calls = [loaded.inputs([p.text for p in batch], args.max_new_tokens) | options for batch in batches]
     lineup = contenders.in_process(loaded, names, sizes, args.draft_bits)
     draft = drafts[0] if drafts else None
@@ -65,24 +69,35 @@ def bench(args: Namespace) -> None:
     setup = _setup(args, loaded)
     with contextlib.ExitStack() as stack:
         for name, server in servers.items():
-            context = max(call["input_ids"].shape[1] for call in calls) + args.max_new_tokens + 256
+            longest = talk.length if talk else max(call["input_ids"].shape[1] for call in calls) + args.max_new_tokens
             top_k = loaded.model.generation_config.top_k or 50
-            lineup[name] = stack.enter_context(llama_server.serve(server, context, top_k))
+            lineup[name] = stack.enter_context(llama_server.serve(server, longest + 256, top_k, talk is not None))
         say("Warming up.", "dim", stderr=True)
         # The real prompts are known to fit the model, so the warm-up prompt is cut to their length.
         warm_up = _WARM_UP[: max(len(prompt.text) for prompt in prompts)]
-        _warm_up(lineup, loaded.inputs([warm_up] * len(batches[0]), 1) | options)
+        if talk:
+            lineup = talk.remembering(lineup)
+        _warm_up(lineup, loaded.inputs([warm_up] * min(args.batch_size, len(prompts)), 1) | options)
         if args.memory:  # The memory joins after the warm-up, so that it does not learn the warm-up's text.
             lineup["memory"] = contenders.with_memory(loaded, saved, sizes[-1])
-        runs: list[Run] = []
+        runs, form = list[Any](), conversation if talk else report
         try:
-            for finished in _measure(lineup, batches, calls, args.seed):
+            for finished in talk.run(lineup) if talk else _measure(lineup, batches, calls, args.seed):
                 runs += finished
         finally:  # The runs that finished before a Ctrl-C are still reported.
             if runs:
-                report.show(setup, runs)
+                form.show(setup, runs)
             if runs and args.json:
-                _save(args.json, setup, runs)
+                _save(args.json, setup, form.summary(runs), runs)
+
+
+def _check_conversation(args: Namespace) -> None:
+    if not args.conversation and contenders.NO_CACHE in (args.only or ()):
+        raise UserError("no-cache differs from anpd only in a conversation. Add --conversation.")
+    given = {"--prompts": args.prompts, "--per-category": args.per_category, "--memory": args.memory}
+    for flag, value in (given | {"--batch-size": args.batch_size > 1}).items():
+        if args.conversation and value:
+            raise UserError(f"--conversation has one text of its own. Leave out {flag}.")
 
 
 def _warm_up(lineup: _Lineup, call: _Call) -> None:
@@ -143,6 +158,7 @@ def _setup(args: Namespace, loaded: models.Loaded) -> dict[str, Any]:
         "max_new_tokens": args.max_new_tokens,
         "temperature": args.temperature,
         "batch_size": args.batch_size,
+        "conversation": args.conversation,
         "kernels": selection.setting(),
         "versions": {
             "anpd": __version__,
@@ -152,11 +168,11 @@ def _setup(args: Namespace, loaded: models.Loaded) -> dict[str, Any]:
     }
 
 
-def _save(path: Path, setup: dict[str, Any], runs: list[Run]) -> None:
+def _save(path: Path, setup: dict[str, Any], summary: dict[str, Any], runs: list[Any]) -> None:
     document = {
         "format": 1,
         **setup,
-        "summary": report.summary(runs),
+        "summary": summary,
         "runs": list(map(dataclasses.asdict, runs)),
     }
     with explained(f"Cannot write {path}", "Free some space, or name another file.", OSError):

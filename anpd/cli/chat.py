@@ -11,42 +11,37 @@ from anpd.cli import memories
 from anpd.cli.generate import Printer
 from anpd.cli.terminal import say
 from anpd.errors import UserError
-from anpd.frontend import models
-from anpd.frontend.prompt_cache import PromptCache
-from anpd.model.compat import CACHE_NAME, UNLIMITED
+from anpd.frontend import fit, models
+from anpd.model.prefill.prompt_cache import PromptCache
 from anpd.ngram.memory import Memory
 
 
 class Chat:
-    """One conversation: its messages so far, and the keys and values of its latest turn."""
+    """One conversation: its messages so far, and the prompt cache that holds them."""
 
     def __init__(self, loaded: models.Loaded, memory: Memory, args: Namespace) -> None:
-        self._loaded, self._memory, self._args = loaded, memory, args
+        self._loaded, self._args = loaded, args
         self._turns: list[dict[str, str]] = []
-        self._cache, self._resumes = PromptCache(UNLIMITED, loaded.model.config), False
+        # The other half of the free memory is for the KV cache of the turn that is running.
+        room = fit.room_on(loaded.model.device)
+        self._cache = PromptCache(max(1, room.free / 2**21)) if room else PromptCache()
+        settings = {"draft_tokens": args.draft_tokens, "memory": memory, "prompt_cache": self._cache}
+        self._assistant = assistant_for(args.draft_bits, **settings)
+
+    def forget(self) -> None:
+        self._turns = []
+        self._cache.clear()
 
     def answer(self, message: str) -> None:
         loaded, args = self._loaded, self._args
         turns = [*self._turns, {"role": "user", "content": message}]
         text = loaded.templated(turns, add_generation_prompt=True)
         inputs = loaded.check_length(loaded.encode([text], templated=True), args.max_new_tokens)
-        ids, printer = inputs["input_ids"][0].tolist(), Printer(loaded.tokenizer)
-        cache, reused = self._cache.find(None, ids)
-        self._cache = PromptCache(UNLIMITED, loaded.model.config)  # Only the latest turn is worth its memory.
-        assistant = assistant_for(args.draft_bits, draft_tokens=args.draft_tokens, memory=self._memory)
-        options = loaded.options(args.max_new_tokens, args.temperature) | {"return_dict_in_generate": True}
-        options |= {CACHE_NAME: cache, "cache_implementation": None}
-        try:
-            result = loaded.model.generate(**inputs, **options, assistant=assistant, streamer=printer)
-        except BaseException:  # `generate` ends the printer's line only when it succeeds.
-            printer.end()
-            raise
-        say(f"{assistant.stats}; {reused} prompt tokens were cached", "dim", stderr=True)
-        # Once a call has taken drafts or been replayed, the model is proved to go on from a cache with several tokens.
-        self._resumes |= assistant.stats.mode != "plain" or assistant.stats.backend == "replay"
-        resumable = self._resumes and not loaded.model.config.is_encoder_decoder
-        self._cache.keep(None, result.sequences[0].tolist(), result.get(CACHE_NAME), resumable)
-        reply = loaded.tokenizer.decode(result.sequences[0, len(ids) :], skip_special_tokens=True)
+        options = loaded.options(args.max_new_tokens, args.temperature) | {"cache_implementation": None}
+        with Printer(loaded.tokenizer) as printer:
+            ids = loaded.model.generate(**inputs, **options, assistant=self._assistant, streamer=printer)
+        say(str(self._assistant.stats), "dim", stderr=True)
+        reply = loaded.tokenizer.decode(ids[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
         self._turns = [*turns, {"role": "assistant", "content": reply}]
 
 
@@ -73,7 +68,7 @@ def chat(args: Namespace) -> None:
                 return
             try:
                 if message == "/new":
-                    conversation = Chat(loaded, memory, args)
+                    conversation.forget()
                 elif message:
                     conversation.answer(message)
             except recoverable as error:

@@ -15,8 +15,9 @@ from anpd.frontend.models import Loaded
 from anpd.model_assistants import DraftModelAssistant, LayerSkipAssistant, MedusaAssistant
 from anpd.ngram.memory import Memory
 
-PLAIN = "plain"
+PLAIN, NO_CACHE = "plain", "no-cache"
 NAMES = ("lookup", "paper", "no-draft", "anpd")
+IN_CONVERSATION = (NO_CACHE, "anpd")  # the default contenders there
 STOCK = {"lookup": "prompt lookup", "stock-draft": "assisted decoding"}  # transformers' own methods may fail.
 
 
@@ -25,6 +26,7 @@ class Answer:
     rows: list[list[int]]  # each row's new tokens, including its end-of-text token
     seconds: float
     passes: int
+    first_token_seconds: float
     logits: Any = None  # only from plain decoding: one [rows, vocabulary] for each step
     reason: str | None = None  # why anpd did not draft as it was asked to
     slowed_by: tuple[str, ...] = ()
@@ -36,15 +38,16 @@ Contender = Callable[[dict[str, Any], int], Answer]  # takes `generate`'s argume
 def in_process(loaded: Loaded, names: list[str], sizes: list[Any], bits: Any) -> dict[str, Contender]:
     """Plain decoding, the contenders in `names`, one for each fixed draft size, and a low-bit copy if `bits` is set."""
     known = {
-        "lookup": _contender(loaded, prompt_lookup_num_tokens=10),
-        "paper": _contender(loaded, NGramAssistant.paper()),
-        "no-draft": _contender(loaded, NGramAssistant(draft_tokens=0)),
-        "anpd": _contender(loaded, NGramAssistant()),
+        "lookup": InProcess(loaded, prompt_lookup_num_tokens=10),
+        "paper": InProcess(loaded, NGramAssistant.paper()),
+        "no-draft": InProcess(loaded, NGramAssistant(draft_tokens=0)),
+        NO_CACHE: InProcess(loaded, NGramAssistant()),
+        "anpd": InProcess(loaded, NGramAssistant()),
     }
-    chosen = {PLAIN: _contender(loaded, return_dict_in_generate=True, output_logits=True)}
-    chosen |= {name: known[name] for name in NAMES if name in names}
-    chosen |= {f"anpd-{n}": _contender(loaded, NGramAssistant(draft_tokens=n)) for n in sizes if n != "auto"}
-    return chosen | ({"low-bit": _contender(loaded, QuantizedAssistant(bits))} if bits else {})
+    chosen: dict[str, Contender] = {PLAIN: InProcess(loaded, return_dict_in_generate=True, output_logits=True)}
+    chosen |= {name: known[name] for name in known if name in names}
+    chosen |= {f"anpd-{n}": InProcess(loaded, NGramAssistant(draft_tokens=n)) for n in sizes if n != "auto"}
+    return chosen | ({"low-bit": InProcess(loaded, QuantizedAssistant(bits))} if bits else {})
 
 
 def model_drafters(
@@ -52,13 +55,13 @@ def model_drafters(
 ) -> dict[str, Contender]:
     """A draft model, layer skipping and Medusa heads, as far as asked for: each alone and with the n-gram table."""
     makers: dict[str, Callable[..., Assistant]] = {}
-    lineup = {}
+    lineup: dict[str, Contender] = {}
     if draft:
         sizes = {side.model.config.get_text_config().vocab_size for side in (loaded, draft)}
         other_tokenizer = {"assistant_tokenizer": draft.tokenizer} if len(sizes) > 1 else {}
         # With another tokenizer, transformers may prune the draft model in place, so it gets a copy.
         stock_draft = copy.deepcopy(draft.model) if other_tokenizer else draft.model
-        lineup["stock-draft"] = _contender(loaded, assistant_model=stock_draft, **other_tokenizer)
+        lineup["stock-draft"] = InProcess(loaded, assistant_model=stock_draft, **other_tokenizer)
         makers["draft"] = functools.partial(DraftModelAssistant, draft.model, draft_tokenizer=draft.tokenizer)
     if skip is not None:
         makers["skip"] = functools.partial(LayerSkipAssistant, skip or None)
@@ -66,7 +69,7 @@ def model_drafters(
         makers["medusa"] = functools.partial(MedusaAssistant, heads)
     for name, make in makers.items():
         for suffix, ngrams in (("", False), ("+ngrams", True)):
-            lineup[name + suffix] = _contender(loaded, make(draft_tokens=size, ngrams=ngrams))
+            lineup[name + suffix] = InProcess(loaded, make(draft_tokens=size, ngrams=ngrams))
     return lineup
 
 
@@ -76,29 +79,32 @@ def with_memory(loaded: Loaded, saved: Memory | None, size: Any) -> Contender:
 
     def run(call: dict[str, Any], seed: int) -> Answer:
         memory = carried if saved is None else copy.deepcopy(saved)
-        return _contender(loaded, NGramAssistant(memory=memory, draft_tokens=size))(call, seed)
+        return InProcess(loaded, NGramAssistant(memory=memory, draft_tokens=size))(call, seed)
 
     return run
 
 
-def _contender(loaded: Loaded, assistant: Assistant | None = None, **options: Any) -> Contender:
-    model = loaded.model
+class InProcess:
+    """`generate` with an assistant, or with `options` for transformers' own drafting, or with neither."""
 
-    def run(call: dict[str, Any], seed: int) -> Answer:
-        calls: list[None] = []
+    def __init__(self, loaded: Loaded, assistant: Assistant | None = None, **options: Any) -> None:
+        self._loaded, self.assistant, self._options = loaded, assistant, options
+
+    def __call__(self, call: dict[str, Any], seed: int) -> Answer:
+        model, assistant, ends = self._loaded.model, self.assistant, list[float]()
         torch.manual_seed(seed)
-        # An assistant counts its own passes. Without one, a hook counts the model's forward calls.
-        counting = nullcontext() if assistant else model.register_forward_pre_hook(lambda *_: calls.append(None))
-        with counting:
+        # An assistant counts and times its own passes. Without one, a hook notes when each forward call ends.
+        with nullcontext() if assistant else model.register_forward_hook(lambda *_: ends.append(time.perf_counter())):
             start = time.perf_counter()
-            result = model.generate(**call, **options, assistant=assistant)
+            result = model.generate(**call, **self._options, assistant=assistant)
             skipped = 1 if model.config.is_encoder_decoder else call["input_ids"].shape[1]
             rows = getattr(result, "sequences", result)[:, skipped:].tolist()  # This also waits for a GPU.
             seconds = time.perf_counter() - start
-        rows = [loaded.until_end(row) for row in rows]
-        passes = assistant.stats.passes if assistant else len(calls)
-        stats = assistant.stats if assistant and assistant.draft_tokens != 0 and passes > 2 else None
-        reason = stats.reason if stats and stats.mode != "chain" else None
-        return Answer(rows, seconds, passes, getattr(result, "logits", None), reason, stats.slowed_by if stats else ())
-
-    return run
+        rows, logits = [self._loaded.until_end(row) for row in rows], getattr(result, "logits", None)
+        if assistant is None:
+            return Answer(rows, seconds, len(ends), ends[0] - start, logits)
+        stats = assistant.stats
+        if assistant.draft_tokens == 0 or stats.passes <= 2:
+            return Answer(rows, seconds, stats.passes, stats.prefill_seconds, logits)
+        reason = None if stats.mode == "chain" else stats.reason
+        return Answer(rows, seconds, stats.passes, stats.prefill_seconds, logits, reason, stats.slowed_by)

@@ -1,5 +1,6 @@
 """`anpd generate` and `anpd demo`."""
 
+import contextlib
 import time
 from argparse import Namespace
 from typing import Any
@@ -10,12 +11,13 @@ from anpd.assistants import Assistant, assistant_for
 from anpd.cli import memories
 from anpd.cli.difference import first_difference
 from anpd.cli.files import read_text
-from anpd.cli.terminal import say
+from anpd.cli.terminal import Progress, say
 from anpd.errors import UserError
 from anpd.frontend import models
 from anpd.frontend.text_stream import TextStream
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_LONG_PROMPT = 256  # Reading more tokens than this shows progress.
 _DEMO_PROMPT = """Add a docstring to this function, and show the whole function.
 
 def count_words(path):
@@ -27,11 +29,28 @@ def count_words(path):
     return sorted(counts.items(), key=lambda item: item[1], reverse=True)"""
 
 
-class Printer:
-    """A streamer that prints an answer while it is generated, with drafted tokens in green."""
+class Printer(contextlib.ExitStack):
+    """A streamer that shows a long prefill's progress, and then prints the answer with drafted tokens in green.
+
+    Use it as a context manager, so that an error leaves the terminal in order.
+    """
 
     def __init__(self, tokenizer: Any) -> None:
+        super().__init__()
         self._stream, self._saw_prompt, self._held = TextStream(tokenizer), False, ""
+        self._progress: Progress | None = None
+
+    def __exit__(self, error: type[BaseException] | None, *details: Any) -> None:
+        super().__exit__(error, *details)
+        if error:  # `generate` ends the answer's line only when it succeeds.
+            self.end()
+
+    def put_progress(self, read: int, total: int) -> None:
+        if total > _LONG_PROMPT:
+            self._progress = self._progress or self.enter_context(Progress("prompt tokens read", total))
+            self._progress.advance(read - self._progress.done)
+        if read == total:
+            self.close()
 
     def put(self, ids: torch.Tensor, style: str | None = None) -> None:
         if self._saw_prompt:  # `generate` passes the prompt first.
@@ -52,7 +71,8 @@ def _answer(loaded: models.Loaded, call: dict[str, Any], seed: int, assistant: A
     """Print the answer and its stats. Return what `generate` returned, and the seconds that it took."""
     torch.manual_seed(seed)
     start = time.perf_counter()
-    result = loaded.model.generate(**call, assistant=assistant, streamer=Printer(loaded.tokenizer))
+    with Printer(loaded.tokenizer) as printer:
+        result = loaded.model.generate(**call, assistant=assistant, streamer=printer)
     seconds = time.perf_counter() - start
     say(f"{seconds:.1f} s" + (f"; {assistant.stats}" if assistant else ""), "dim", stderr=True)
     return result, seconds

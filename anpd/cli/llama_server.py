@@ -44,7 +44,7 @@ def commands(server: Path | None, ggufs: list[Path], extra: str) -> dict[str, li
 
 
 @contextlib.contextmanager
-def serve(start: list[str], context: int, top_k: int) -> Iterator[Contender]:
+def serve(start: list[str], context: int, top_k: int, keeps_prompts: bool) -> Iterator[Contender]:
     """Start the server, wait until it answers, and yield a contender that calls it. Kill the server afterwards."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -62,14 +62,15 @@ def serve(start: list[str], context: int, top_k: int) -> Iterator[Contender]:
             "samplers": ["top_k", "temperature"],
             "top_k": top_k if call["do_sample"] else 1,
             "seed": seed,
-            "cache_prompt": False,
+            "cache_prompt": keeps_prompts,
             "return_tokens": True,
         }
         began = time.perf_counter()
         with explained("llama.cpp gave no answer", "Check that the GGUF file holds the same model."):
             reply = _ask(f"{url}/completion", request)
             seconds, tokens = time.perf_counter() - began, reply["tokens"]
-            return Answer([tokens], seconds, max(1, len(tokens) - reply["timings"].get("draft_n_accepted", 0)))
+            passes = max(1, len(tokens) - reply["timings"].get("draft_n_accepted", 0))
+            return Answer([tokens], seconds, passes, seconds - reply["timings"].get("predicted_ms", 0) / 1000)
 
     with tempfile.TemporaryFile() as log:
         with explained(f"Cannot run {start[0]}", "Give a llama-server built for this machine.", OSError):

@@ -14,10 +14,22 @@ import torch
 
 from anpd import __version__, machine
 from anpd.assistants import BITS, MOST_DRAFT_TOKENS
-from anpd.cli import bench, chat, check_gpu, generate, learn, llama_server, random_models, serve, train_heads
-from anpd.cli.contenders import NAMES
+from anpd.cli import (
+    bench,
+    chat,
+    check_gpu,
+    conversation,
+    generate,
+    learn,
+    llama_server,
+    random_models,
+    serve,
+    train_heads,
+)
+from anpd.cli.contenders import NAMES, NO_CACHE
 from anpd.cli.terminal import harmless, say
 from anpd.errors import UserError
+from anpd.model.prefill.prompt_cache import MEGABYTES
 
 
 def _number(cls: type, least: int, most: float = math.inf, word: str = "") -> Callable[[str], object]:
@@ -113,7 +125,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--allow-host", metavar="NAME", action="append", default=[], help="also answer to this name; may be repeated")
     add("--api-key", metavar="KEY", help="the key that clients must send; default: $ANPD_API_KEY, or none")
     add("--prompt-cache", action="store_true", help="keep conversations in RAM, so that a later turn starts sooner")
-    add("--prompt-cache-megabytes", type=_MEGABYTES, help=f"the prompt cache's limit; default: {serve.CACHE_MEGABYTES}")
+    add("--prompt-cache-megabytes", type=_MEGABYTES, help=f"the prompt cache's limit; default: {MEGABYTES}")
 
     add = _model_command(commands, learn.learn, "fill a memory from files, or else from the model's answers")
     add("-o", "--output", type=Path, required=True, help="the memory; an existing one is added to")
@@ -128,7 +140,11 @@ def _parser() -> argparse.ArgumentParser:
     add = _model_command(commands, bench.bench, "time anpd against plain decoding and others", 128)
     add("--prompts", type=Path, help='JSON Lines with "prompt" and "category", or one prompt on each line')
     add("--per-category", type=_COUNT, help="use the first N prompts of each category")
-    add("--only", nargs="+", choices=NAMES, help="the contenders to run beside plain")
+    add(
+        "--conversation", type=_COUNT, nargs="?", const=conversation.TOKENS,
+        help=f"instead, time five turns about a document of N tokens; with no N, {conversation.TOKENS}",
+    )  # fmt: skip
+    add("--only", nargs="+", choices=(*NAMES, NO_CACHE), help="the contenders to run beside plain")
     add("--draft-tokens", type=_DRAFT_TOKENS, action="append", help="also time drafts of this size")
     add(
         "--memory", type=Path, nargs="?", const=True,

@@ -21,6 +21,7 @@ from anpd.decode.sequence import Sequence, contexts
 from anpd.decode.stats import Stats
 from anpd.decode.step import step
 from anpd.model import compat
+from anpd.model.prefill.reader import Progress
 from anpd.model.ranks import Ranks
 from anpd.model.replay.backend import Report
 from anpd.model.replay.cpu import Replay
@@ -66,9 +67,10 @@ def decode(
     cache_is_seen = generation_config.return_dict_in_generate or compat.is_users(call.cache)
     loop = _Loop(request, call, sampler, sequences, callbacks, ranks, cache_is_seen)
     try:
-        loop.prefill(ids_are_prompt=kwargs.get("inputs_embeds") is None)
+        loop.prefill(kwargs.get("inputs_embeds") is None, getattr(streamer, "put_progress", None))
         while not sampler.done:
             loop.run(loop.next_segment())
+        loop.keep_answer()
         loop.close()
     except BaseException:
         call.roll_back()
@@ -104,6 +106,7 @@ class _Loop:
         self._callbacks, self._ranks, self._cache_is_seen = callbacks, ranks, cache_is_seen
         self._changes = 0  # how often the user's callbacks have changed the model
         self._hooks_are_new = True
+        self._is_replayed = True  # whether all passes so far were replayed, or rounded as if they were
         self._foreseeable = len(sequences) > 1 and not sampler.sampling
         guesses = max(sequence.top_guesses for sequence in sequences)
         self._score = functools.partial(score, call, guesses, sequences[0].context.temperature)
@@ -113,12 +116,14 @@ class _Loop:
         self._reason: str | None = None
         self._spare_positions = _SPARE_LOGITS // (len(sequences) * (compat.vocabulary_of(request.model) or 1 << 16))
 
-    def prefill(self, ids_are_prompt: bool) -> None:
+    def prefill(self, ids_are_prompt: bool, progress: Progress | None) -> None:
         sampler, first, wanted = self._sampler, self._sequences[0], 1
         if ids_are_prompt and first.top_guesses and self._request.draft_tokens != 0 and first.context.temperature <= 1:
             wanted = max(1, min(_PROMPT_GUESSES, self._spare_positions, sampler.left))
         self._passes += 1
-        scores = self._score(self._call.prefill(sampler.ids, self._ranks.first(wanted)))
+        wanted, prompt_cache = self._ranks.first(wanted), self._request.prompt_cache
+        scores = self._score(self._call.prefill(sampler.ids, wanted, prompt_cache, progress))
+        self._request.note_a_token()
         self._callbacks.after_a_pass()
         greedy = [scores.best(row, -1) for row in range(len(self._sequences))]
         column = sampler.emit(
@@ -159,8 +164,9 @@ class _Loop:
             finally:
                 self._drafted, self._accepted = self._drafted + drafting.drafted, self._accepted + pacing.accepted
         finally:
-            needed = self._cache_is_seen or not sampler.done
+            needed = self._cache_is_seen or not sampler.done or self._call.reuse.keeps
             self._call.end(segment, sampler.steps - start if needed else None)
+            self._is_replayed &= self._report.backend == Replay.name or segment.is_lowered
             if _MODES.index(mode) >= _MODES.index(self._mode) or segment.tokens > _BRIEF:
                 self._reason, self._slowed_by = segment.reason, self._call.slowed_by(segment, self._report)
                 if self._request.draft_tokens is None and mode != "plain" and work.widest < _NARROW:
@@ -168,6 +174,10 @@ class _Loop:
             self._mode = max(self._mode, mode, key=_MODES.index)
         if pacing.overruled:
             self._stop_foreseeing()
+
+    def keep_answer(self) -> None:
+        if not (self._changes or self._sampler.model_changed):
+            self._call.keep_answer(self._sampler.ids, self._sampler.tokens, self._is_replayed)
 
     def close(self) -> None:
         """This may be called again if it was interrupted."""
@@ -188,8 +198,9 @@ class _Loop:
             reason = TOO_SHORT
         backend = max(self._backends, key=self._backends.__getitem__, default="eager")
         counts = sum(self._sampler.tokens), self._passes, self._drafted, self._accepted
-        slowed_by = *_too_many_threads(self._request.model), *self._sampler.grammar.troubles, *self._slowed_by
-        return Stats(*counts, mode, reason, backend, slowed_by)
+        reuse, threads = self._call.reuse, _too_many_threads(self._request.model)
+        slowed_by = *reuse.slowed_by, *threads, *self._sampler.grammar.troubles, *self._slowed_by
+        return Stats(*counts, mode, reason, backend, slowed_by, cached_tokens=reuse.cached_tokens)
 
     def _pacing(self, segment: Segment) -> InStep:
         sampler = self._sampler

@@ -1,22 +1,44 @@
 """One `generate` call that was given an assistant."""
 
+import dataclasses
+import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from anpd.decode.stats import Stats
 from anpd.draft import Drafter
+from anpd.model.prefill.prompt_cache import UNUSED, PromptCache
 
 
-@dataclass
+@dataclasses.dataclass
 class Request:
     make_drafter: Callable[[], Drafter]
     draft_tokens: int | None  # With None, the sizer chooses.
     chains_only: bool
     trust_hooks: bool
+    prompt_cache: PromptCache | None
     report: Callable[[Stats], None]
     # The hook fills in the rest.
     model: Any = None
     tokenizer: Any = None
     source: Any = None  # what the caller gave as the model's main input
+    prompt_tokens: int = 0
+    began: float = 0.0  # This and `first_token` are by `time.perf_counter`.
+    first_token: float | None = None
     stats: Stats | None = None
+
+    def note_a_token(self) -> None:
+        self.first_token = self.first_token or time.perf_counter()
+
+    def note_plain(self, stats: Stats) -> None:
+        """Record the stats of a call that runs transformers' own loop."""
+        unused = (UNUSED.format("this call runs transformers' own loop"),) if self.prompt_cache else ()
+        self.stats = dataclasses.replace(stats, slowed_by=unused)
+
+    def completed(self, stats: Stats) -> Stats:
+        """`stats` with the prompt's length and the call's times, now that it ends."""
+        first = self.first_token or self.began
+        prefill, decode = first - self.began, time.perf_counter() - first
+        return dataclasses.replace(
+            stats, prompt_tokens=self.prompt_tokens, prefill_seconds=prefill, decode_seconds=decode
+        )

@@ -1,5 +1,6 @@
 """What takes the place of `GenerationMixin._sample` in a call with an assistant."""
 
+import functools
 import itertools
 import traceback
 from collections.abc import Callable
@@ -23,6 +24,7 @@ _PASSES = ("_call_impl", "forward")  # An error that came through a function of 
 def sample(request: Request, stock: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run our loop if that is safe, and otherwise `stock`, which is transformers' own."""
     model = request.model
+    request.prompt_tokens *= int(kwargs["generation_config"].num_return_sequences or 1)
     if reason := fallback.why_plain(model, args, kwargs):
         return _plainly(request, stock, args, kwargs, reason)
     ranks, findings = Ranks(model), inspect_model(model, compat.cache_in(kwargs))
@@ -44,18 +46,26 @@ def _plainly(
     request: Request, stock: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], reason: str
 ) -> Any:
     """Run transformers' loop. If it stops within a pass, only some layers have taken the new tokens, so undo that."""
-    request.stats, cache, keeper = Stats(reason=reason), compat.cache_in(kwargs), None
-    if cache is not None and compat.is_users(cache) and type(request.model)._sample is GenerationMixin._sample:
-        keeper = _CheckpointKeeper(cache)
-        kwargs = kwargs | {"logits_processor": LogitsProcessorList([keeper, *kwargs["logits_processor"]])}
+    request.note_plain(Stats(reason=reason))
+    cache, keeper = compat.cache_in(kwargs), None
+    if type(request.model)._sample is GenerationMixin._sample:
+        keeper = _CheckpointKeeper(cache) if cache is not None and compat.is_users(cache) else None
+        ours = filter(None, (keeper, functools.partial(_note_a_token, request)))
+        kwargs = kwargs | {"logits_processor": LogitsProcessorList([*ours, *kwargs["logits_processor"]])}
     try:
         result = stock(*args, **kwargs)
     except BaseException as error:
         if keeper and any(frame.f_code.co_name in _PASSES for frame, _ in traceback.walk_tb(error.__traceback__)):
             keeper.checkpoint.restore()
         raise
-    request.stats = plain_stats(result, length_of(args[0] if args else None), reason)
+    request.note_plain(plain_stats(result, length_of(args[0] if args else None), reason))
     return result
+
+
+def _note_a_token(request: Request, ids: Tensor, scores: Tensor) -> Tensor:
+    """A logits processor that changes no score."""
+    request.note_a_token()
+    return scores
 
 
 class _CheckpointKeeper:

@@ -18,6 +18,10 @@ class Stats:
     reason: str | None = "the assistant has not been used yet"  # why the call used no better mode
     backend: str = field(default="eager", compare=False)  # of most passes: "replay", "cuda-graph", "compiled", "eager"
     slowed_by: tuple[str, ...] = field(default=(), compare=False)  # why they were not faster
+    prompt_tokens: int = field(default=0, compare=False)  # summed over the rows; padding does not count
+    cached_tokens: int = field(default=0, compare=False)  # those of them that the prompt cache saved reading
+    prefill_seconds: float = field(default=0.0, compare=False)  # from the call's start to its first token
+    decode_seconds: float = field(default=0.0, compare=False)  # from then to its end
 
     @property
     def tokens_per_pass(self) -> float:
@@ -28,12 +32,27 @@ class Stats:
             f"{self.tokens} tokens in {self.passes} passes ({self.tokens_per_pass:.2f} a pass), "
             f"{self.accepted} of {self.drafted} drafted tokens accepted, {self.mode} mode"
             + (f": {self.reason}" if self.reason else "")
+            + (f"; {self._timing()}" if self.passes else "")
             + (f"; slowed: {self.slowed_by[0]}" if self.slowed_by else "")
         )
+
+    def _timing(self) -> str:
+        prompt = f"{self.prompt_tokens} prompt tokens ({self.cached_tokens} cached)"
+        if not self.prefill_seconds:  # A loop that is not ours may not show its first token.
+            return f"{prompt}, {self.decode_seconds:.2f} s in all"
+        return f"{prompt}, prefill {self.prefill_seconds:.2f} s, decoding {self.decode_seconds:.2f} s"
 
 
 def length_of(ids: Any) -> int:
     return int(ids.shape[-1]) if isinstance(ids, torch.Tensor) and not ids.is_floating_point() else 0
+
+
+def count_tokens(ids: Any, embeddings: Any, mask: Any) -> int:
+    """The tokens in a call's prompts, without padding. Audio or an image as the main input counts for none."""
+    given = ids if length_of(ids) else embeddings
+    if not isinstance(given, torch.Tensor):
+        return 0
+    return int(mask.count_nonzero()) if isinstance(mask, torch.Tensor) else given.shape[:2].numel()
 
 
 def plain_stats(result: Any, skipped: int, reason: str) -> Stats:

@@ -13,14 +13,18 @@ from anpd.drafters import vocabularies
 from anpd.drafters.calibration import Calibration
 from anpd.drafters.draft_runner import CannotDraft, DraftRunner
 from anpd.drafters.stepwise import Peek, StepwiseDrafter
+from anpd.model.prefill.prompt_cache import PromptCache
 from anpd.paths import tree_of
 
 _OVERHEAD = 0.04  # Even the smallest draft model's step costs this share of a pass.
 
 
 class DraftModelDrafter(StepwiseDrafter):
-    def __init__(self, calibration: Calibration, model: Any, own_tokenizer: Any, tokenizer: Any) -> None:
+    def __init__(
+        self, calibration: Calibration, model: Any, own_tokenizer: Any, tokenizer: Any, prompt_cache: PromptCache | None
+    ) -> None:
         super().__init__(calibration)
+        self._prompt_cache = prompt_cache
         self._model, self._own_tokenizer, self._tokenizer = model, own_tokenizer, tokenizer
         self._runner: DraftRunner | None = None
 
@@ -40,7 +44,7 @@ class DraftModelDrafter(StepwiseDrafter):
         if source is None and len(context.source):
             ids = context.source.tolist()
             source = torch.tensor([self._translator.source(ids) if self._translator else ids])
-        self._runner = DraftRunner(self._model, source, context.encoder_output)
+        self._runner = DraftRunner(self._model, source, context.encoder_output, self._prompt_cache)
 
     def observe(self, result: Verified) -> None:
         self._text += result.tokens.tolist()

@@ -11,6 +11,7 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from anpd.draft import DraftTree
 from anpd.model import compat
+from anpd.model.prefill.prompt_cache import PromptCache
 from anpd.model.replay.backend import StandIn
 from anpd.model.users_code import inspect_model
 from anpd.model.verify import probe
@@ -33,8 +34,10 @@ class DraftRunner:
     main model's encoder.
     """
 
-    def __init__(self, model: Any, source: Tensor | None, encoded: Tensor | None = None) -> None:
-        self._encoded = encoded
+    def __init__(
+        self, model: Any, source: Tensor | None, encoded: Tensor | None = None, prompt_cache: PromptCache | None = None
+    ) -> None:
+        self._encoded, self._prompt_cache = encoded, prompt_cache
         model = getattr(model, "_orig_mod", model)  # torch.compile wraps it.
         self._model = model if isinstance(model, GenerationMixin) else model.get_base_model()  # peft wraps it.
         self._source, self._ids = source, compat.embedded_ids(self._model)
@@ -97,7 +100,7 @@ class DraftRunner:
         config, kwargs = self._prepared(ids[:, :-1])
         call = ModelCall(self._model, inspect_model(self._model, compat.cache_in(kwargs)), config, kwargs, _WIDEST)
         try:
-            call.prefill(ids[:, :-1], 1)
+            call.prefill(ids[:, :-1], 1, self._prompt_cache)
             segment = call.open(ids, self._window)
             if segment.verifier.mode == "plain":
                 raise CannotDraft(segment.reason)

@@ -1,1 +1,1 @@
-"""What the commands and the server share: loading a model, streaming its text, and reusing earlier prompts."""
+"""What the commands and the server share: loading a model, and streaming its text."""

@@ -42,15 +42,20 @@ class _Need(NamedTuple):
         return f"{self.name} ({_shown(self.size)} in {str(self.dtype).removeprefix('torch.')})"
 
 
+def room_on(device: torch.device) -> Room | None:
+    """The memory that `device` has to spare, or None if that cannot be known."""
+    if device.type == "cpu":
+        return machine.memory_room()
+    if device.type != "cuda":
+        return None
+    free, total = torch.cuda.mem_get_info(device)
+    spills = platform.system() == "Windows" or "microsoft" in platform.release()  # That driver also uses RAM.
+    return Room(free, math.inf if spills else total)
+
+
 def check(checkpoints: Sequence[Checkpoint], device: torch.device) -> None:
     """Warn, or raise UserError, if the weights do not fit on `device`. The model comes first, then any draft model."""
-    if device.type == "cpu":
-        room = machine.memory_room()
-    elif device.type == "cuda":
-        free, total = torch.cuda.mem_get_info(device)
-        spills = platform.system() == "Windows" or "microsoft" in platform.release()  # That driver also uses RAM.
-        room = Room(free, math.inf if spills else total)
-    else:
+    if (room := room_on(device)) is None:
         return
     needs = [need for checkpoint in checkpoints if (need := _need(checkpoint, device)).size]
     if sum(need.size for need in needs) <= room.free:

@@ -20,6 +20,7 @@ CACHE_NAME = "cache" if "cache" in _OUTPUT_FIELDS else "past_key_values"  # It w
 _CACHE_METHODS = "update", "get_mask_sizes", "get_seq_length"
 EMPTY_LAYERS = getattr(cache_utils, "DummyLayer", ())
 STATE_LAYER = cache_utils.LinearAttentionLayer
+RECURRENT_LAYERS = cache_utils.LinearAttentionCacheLayerMixin
 QUANTIZED_LAYERS = getattr(cache_utils, "BaseQuantizedLayer", cache_utils.QuantizedLayer)
 
 
@@ -40,6 +41,13 @@ def is_users(cache: Any) -> bool:
 _MARKS_USER_CACHES = (
     "_is_user_defined" in inspect.unwrap(generation.GenerationMixin._prepare_cache_for_generation).__code__.co_names
 )
+
+
+def is_chosen_by_setting(cache: Any) -> bool:
+    """Whether `cache_implementation` has made this cache, in place of the usual one."""
+    return isinstance(cache, cache_utils.StaticCache | cache_utils.QuantizedCache) or getattr(
+        cache, "offloading", False
+    )
 
 
 def prefill(model: Any, ids: Tensor, config: Any, kwargs: Kwargs) -> Any:
@@ -65,6 +73,10 @@ def compiled_call(model: Any, config: Any, kwargs: Kwargs) -> Callable[..., Any]
 
 def pad_id(config: Any) -> int | None:
     return None if config._pad_token_tensor is None else int(config._pad_token_tensor)
+
+
+def end_ids(config: Any) -> list[int]:
+    return [] if config._eos_token_tensor is None else config._eos_token_tensor.flatten().tolist()
 
 
 def attention_name(model: Any) -> str:

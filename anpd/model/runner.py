@@ -16,6 +16,7 @@ class ModelRunner:
 
     def __init__(self) -> None:
         self.verdicts: dict[Hashable, str | None] = {}  # For each thing that was probed: why it failed, or None.
+        self.resumes: dict[Hashable, Any] = {}  # the verdicts on reading a prompt in parts
         self.needs_no_lowering: set[Hashable] = set()  # With these model keys, torch rounds as our kernels do.
         self.matches: dict[Hashable, Any] = {}  # what each fusion recognised in a module or a function
         self.costs: dict[Hashable, Any] = {}  # what the sizer has measured

@@ -42,7 +42,7 @@ class Server:
     ) -> None:
         self._file, self._tasks = file, app.Tasks()
         worker = Worker(loaded, settings, None if file is None else file.memory)
-        history = History(_HISTORY_BYTES if settings.prompt_cache_bytes else 0)
+        history = History(_HISTORY_BYTES if settings.prompt_cache_megabytes else 0)
         routes = app.build(name, Planner(loaded, worker.positions), worker, self._tasks, history)
         # A web page does not know the key, so a server that has one answers to any name.
         gate = Gate(routes, key, Hosts(hosts if key is None else ["*"]))

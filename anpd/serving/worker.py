@@ -4,10 +4,11 @@ One thread does all of this work. A second thread would start its own OpenMP thr
 """
 
 import contextlib
-import copy
 import functools
+import math
 import sys
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -17,18 +18,19 @@ from torch import Tensor
 from transformers import LogitsProcessorList, StoppingCriteriaList
 
 from anpd.assistants import DraftTokens, assistant_for
+from anpd.decode.stats import Stats
 from anpd.frontend.models import Loaded, as_list
-from anpd.frontend.prompt_cache import PromptCache, can_keep
 from anpd.ignored import warn_once
-from anpd.model.compat import CACHE_NAME, UNLIMITED
+from anpd.model.compat import UNLIMITED
+from anpd.model.prefill.prompt_cache import UNUSED, PromptCache, view_of
 from anpd.ngram.memory import Memory
 from anpd.serving import logits
 from anpd.serving.grammar import GrammarProcessor, masking
 from anpd.serving.job import Delta, Job
-from anpd.serving.prefill import Prefill
 from anpd.serving.reading import Reader
 
 _DEFAULT_POSITIONS = 1 << 17  # the limit for a model whose config sets none
+_LOG_SECONDS = 10  # A prefill logs its progress this often.
 _Send = Callable[[Delta], None]
 
 
@@ -36,7 +38,7 @@ _Send = Callable[[Delta], None]
 class Settings:
     draft_tokens: DraftTokens = "auto"
     draft_bits: int | str | None = None
-    prompt_cache_bytes: int = 0
+    prompt_cache_megabytes: float = 0
 
 
 class Abandoned(Exception):
@@ -50,14 +52,13 @@ class Worker:
         self._model, self._tokenizer, self._memory = loaded.model, loaded.tokenizer, memory
         self._assistant = functools.partial(assistant_for, settings.draft_bits, draft_tokens=settings.draft_tokens)
         self.positions = loaded.positions or _DEFAULT_POSITIONS
-        if settings.prompt_cache_bytes:
+        if settings.prompt_cache_megabytes:
             self._model.generation_config.cache_implementation = None
-        self._prefill = Prefill(self._generate, self._model.config)
-        self._reusable, self._cache = self._warm_up(), None
-        if settings.prompt_cache_bytes and self._reusable:
-            self._cache = PromptCache(settings.prompt_cache_bytes, self._model.config)
-        elif settings.prompt_cache_bytes:
-            warn_once("the prompt cache cannot keep this model's type of state, so every prompt is read in full")
+        refusal = self._warm_up()
+        self._can_cache = refusal is None
+        self._cache = PromptCache(settings.prompt_cache_megabytes) if settings.prompt_cache_megabytes else None
+        if self._cache and refusal:
+            warn_once(f"{refusal}, so every prompt is read in full")
 
     def run(self, job: Job, send: _Send, gone: threading.Event) -> None:
         """Generate every choice of `job`, and pass each delta to `send`. Raise Abandoned soon after `gone` is set."""
@@ -66,81 +67,78 @@ class Worker:
         else:
             torch.manual_seed(job.seed)
         for prompt in job.prompts:
-            cache = self._cache
             # Even with no prompt cache, the choices of one request share the work on their prompt.
-            if cache is None and self._reusable and job.n > 1:
-                cache = PromptCache(UNLIMITED, self._model.config)
+            cache = self._cache or (PromptCache(math.inf) if self._can_cache and job.n > 1 else None)
             for number in range(job.n):
                 if gone.is_set():
                     raise Abandoned
-                # Only the first choice is kept. Each entry holds the whole prompt, so a large `n` would otherwise push
-                # all other requests out of the cache.
-                keeper = cache if not number and (job.may_cache or cache is not self._cache) else None
-                past, length = cache.find(job.cache_key, prompt) if cache else (None, 0)
-                job.cached_tokens += 0 if number else length
-                past = self._read_ahead(job, prompt, past, length, keeper, gone)
+                # Only the first choice is kept, since a large `n` would push all other requests out of the cache.
+                keeps = not number and (job.may_cache or cache is not self._cache)
                 reader = Reader(job, prompt, self._tokenizer, self._model.config)
                 end_tokens = as_list(job.options.get("eos_token_id", self._model.generation_config.eos_token_id))
-                output = self._answer(job, prompt, past, _Choice(job, reader, end_tokens, send, gone))
-                if keeper:
-                    tokens = output.sequences[0].tolist()
-                    keeper.keep(job.cache_key, tokens, output.get(CACHE_NAME), self._prefill.is_exact)
+                choice = _Choice(job, reader, end_tokens, send, gone)
+                stats = self._answer(job, prompt, cache and view_of(cache, job.cache_key, keeps), choice, gone)
+                job.cached_tokens += 0 if number else stats.cached_tokens
 
-    def _read_ahead(
-        self, job: Job, prompt: list[int], past: Any, length: int, keeper: PromptCache | None, gone: threading.Event
-    ) -> Any:
-        """Extend `past`, which holds `length` tokens, to all of `prompt` but its last chunk, and return that cache."""
-        read = length
-        for chunk in self._prefill.chunks(prompt, past, length):
-            past, read = chunk
-            if gone.is_set():
-                break
-        # The chunks are kept now, since the client may still hang up during the last chunk or the answer.
-        if keeper and read > length:
-            keeper.keep(job.cache_key, prompt[: read + 1], copy.deepcopy(past), resumable=True)
-        if gone.is_set():
-            raise Abandoned
-        return past
-
-    def _answer(self, job: Job, prompt: list[int], past: Any, choice: "_Choice") -> Any:
+    def _answer(
+        self, job: Job, prompt: list[int], cache: PromptCache | None, choice: "_Choice", gone: threading.Event
+    ) -> Stats:
         # A request with a prediction gets no memory. A memory stores the model's guesses under the drafted tokens, so
         # it would reveal the prediction to other clients.
-        assistant = self._assistant(prediction=job.prediction, memory=self._memory if job.prediction is None else None)
-        options = job.options | ({} if past is None else {CACHE_NAME: past})
+        memory = self._memory if job.prediction is None else None
+        assistant = self._assistant(prediction=job.prediction, memory=memory, prompt_cache=cache)
         try:
-            output = self._generate(
+            self._generate(
                 prompt,
                 assistant=assistant,
                 max_new_tokens=min(job.most_tokens or UNLIMITED, self.positions - len(prompt)),
                 logits_processor=choice.processors,
                 stopping_criteria=StoppingCriteriaList([choice]),
-                **options,
+                streamer=_PrefillWatcher(gone),
+                **job.options,
             )
         finally:
-            if assistant.stats.passes:
+            if assistant.stats.tokens:
                 log(assistant.stats)
         choice.end()
-        return output
+        return assistant.stats
 
-    def _generate(self, prompt: list[int], **options: Any) -> Any:
+    def _generate(self, prompt: list[int], **options: Any) -> None:
         ids = torch.tensor([prompt], device=self._model.device)
         # The reader applies stop strings itself, because it must also leave them out of the text.
-        options |= {"attention_mask": torch.ones_like(ids), "return_dict_in_generate": True, "stop_strings": None}
-        return self._model.generate(ids, tokenizer=self._tokenizer, **options)
+        options |= {"attention_mask": torch.ones_like(ids), "stop_strings": None}
+        self._model.generate(ids, tokenizer=self._tokenizer, **options)
 
-    def _warm_up(self) -> bool:
+    def _warm_up(self) -> str | None:
         """Compile the kernels, make any low-bit copy and probe the model, so that the first client does not wait.
 
-        Return whether the model's cache can be reused by later requests.
+        Return why the prompt cache cannot serve this model, or None.
         """
         ids = self._tokenizer("one two three one two three one")["input_ids"]
         for prompt, sampling in ((ids, False), ((ids * 64)[: min(64, self.positions // 2)], True)):
-            options = {"max_new_tokens": 16, "do_sample": sampling, "eos_token_id": None}
-            output = self._generate(prompt, assistant=(assistant := self._assistant()), **options)
-        # Only where passes are replayed does a token have the same bits whatever is read with it.
-        if assistant.stats.backend == "replay":
-            self._prefill.prove(ids)
-        return can_keep(output.get(CACHE_NAME)) or self._prefill.is_exact
+            assistant = self._assistant(prompt_cache=True)
+            self._generate(prompt, assistant=assistant, max_new_tokens=16, do_sample=sampling, eos_token_id=None)
+        return next((cause for cause in assistant.stats.slowed_by if cause.startswith(UNUSED.format(""))), None)
+
+
+class _PrefillWatcher:
+    """A streamer that stops a long prefill between chunks if the client has hung up, and logs its progress."""
+
+    def __init__(self, gone: threading.Event) -> None:
+        self._gone, self._logged = gone, time.monotonic()
+
+    def put_progress(self, read: int, total: int) -> None:
+        if self._gone.is_set():
+            raise Abandoned
+        if read < total and time.monotonic() - self._logged > _LOG_SECONDS:
+            self._logged = time.monotonic()
+            log(f"{read:,} of {total:,} prompt tokens read")
+
+    def put(self, ids: Tensor) -> None:
+        """`_Choice` sees the tokens."""
+
+    def end(self) -> None:
+        pass
 
 
 class _Choice:

@@ -44,6 +44,6 @@ class HiddenStates:
     def _catch(self, _: nn.Module, args: tuple[Any, ...]) -> None:
         if args and args[0].dim() == 3 and threading.get_ident() == self._thread:
             states = args[0][:, -self._widest :]
-            if self._states is None:
+            if self._states is None or len(self._states) != len(states):  # A prefill may read one row first.
                 self._states = states.new_empty((len(states), self._widest, states.shape[2]))
             self._states[:, -states.shape[1] :].copy_(states)  # A replay repeats a copy, but not an assignment.

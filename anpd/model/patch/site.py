@@ -54,8 +54,12 @@ class Context:
         trial = functools.partial(quantization.is_observed, module, code.packages_for(module), self.kernels.dtype)
         return bool(self.remembered(trial, subject=code.identity, settings=setup))
 
+    @property
+    def torch_prefills(self) -> bool:
+        return self.kernels.torch_prefills(self.has_transposed)
+
     def leaves_to_torch(self, positions: int) -> bool:
-        return self.prefilling and positions > LONG_PREFILL and self.kernels.torch_prefills(self.has_transposed)
+        return self.prefilling and positions > LONG_PREFILL and self.torch_prefills
 
     def remembered(self, recognise: Callable[[], Any], *, subject: Hashable, settings: Hashable = None) -> Any:
         """The result of `recognise`, which is kept for later calls. It must depend only on the two keywords."""

@@ -6,6 +6,7 @@ A tensor is summarised by its address and layout. Its values do not matter, beca
 from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -15,6 +16,7 @@ _SCALARS = {int, float, bool, str, type(None), torch.dtype, torch.device}
 # These attributes are left out. Hooks are looked for before every pass, child modules get summaries of their own,
 # and the generation config never reaches a pass.
 _SKIPPED = vars(nn.Module()).keys() - {"training", "_parameters", "_buffers"} | {"generation_config"}
+SKIPPED_WITH_TENSORS = _SKIPPED | {"_parameters", "_buffers"}
 _DEPTH = 5  # Containers and objects within an attribute are followed this many levels down.
 _LARGEST = 4096  # A container with more items than this is summarised by its identity.
 
@@ -40,17 +42,23 @@ class Fingerprinter:
         return hash((*scalars, self._of(config, _DEPTH)))
 
     def of_attributes(self, module: nn.Module, tensors: bool = True) -> Hashable:
-        skipped = _SKIPPED if tensors else _SKIPPED | {"_parameters", "_buffers"}
+        skipped = _SKIPPED if tensors else SKIPPED_WITH_TENSORS
         return tuple([
             (name, value if type(value) in _SCALARS else self._of(value, _DEPTH))
             for name, value in vars(module).items() if name not in skipped
         ])  # fmt: skip
+
+    def of_value(self, value: Any) -> Hashable:
+        return self._of(value, _DEPTH)
 
     def _of(self, value: Any, depth: int) -> Hashable:
         if type(value) in _SCALARS:
             return value
         if isinstance(value, Tensor):
             return self._of_tensor(value)
+        # These go by value, because a new one often gets the address of one that was just freed.
+        if isinstance(value, np.generic | np.ndarray):
+            return value.dtype.str, value.shape, hash(value.tobytes())
         if not depth or isinstance(value, (nn.Module, type)):
             return id(value)
         if isinstance(value, dict) and len(value) <= _LARGEST:

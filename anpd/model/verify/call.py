@@ -14,12 +14,15 @@ from anpd.model.compat import Kwargs
 from anpd.model.patch import formats
 from anpd.model.patch.patched import PatchedModel
 from anpd.model.patch.site import Context, WeightsOf
+from anpd.model.prefill.prompt_cache import PromptCache
+from anpd.model.prefill.reader import Progress
 from anpd.model.replay import lowering
-from anpd.model.replay.backend import Report, StandIn
+from anpd.model.replay.backend import Forward, Report, StandIn
 from anpd.model.replay.eager import Eager
 from anpd.model.users_code import Findings
 from anpd.model.verify import choice, probe
 from anpd.model.verify.choice import Segment
+from anpd.model.verify.reuse import Reuse
 from anpd.model.verify.setup import Setup
 from anpd.model.verify.verifier import Output, State
 
@@ -33,6 +36,7 @@ class ModelCall:
         """A pass has at most `widest` nodes a row. With `hidden_states`, it keeps what the output layer read."""
         self._config, self._kwargs = config, kwargs
         self._checkpoint: Checkpoint | None = None  # This is the user's own cache, as it last was between segments.
+        self.reuse = Reuse(None, None)
         self._set_up(Setup(model, findings, compat.compiled_call(model, config, kwargs), widest, hidden_states))
 
     @property
@@ -74,30 +78,43 @@ class ModelCall:
         causes.append(_PROBED_AGAIN if setup.own_verdicts else None)
         return list(dict.fromkeys(filter(None, causes)))
 
-    def prefill(self, ids: Tensor, wanted: int) -> Output:
+    def prefill(
+        self, ids: Tensor, wanted: int, prompt_cache: PromptCache | None = None, progress: Progress | None = None
+    ) -> Output:
         """The logits of up to `wanted` last positions."""
-        setup, state, kwargs = self._setup, self._state(ids), dict(self._kwargs)
-        context, model = setup.context, setup.original
+        setup, state = self._setup, self._state(ids)
+        context, model, self.reuse = setup.context, setup.original, Reuse(prompt_cache, progress)
         self._check_kernels(state)
         self._take_checkpoint()
+        context.enabled = setup.prefill_verdict is None
+        in_parts = self.reuse.open(setup, state, self._config)
         if setup.hidden:
             setup.hidden.open()
-        if kwargs.get("logits_to_keep") == 1 and self._config.prefill_chunk_size is None:
-            kwargs["logits_to_keep"] = 1 if setup.patched.rounds_activations or self.has_hooks else wanted
-        context.prefilling, context.enabled, run = True, setup.prefill_verdict is None, compat.prefill
-        positions = (ids if kwargs.get("inputs_embeds") is None else kwargs["inputs_embeds"]).shape[1]
-        if context.enabled and setup.lowers(state) and not context.leaves_to_torch(positions):
-            run = lowering.Lowered(run, self.kernels, at_once=False)
-        outputs = run(model if setup.compiled else self.model, ids, self._config, kwargs)
+        context.prefilling, context.enabled = True, setup.prefill_verdict is None
+        lowers, kwargs = context.enabled and setup.lowers(state), self._kwargs
+
+        def run(forward: Forward, positions: int) -> Forward:
+            is_lowered = lowers and not context.leaves_to_torch(positions)
+            return lowering.Lowered(forward, self.kernels, at_once=False) if is_lowered else forward
+
+        if in_parts:
+            outputs, logits = self.reuse.read(lambda positions: run(self.model, positions), wanted)
+        else:
+            positions = (ids if kwargs.get("inputs_embeds") is None else kwargs["inputs_embeds"]).shape[1]
+            outputs, kwargs = self._prefill_whole(run(compat.prefill, positions), ids, wanted)
+            logits = outputs.logits[:, -wanted:]
         context.prefilling, context.enabled, setup.patched.prefilled = False, True, True
         setup.patched.sync()
-        if "logits_to_keep" in kwargs:
-            kwargs["logits_to_keep"] = self._kwargs["logits_to_keep"]
         self._kwargs = compat.one_token_on(model, kwargs, outputs)
         self._take_checkpoint()
-        logits = outputs.logits[:, -wanted:]
         setup.vocabulary = min(logits.shape[-1], setup.vocabulary)
         return Output.of_rows(logits, [logits.shape[1]] * len(logits), Report(Eager.name))
+
+    def keep_answer(self, ids: Tensor, tokens: list[int], is_replayed: bool) -> None:
+        """Add each row's new `tokens` to the prompt cache, unless a prefill would give them other bits."""
+        state = self._state(ids)
+        if self.reuse.keeps and (is_replayed or not self._setup.lowers(state)):
+            self.reuse.keep_answer(state, tokens)
 
     def open(self, ids: Tensor, left: int) -> Segment:
         """Begin the fastest segment that is proved safe after `ids`, for at most `left` more tokens."""
@@ -142,6 +159,18 @@ class ModelCall:
         for patched in (self._setup.patched, *self._stand_ins.values()):
             patched.close()
         launch.release_scratch()
+
+    def _prefill_whole(self, prefill: Forward, ids: Tensor, wanted: int) -> tuple[Any, Kwargs]:
+        """The outputs of transformers' own prefill, and the arguments as it leaves them."""
+        setup, kwargs = self._setup, dict(self._kwargs)
+        if kwargs.get("logits_to_keep") == 1 and self._config.prefill_chunk_size is None:
+            kwargs["logits_to_keep"] = 1 if setup.patched.rounds_activations or self.has_hooks else wanted
+        self.reuse.progress(0, ids.shape[1])
+        outputs = prefill(setup.original if setup.compiled else self.model, ids, self._config, kwargs)
+        self.reuse.progress(ids.shape[1], ids.shape[1])
+        if "logits_to_keep" in kwargs:
+            kwargs["logits_to_keep"] = self._kwargs["logits_to_keep"]
+        return outputs, kwargs
 
     def _set_up(self, setup: Setup) -> None:
         self._setup, self._stand_ins = setup, dict[Hashable, PatchedModel]()

@@ -42,13 +42,15 @@ class Segment:
     reason: str | None  # why the drafts are not trees
     passed_over: str | None = None  # why the trees do not run on the fastest back end
     last_token: int | None = None  # A draft may hold this token, but no token after it.
+    is_lowered: bool = False  # whether its eager passes round as replayed ones do
 
 
 def plain(setup: Setup, state: State, tokens: int, reason: str) -> Segment:
     work = Workload(setup.model, setup.compiled, setup.kernels, setup.users_code, tokens, tokens)
     # The few steps at a limit or at the answer's end are lowered, so that they round as the trees around them do.
     forward = setup.lowered(state) if tokens <= probe.ROOM else setup.model
-    return Segment(PlainVerifier(state, Compiled(work) if setup.compiled else Eager(work, forward)), tokens, reason)
+    verifier = PlainVerifier(state, Compiled(work) if setup.compiled else Eager(work, forward))
+    return Segment(verifier, tokens, reason, is_lowered=forward is not setup.model)
 
 
 def unpatched(setup: Setup, state: State, left: int, reason: str) -> Segment:

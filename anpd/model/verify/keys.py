@@ -43,3 +43,13 @@ class VerdictKey:
     mode: str
     backend: str
     width: int
+
+
+@dataclass(frozen=True)
+class ResumeKey:
+    """What decides whether a prompt can be read in parts."""
+
+    model: ModelKey
+    inputs: frozenset[str]  # the names of the inputs that each token has
+    token_types: tuple[tuple[str, int], ...]  # of the prompt's last token
+    is_batch: bool

@@ -33,6 +33,7 @@ WIDTH = 8  # A probe's draft has at least this many nodes.
 ROOM = WIDTH + 2  # A probe needs this many slots.
 WRONG_KERNELS = "our kernels give other logits than the model's own code, and are not used"
 UNPROVED = "the prefill runs in torch, as the model cannot safely be tried on a short text first"
+DRAWS_NUMBERS = "the model draws random numbers in each pass (if it is in training mode, call model.eval())"
 _SAMPLES = 6
 _SUBJECTS = {"tree": "a tree mask", "chain": "several tokens in one pass", "plain": "our kernels"}
 
@@ -69,7 +70,7 @@ def why_no_kernels(state: State, patched: PatchedModel, forward: Forward, sample
         inputs |= {name: state.kwargs.get(name) for name in ("encoder_outputs", "attention_mask")}
 
     def users() -> Tensor:
-        with patched.trial(), patched.users_model() as model, _NoRandomness():
+        with patched.trial(), patched.users_model() as model, NoRandomness():
             return model(**inputs).logits
 
     for tokens in samples:
@@ -80,7 +81,7 @@ def why_no_kernels(state: State, patched: PatchedModel, forward: Forward, sample
                 continue
             with patched.trial():
                 found = forward(**inputs).logits
-            return None if _is_rounding(found, wanted, state.model.dtype, users) else WRONG_KERNELS
+            return None if is_rounding(found, wanted, state.model.dtype, users) else WRONG_KERNELS
         except Exception as error:  # The model needs more than text, or draws random numbers, or a kernel raised.
             errors.raise_if_out_of_memory(error)
             return UNPROVED if wanted is None else f"our kernels fail ({errors.summary(error)}), and are not used"
@@ -125,7 +126,7 @@ class Probe:
                 if self._passes_on_a_sample(way, forward):
                     return None
         except RandomModel:
-            return "the model draws random numbers in each pass (if it is in training mode, call model.eval())"
+            return DRAWS_NUMBERS
         except Unavailable:
             raise  # The back end may have what it needs in a later call, so this must not become a verdict.
         except Exception as error:
@@ -156,7 +157,7 @@ class Probe:
         if self._work.has_recurrent_layers:  # Their trees are computed in float32, and round otherwise than chains.
             tight = loose = max(loose, _TOLERANCES[torch.float32].loose)
         if (wanted := self._references.get(fed := (self._roots[0], *self._words(attempt)[0]))) is None:
-            with _NoRandomness():
+            with NoRandomness():
                 wanted = self._users_steps(attempt)
             if logits.are_nan(wanted).all(0).any():
                 raise _NanLogits(are_the_users=True)
@@ -168,7 +169,7 @@ class Probe:
             return False
         if _errors(found, wanted).max() <= (tight if way.mode == "tree" else loose):
             return True
-        if not _is_rounding(found, wanted, self._precision, lambda: self._users_steps(attempt)):
+        if not is_rounding(found, wanted, self._precision, lambda: self._users_steps(attempt)):
             return False
         # The difference may be our kernels' rounding, or a slightly wrong mask. Steps on the same kernels tell which.
         steps = self._steps(_eager("plain", forward), attempt)
@@ -259,7 +260,7 @@ def _errors(found: Tensor, wanted: Tensor) -> Tensor:
     return ((found - wanted).norm(dim=-1) / spread).nan_to_num(math.inf)
 
 
-def _is_rounding(found: Tensor, wanted: Tensor, dtype: torch.dtype, users: Callable[[], Tensor]) -> bool:
+def is_rounding(found: Tensor, wanted: Tensor, dtype: torch.dtype, users: Callable[[], Tensor]) -> bool:
     """Whether another order of rounding explains the difference. `users` runs the user's model for `wanted` again."""
     # In half precision the median token is judged, because rounding can send a single token to another expert.
     typical, loose = torch.median if dtype.itemsize < 4 else torch.max, _TOLERANCES.get(dtype, _COARSE).loose
@@ -289,7 +290,7 @@ class RandomModel(Exception):
     pass
 
 
-class _NoRandomness(Mode):
+class NoRandomness(Mode):
     """Stops a model before it draws a random number, and so leaves the generator as it was."""
 
     def handle(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:

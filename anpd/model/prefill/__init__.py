@@ -1,0 +1,1 @@
+"""Read a prompt in chunks, going on from the longest prefix that the prompt cache holds."""
