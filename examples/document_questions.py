@@ -15,7 +15,7 @@ must be drained each evening. If the horn fails, ring the bell by hand once a mi
 
 The supply boat comes on Thursdays, if the sea allows. It brings food, fuel and the post, and takes the empty drums
 away. Leave the list for the next week with its crew. The log is written at noon and at midnight, in ink."""
-QUESTIONS = "On which day is the lens cleaned?", "Where are the spare bulbs kept?", "What does the supply boat bring?"
+QUESTIONS = "When is the lamp lit?", "When is the fog horn sounded?", "What does the supply boat bring?"
 
 pipe = pipeline("text-generation", "HuggingFaceTB/SmolLM2-135M-Instruct", dtype=torch.float32)
 assistant = anpd.enable(pipe, prompt_cache=True)

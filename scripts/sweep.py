@@ -28,6 +28,9 @@ import torch
 import transformers
 
 import anpd
+from anpd.model.prefill.prompt_cache import UNUSED
+from anpd.model.prefill.reader import Pace
+from anpd.model.verify import reuse
 
 PAGE = Path(__file__).parent.parent / "docs" / "architectures.md"
 NEW_TOKENS = 40
@@ -100,6 +103,41 @@ def compare(model: Any, inputs: tiny_models.Inputs, kernels: str) -> Result | No
     return {"result": mode, "reason": reason, "backend": stats.backend, "variety": str(len(set(map(str, answers[0]))))}
 
 
+def with_prompt_cache(model: Any, single: tiny_models.Inputs, batch: tiny_models.Inputs) -> Result:
+    """Ask a prompt, go on from its whole answer and from a part of that, and ask a padded batch twice."""
+    assistant, notes = anpd.NGramAssistant(draft_tokens=4, prompt_cache=True), []
+    calls = [single]
+    if "input_ids" in single and not model.config.is_encoder_decoder:
+        with contextlib.suppress(Exception):  # The calls below find that plain generate fails.
+            answer = generate(model, single, 6)[0][:, -6:]
+            calls += [longer(single, answer), longer(single, answer[:, :3]), batch, batch]
+    for inputs in calls:
+        try:
+            wanted, logits = generate(model, inputs, 6)
+        except Exception:
+            continue
+        try:
+            with mock.patch.object(reuse, "CPU", Pace(chunk=16, overhead=0)):
+                found, ours = generate(model, inputs, 6, assistant=assistant)
+        except Exception as error:
+            traceback.print_exc(limit=-4)
+            return {"result": "raises", "reason": describe(error)}
+        if not (torch.equal(found, wanted) and torch.allclose(ours, logits, 2e-3, 2e-3, equal_nan=True)):
+            return {"result": "differs", "reason": "other tokens or logits"}
+        notes.append("hit" if assistant.stats.cached_tokens else "miss")
+        notes[-1] = "refused" if any(UNUSED.format("") in cause for cause in assistant.stats.slowed_by) else notes[-1]
+    used = "yes" if notes[-1:] == ["hit"] and len(notes) == len(calls) else "one row" if "hit" in notes else ""
+    return {"result": used, "reason": " ".join(notes)}
+
+
+def longer(inputs: tiny_models.Inputs, answer: torch.Tensor) -> tiny_models.Inputs:
+    """The prompt with `answer` and three more words after it."""
+    more = torch.cat((answer, torch.tensor([list(tiny_models.WORDS[:3])])), dim=1)
+    added = {name: torch.zeros_like(more) for name in inputs if "token_type" in name}
+    added |= {"input_ids": more, "attention_mask": torch.ones_like(more)}
+    return {name: torch.cat((x, added[name]), dim=1) if name in added else x for name, x in inputs.items()}
+
+
 def runnable(name: str) -> tuple[Any, int] | Result:
     """A model that plain generate runs on, with the index of its input; or why there is none."""
     failure = None
@@ -131,18 +169,26 @@ def check(name: str) -> Result:
     else:
         tiny_models.enliven(model, tiny_models.GAINS[0])
     results = {"lanes": compare(model, single, "lanes")}
+    cached = with_prompt_cache(model, single, batch)
     results["float64"] = compare(model.double(), single, "torch")
     if results["float64"] is None:
         results["float32"] = compare(model.float(), single, "torch")
     results["batch"] = compare(model, batch, "torch")
-    for case, result in results.items():
+    for case, result in (results | {"prompt cache": cached}).items():
         if result and result["result"] in FAULTS:
             return result | {"reason": f"{case}: {result['reason']}", "input": kind}
     main = results["float64"] or results["float32"]
     if main is None:
         return {"result": "broken", "reason": "it fails after a few tokens"}
     modes = " ".join(f"{case}={result['result']}" for case, result in results.items() if result)
-    return main | {"input": kind, "checks": modes, "backend": (results["lanes"] or main)["backend"]}
+    backend = (results["lanes"] or main)["backend"]
+    return main | {
+        "input": kind,
+        "checks": modes,
+        "backend": backend,
+        "cache": cached["result"],
+        "hits": cached["reason"],
+    }
 
 
 def guarded(name: str) -> Result:
@@ -175,7 +221,8 @@ def table(results: dict[str, Result]) -> str:
         "",
         "`python scripts/sweep.py` writes this page. It builds each generative architecture tiny, with random weights "
         "and small windows, and compares tokens and logits with plain `generate` under a drafter that mixes right and "
-        "wrong guesses: one prompt and a padded batch in float64, and one prompt in float32 on our kernels.",
+        "wrong guesses: one prompt and a padded batch in float64, and one prompt in float32 on our kernels. It then "
+        "compares a few turns and a batch with the [prompt cache](prompt-cache.md) on.",
         "",
         f"With transformers {transformers.__version__}, {len(ran)} of {len(results)} architectures run tiny, and "
         f"{counts['tree'] + counts['chain']} of those speculate.",
@@ -188,8 +235,8 @@ def table(results: dict[str, Result]) -> str:
         '"No batch" means that plain `generate` fails on the batch, and "repetitive" that the text has '
         "fewer than four different tokens, so that the logits are most of the check.",
         "",
-        "| Architecture | Drafts | Replayed | Why not more | Notes |",
-        "| --- | --- | --- | --- | --- |",
+        "| Architecture | Drafts | Replayed | Prompt cache | Why not more | Notes |",
+        "| --- | --- | --- | --- | --- | --- |",
     ]
     for name, result in ran.items():
         notes = [result["input"]] if result.get("input", "text") != "text" else []
@@ -197,7 +244,8 @@ def table(results: dict[str, Result]) -> str:
         notes += ["repetitive"] if int(result.get("variety", NEW_TOKENS)) < 4 else []
         notes += ["no batch"] if "batch" not in result.get("checks", "batch") else []
         reason, replayed = re.sub(r" \(\w+Error: .*", "", result["reason"]), result.get("backend") == "replay"
-        lines.append(f"| `{name}` | {result['result']} | {'yes' * replayed} | {reason} | {', '.join(notes)} |")
+        cells = f"`{name}`", result["result"], "yes" * replayed, result.get("cache", ""), reason, ", ".join(notes)
+        lines.append(f"| {' | '.join(cells)} |")
     for kind, title in LEFT_OUT.items():
         if names := [f"`{name}`" for name, result in sorted(results.items()) if result["result"] == kind]:
             lines += ["", f"{title} ({len(names)}): {', '.join(names)}."]

@@ -1,56 +1,19 @@
 """Ctrl-C at any moment leaves the model, the user's cache and torch's modes fit to go on with."""
 
 import gc
-import random
-import sys
-from pathlib import Path
 
 import pytest
 import torch
 import transformers
 import zoo
+from interrupting import Interrupter, moments
 from torch.utils import _python_dispatch as dispatch
 from zoo import CACHE, build, prompt
 
 import anpd
 from anpd.model.runner import _runners
 
-OURS = str(Path(anpd.__file__).parent)
 TOKENS, KNOWN = 20, 10
-
-
-class Interrupter:
-    """Raises KeyboardInterrupt at the `n`th call of a function of ours, and otherwise notes each call's code."""
-
-    def __init__(self, n=None):
-        self.n, self.calls = n, []
-
-    def __call__(self, frame, event, _):
-        # Python ignores what a generator expression raises while it is being dropped, which is no moment of ours.
-        if event == "call" and frame.f_code.co_filename.startswith(OURS) and frame.f_code.co_name != "<genexpr>":
-            self.calls.append(frame.f_code)
-            if len(self.calls) == self.n:
-                raise KeyboardInterrupt
-
-    def run(self, function):
-        """Whether `function` was interrupted."""
-        sys.setprofile(self)
-        try:
-            function()
-        except KeyboardInterrupt as error:
-            self.error = error  # An interactive session keeps the frames alive too.
-            return True
-        finally:
-            sys.setprofile(None)
-        return False
-
-
-def moments(calls, count, seed):
-    """A seeded sample of calls, in which each function is as likely as any other, however often it is called."""
-    by_code, draw = {}, random.Random(seed)
-    for n, code in enumerate(calls, start=1):
-        by_code.setdefault(code, []).append(n)
-    return [draw.choice(ns) for ns in draw.sample(list(by_code.values()), min(count, len(by_code)))]
 
 
 def ngrams(answer):

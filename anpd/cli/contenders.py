@@ -30,6 +30,7 @@ class Answer:
     logits: Any = None  # only from plain decoding: one [rows, vocabulary] for each step
     reason: str | None = None  # why anpd did not draft as it was asked to
     slowed_by: tuple[str, ...] = ()
+    cached_tokens: int = 0
 
 
 Contender = Callable[[dict[str, Any], int], Answer]  # takes `generate`'s arguments and a seed
@@ -104,7 +105,6 @@ class InProcess:
         if assistant is None:
             return Answer(rows, seconds, len(ends), ends[0] - start, logits)
         stats = assistant.stats
-        if assistant.draft_tokens == 0 or stats.passes <= 2:
-            return Answer(rows, seconds, stats.passes, stats.prefill_seconds, logits)
-        reason = None if stats.mode == "chain" else stats.reason
-        return Answer(rows, seconds, stats.passes, stats.prefill_seconds, logits, reason, stats.slowed_by)
+        drafts = assistant.draft_tokens != 0 and stats.passes > 2
+        notes = (None if stats.mode == "chain" else stats.reason, stats.slowed_by) if drafts else (None, ())
+        return Answer(rows, seconds, stats.passes, stats.prefill_seconds, logits, *notes, stats.cached_tokens)

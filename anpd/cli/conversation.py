@@ -37,6 +37,7 @@ class Turn:
     turn: int  # from 1
     contender: str
     prompt_tokens: int
+    cached_tokens: int
     tokens: int
     seconds: float
     first_token_seconds: float
@@ -80,7 +81,7 @@ class Conversation:
                     answers[name].append(
                         text := self._loaded.tokenizer.decode(answer.rows[0], skip_special_tokens=True)
                     )
-                    counts = inputs["input_ids"].shape[1], len(answer.rows[0])
+                    counts = inputs["input_ids"].shape[1], answer.cached_tokens, len(answer.rows[0])
                     times = answer.seconds, answer.first_token_seconds
                     found[name] = Turn(turn + 1, name, *counts, *times, text, answer.slowed_by)
                     progress.advance(1)
@@ -115,10 +116,10 @@ class _HandingOn:
     def __call__(self, call: dict[str, Any], seed: int) -> Answer:
         ids = call["input_ids"][0].tolist()
         if self._cache is None or ids[:-1][: len(self._held)] != self._held:
-            self._cache = transformers.DynamicCache(config=self._config)
+            self._cache, self._held = transformers.DynamicCache(config=self._config), []
         answer = self._contender(call | {CACHE_NAME: self._cache}, seed)
-        self._held = ids + answer.rows[0][:-1]
-        return answer
+        cached, self._held = len(self._held), ids + answer.rows[0][:-1]
+        return dataclasses.replace(answer, cached_tokens=cached)
 
 
 def summary(turns: list[Turn]) -> dict[str, dict[str, Any]]:

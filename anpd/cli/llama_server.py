@@ -69,8 +69,10 @@ def serve(start: list[str], context: int, top_k: int, keeps_prompts: bool) -> It
         with explained("llama.cpp gave no answer", "Check that the GGUF file holds the same model."):
             reply = _ask(f"{url}/completion", request)
             seconds, tokens = time.perf_counter() - began, reply["tokens"]
-            passes = max(1, len(tokens) - reply["timings"].get("draft_n_accepted", 0))
-            return Answer([tokens], seconds, passes, seconds - reply["timings"].get("predicted_ms", 0) / 1000)
+            timings = reply["timings"]
+            passes = max(1, len(tokens) - timings.get("draft_n_accepted", 0))
+            first_token = seconds - timings.get("predicted_ms", 0) / 1000
+            return Answer([tokens], seconds, passes, first_token, cached_tokens=timings.get("cache_n", 0))
 
     with tempfile.TemporaryFile() as log:
         with explained(f"Cannot run {start[0]}", "Give a llama-server built for this machine.", OSError):

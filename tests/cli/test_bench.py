@@ -5,7 +5,7 @@ import sys
 import textwrap
 
 import pytest
-from commands import PROMPTS, bench
+from commands import PROMPTS, bench, save_model
 
 from anpd.cli import contenders
 from anpd.cli.main import main
@@ -23,6 +23,20 @@ def test_bench(folder, prompts, tmp_path, capsys, extra):
     assert all(figures["same"] == figures["runs"] for name, figures in summary.items() if name != "lookup")
     assert summary["anpd-9"]["tokens_per_pass"] > summary["plain"]["tokens_per_pass"]
     assert "Tokens a pass" in printed and "\x1b" not in printed and "[red]" in printed
+
+
+def test_a_conversation_is_timed_with_the_prompt_cache_and_without(tmp_path, capsys):
+    saved, folder = tmp_path / "out.json", save_model(tmp_path, max_position_embeddings=800)
+    assert main(["bench", folder, "--conversation", "200", "--max-new-tokens", "6", "--json", str(saved)]) == 0
+    document, printed = json.loads(saved.read_text()), capsys.readouterr().out
+    assert {name: figures["same"] for name, figures in document["summary"].items()} == dict.fromkeys(
+        ("plain", "no-cache", "anpd"), 5
+    )
+    assert all(0 < run["first_token_seconds"] < run["seconds"] for run in document["runs"])
+    assert [run["cached_tokens"] > 200 for run in document["runs"][-3:]] == [True, False, True]
+    assert "later turns" in printed and "slowed" not in printed
+    for flags, cure in ((["--conversation"], "smaller number"), (["--conversation", "--batch-size", "2"], "Leave out")):
+        assert main(["bench", folder, *flags]) == 2 and cure in capsys.readouterr().err
 
 
 def test_bench_with_a_llama_server_reports_where_it_differs(folder, prompts, tmp_path, capsys):

@@ -5,23 +5,23 @@ import random
 import threading
 
 import pytest
-import torch
-import zoo
-from served import END, build, byte_tokenizer
+from served import build, byte_tokenizer
 
 pytest.importorskip("anpd.serving.reading", exc_type=ImportError, reason="this transformers cannot serve")
 
 from anpd.frontend.models import Loaded
+from anpd.model.verify import reuse
+from anpd.serving import worker as workers
 from anpd.serving.job import Job
-from anpd.serving.prefill import CHUNK, Prefill
 from anpd.serving.worker import Abandoned, Settings, Worker
 
+CHUNK = reuse.CPU.chunk
 PROMPT = random.Random(0).choices(range(32, 127), k=3 * CHUNK + 40)
 FAMILIES = "llama", "gemma3_text", "lfm2", "qwen3_next"
 
 
 def worker_of(model, megabytes=8):
-    return Worker(Loaded(model, byte_tokenizer()), Settings(8, None, megabytes << 20))
+    return Worker(Loaded(model, byte_tokenizer()), Settings(8, None, megabytes))
 
 
 def answer(worker, gone=None, **changes):
@@ -31,67 +31,55 @@ def answer(worker, gone=None, **changes):
     return (job.answers, [score for delta in deltas for score in delta.scores]), job.cached_tokens
 
 
-def hang_up(worker, monkeypatch, during, **changes):
-    """Hang up during that call of `generate`, counted from 1. Return the length of the prompt in each call."""
-    gone, lengths, generate = threading.Event(), [], worker._model.generate
+def hang_up(worker, monkeypatch, after, **changes):
+    """Hang up once `after` tokens are read. Return how many had been read when the work stopped."""
+    gone, seen, put_progress = threading.Event(), [], workers._PrefillWatcher.put_progress
 
-    def counted(ids, **options):
-        lengths.append(ids.shape[1])
-        if len(lengths) == during:
+    def watch(self, read, total):
+        seen.append(read)
+        put_progress(self, read, total)
+        if read >= after:
             gone.set()
-        return generate(ids, **options)
 
     with monkeypatch.context() as patch, pytest.raises(Abandoned):
-        patch.setitem(vars(worker._model), "generate", counted)
+        patch.setattr(workers._PrefillWatcher, "put_progress", watch)
         answer(worker, gone, **changes)
-    return lengths
+    return seen[-1]
 
 
 @functools.cache
 def read_whole(name):
-    worker = worker_of(build(name), 0)
-    if not worker._prefill.is_exact:
-        pytest.skip("this model's passes are not replayed here")
-    worker._prefill.is_exact = False
-    return answer(worker)[0]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(reuse, "CPU", reuse.CPU._replace(chunk=len(PROMPT)))
+        return answer(worker_of(build(name), 0))[0]
 
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_hang_up_stops_within_a_chunk_and_the_retry_goes_on_to_the_same_bits(name, monkeypatch):
     expected, worker = read_whole(name), worker_of(build(name))
-    assert hang_up(worker, monkeypatch, during=2) == [CHUNK, 2 * CHUNK]
+    assert hang_up(worker, monkeypatch, after=CHUNK) == 2 * CHUNK
     assert answer(worker) == (expected, 2 * CHUNK)
 
 
-def test_a_hang_up_after_the_chunks_keeps_them_too(monkeypatch):
+def test_a_hang_up_in_the_answer_keeps_the_whole_prompt(monkeypatch):
     expected, worker = read_whole("llama"), worker_of(build())
-    assert hang_up(worker, monkeypatch, during=4)[-1] == len(PROMPT)
-    assert answer(worker) == (expected, 3 * CHUNK)
+    assert hang_up(worker, monkeypatch, after=len(PROMPT)) == len(PROMPT)
+    assert answer(worker) == (expected, len(PROMPT) - 1)
 
 
 @pytest.mark.parametrize(("megabytes", "may_cache"), [(0, True), (8, False)])
 def test_nothing_is_kept_without_a_cache_or_under_store_false(monkeypatch, megabytes, may_cache):
     expected, worker = read_whole("llama"), worker_of(build(), megabytes)
-    assert hang_up(worker, monkeypatch, during=1, may_cache=may_cache) == [CHUNK]
+    assert hang_up(worker, monkeypatch, after=0, may_cache=may_cache) == CHUNK
     assert answer(worker) == (expected, 0)
 
 
-def test_a_prompt_past_a_rope_switch_is_read_whole():
-    config = zoo.build(max_position_embeddings=2000).config
-    config.original_max_position_embeddings = 2 * CHUNK
-    prefill = Prefill(lambda ids, **_: {zoo.CACHE: None}, config)
-    prefill.is_exact = True
-    assert [len(list(prefill.chunks(PROMPT[:length], None, 0))) for length in (2 * CHUNK - 1, 2 * CHUNK)] == [1, 0]
+def test_a_long_prefill_logs_its_progress(monkeypatch, capsys):
+    monkeypatch.setattr(workers, "_LOG_SECONDS", 0)
+    answer(worker_of(build(), 0))
+    assert f"anpd: {CHUNK} of {len(PROMPT)} prompt tokens read" in capsys.readouterr().err
 
 
-def test_a_model_whose_bits_depend_on_the_chunks_is_read_whole():
-    def generate(ids, assistant, **options):
-        output = model.generate(torch.tensor([ids]), return_dict_in_generate=True, pad_token_id=END, **options)
-        if "output_logits" in options and zoo.CACHE in options:
-            output.logits[0].add_(1e-3)
-        return output
-
-    model = build()
-    prefill = Prefill(generate, model.config)
-    prefill.prove([40, 41, 42])
-    assert list(prefill.chunks(PROMPT, None, 0)) == []
+def test_a_model_that_cannot_be_cached_is_named_at_the_start(warned):
+    worker_of(build("jamba"))
+    assert any("prompt cache is not used" in message for message in warned())

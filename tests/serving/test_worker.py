@@ -28,18 +28,18 @@ def test_a_request_that_is_abandoned_or_fails_leaves_the_cache_right(client, cac
     impossible = {"generation_config": '{"no_repeat_ngram_size": 1}'}
     with pytest.raises(openai.BadRequestError, match="no_repeat_ngram_size"):
         ask(caching, **options, **schema({"const": 1111}), extra_body=impossible)
-    assert cached(caching, **options) == (text(client, **options), len(PROMPT) + 29)
+    assert cached(caching, **options) == (text(client, **options), len(f"{PROMPT};user:more;assistant:") + 29)
     with caching.chat.completions.create(model="m", stream=True, n=100, temperature=1, **options) as chunks:
         assert any(chunk.choices[0].delta.content for chunk in chunks)
     answer, reused = cached(caching, **options)
     assert answer == text(client, **options) and reused > len(PROMPT) + 29
 
 
-@pytest.mark.parametrize(("name", "reused"), [("gemma3_text", len(PROMPT) + 29), ("lfm2", len(PROMPT) + 29)])
-def test_layers_that_cannot_be_cut_back_are_reused_whole_or_missed(name, reused):
+@pytest.mark.parametrize("name", ["gemma3_text", "lfm2"])
+def test_windows_and_recurrent_layers_are_reused_too(name):
     model = build(name)
     with serving(build(name), megabytes=8) as client:
         first = slowly(model)[0]
-        assert cached(client) == cached(client) == (first, 0)
+        assert [cached(client), cached(client)] == [(first, 0), (first, len(PROMPT) - 1)]
         expected = slowly(model, f"{PROMPT}{first};user:more;assistant:")[0]
-        assert cached(client, messages=turns("one and two", first, "more")) == (expected, reused)
+        assert cached(client, messages=turns("one and two", first, "more")) == (expected, len(PROMPT) + 29)

@@ -93,12 +93,17 @@ class Reader:
         ends = [pad + own.points[-1] for pad, own in zip(prompt.pads, known)]
         if ends == prompt.pads:
             return 0
-        columns = np.unique([0, *(end for end in ends if end > min(prompt.pads))])
+        least = max(min(prompt.pads) + 1, self._past_padding(prompt))
+        columns = np.unique([0, *(max(end, least) for end in ends)])
         costs = (prompt.length - columns) * len(known)
         for pad, own in zip(prompt.pads, known):
             behind = (lengths := np.maximum(columns - pad, 0)) - own.point_up_to(lengths)
             costs += behind + self._pace.overhead * (behind > 0)
         return int(columns[costs.argmin()])
+
+    def _past_padding(self, prompt: Prompt) -> int:
+        """The first column at which a later pass may begin. A recurrent layer may not mask padding in such a pass."""
+        return max(prompt.pads) if self._is_recurrent else 0
 
     def _text(self, prompt: Prompt, row: int, known: _Known, length: int) -> list[Run]:
         """The first `length` tokens of a row. What the prompt cache lacks of them is read as a batch of one."""
@@ -126,7 +131,8 @@ class Reader:
     ) -> tuple[Any, Tensor]:
         """Read from column `start` to `end`. Recurrent layers get a checkpoint at each of the `marks`."""
         logits, at = [], start
-        for stop, lasting in self._stops(max(start + 1, prompt.floor), start, end, marks).items():
+        least = max(start + 1, prompt.floor, self._past_padding(prompt) + 1)
+        for stop, lasting in self._stops(least, start, end, marks).items():
             self._progress(at - start, end - start)
             count = min(stop - at, stop - (end - wanted))
             inputs = prompt.inputs(self._model, cache, at, stop, max(count, 1))
