@@ -117,7 +117,7 @@ def with_prompt_cache(model: Any, single: tiny_models.Inputs, batch: tiny_models
         except Exception:
             continue
         try:
-            with mock.patch.object(reuse, "CPU", Pace(chunk=16, overhead=0)):
+            with mock.patch.object(reuse, "CPU", Pace(least=16, most=16, overhead=0)):
                 found, ours = generate(model, inputs, 6, assistant=assistant)
         except Exception as error:
             traceback.print_exc(limit=-4)

@@ -21,7 +21,6 @@ from anpd.decode.sequence import Sequence, contexts
 from anpd.decode.stats import Stats
 from anpd.decode.step import step
 from anpd.model import compat
-from anpd.model.prefill.reader import Progress
 from anpd.model.ranks import Ranks
 from anpd.model.replay.backend import Report
 from anpd.model.replay.cpu import Replay
@@ -67,7 +66,7 @@ def decode(
     cache_is_seen = generation_config.return_dict_in_generate or compat.is_users(call.cache)
     loop = _Loop(request, call, sampler, sequences, callbacks, ranks, cache_is_seen)
     try:
-        loop.prefill(kwargs.get("inputs_embeds") is None, getattr(streamer, "put_progress", None))
+        loop.prefill(kwargs.get("inputs_embeds") is None, streamer)
         while not sampler.done:
             loop.run(loop.next_segment())
         loop.keep_answer()
@@ -116,13 +115,13 @@ class _Loop:
         self._reason: str | None = None
         self._spare_positions = _SPARE_LOGITS // (len(sequences) * (compat.vocabulary_of(request.model) or 1 << 16))
 
-    def prefill(self, ids_are_prompt: bool, progress: Progress | None) -> None:
+    def prefill(self, ids_are_prompt: bool, streamer: Any) -> None:
         sampler, first, wanted = self._sampler, self._sequences[0], 1
         if ids_are_prompt and first.top_guesses and self._request.draft_tokens != 0 and first.context.temperature <= 1:
             wanted = max(1, min(_PROMPT_GUESSES, self._spare_positions, sampler.left))
         self._passes += 1
         wanted, prompt_cache = self._ranks.first(wanted), self._request.prompt_cache
-        scores = self._score(self._call.prefill(sampler.ids, wanted, prompt_cache, progress))
+        scores = self._score(self._call.prefill(sampler.ids, wanted, prompt_cache, streamer))
         self._request.note_a_token()
         self._callbacks.after_a_pass()
         greedy = [scores.best(row, -1) for row in range(len(self._sequences))]

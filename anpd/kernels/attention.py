@@ -74,12 +74,12 @@ def folded(q: Tensor, k: Tensor, value: Tensor, mask: Tensor, scale: float) -> T
 
 def attention(
     q: Tensor, k: Tensor, value: Tensor, mask: Tensor | None, scale: float, causal: bool,
-    cap: float = 0, sinks: Tensor | None = None, eager: bool = False,
+    cap: float = 0, sinks: Tensor | None = None, eager: bool = False, past: int = 0,
 ) -> Tensor | None:  # fmt: skip
     """What `reference` gives, or None for operands that the kernel cannot read.
 
     With `eager`, a blind query's scores are rounded to the dtype, as in a family's eager function. In float16 that
-    rounding decides which keys the query reads.
+    rounding decides which keys the query reads. With `causal`, the first query follows `past` keys.
     """
     dtype, sinks = q.dtype, None if sinks is None else sinks.contiguous()
     if dtype not in KINDS or not (readable(q, dtype) and readable(k, dtype) and readable(value, dtype)):
@@ -110,7 +110,7 @@ def attention(
     fixed = SQUARE + _CHUNK * (4 * widest + VECTOR) + _GROUP * ((2 + parts + 2 * widest) * VECTOR + 3 * PADDING)
     fields = (
         out, Described(q), Described(k), Described(value), None if mask is None else Described(mask),
-        KINDS[dtype], batch, kv_heads, heads // kv_heads, size, value_size, causal, scale,
+        KINDS[dtype], batch, kv_heads, heads // kv_heads, size, value_size, causal, past, scale,
         cap, sinks, 0 if sinks is None else KINDS[sinks.dtype],
         max(_HIDES, torch.finfo(dtype).min), KINDS[dtype] if eager else v.FLOAT32,
         dtype is torch.bfloat16 and size % 2 == 0 and has_bfloat16_dots(), parts, _SPLIT_KEYS,
@@ -125,8 +125,8 @@ def attention(
 @Kernel
 def _attend(
     piece: int, pieces: int, scratch: int, out: int, q_at: int, k_at: int, value_at: int, mask_at: int,
-    kind: int, batch: int, kv_heads: int, groups: int, size: int, value_size: int, causal: int, scale: float,
-    cap: float, sinks: int, sinks_kind: int, hides: float, score_kind: int, paired: int,
+    kind: int, batch: int, kv_heads: int, groups: int, size: int, value_size: int, causal: int, past: int,
+    scale: float, cap: float, sinks: int, sinks_kind: int, hides: float, score_kind: int, paired: int,
     parts: int, split_keys: int, stage: int,
 ) -> None:  # fmt: skip
     """`groups` query heads share each key head. Lane i holds token i // groups of query head i % groups.
@@ -164,7 +164,7 @@ def _attend(
         row, head, first = at // per_head // kv_heads, at // per_head % kv_heads, at % per_head * LANES
         vectors = min(_GROUP, last - at, per_head - at % per_head)
         end = min(lanes, first + vectors * LANES)
-        seen = min(length, (end - 1) // groups + 1) if causal else length
+        seen = min(length, past + (end - 1) // groups + 1) if causal else length
         at += vectors
         begin, stop = _cut(seen, part, cuts)
         with_sink = stop + (sinks != 0 and part == cuts - 1)
@@ -187,7 +187,7 @@ def _attend(
                     squeezed = tanh(v.load(own + t * VECTOR) * v.splat(scale / cap))
                     v.store(own + t * VECTOR, squeezed * v.splat(cap / scale))
                 for i in range(LANES if causal else 0):
-                    for t in range(max(begin, (lane + i) // groups + 1), stop):
+                    for t in range(max(begin, past + (lane + i) // groups + 1), stop):
                         v.poke(own + t * VECTOR + 4 * i, -math.inf)
                 scales = v.splat(scale)
                 if mask_at:

@@ -124,6 +124,8 @@ class Worker:
 class _PrefillWatcher:
     """A streamer that stops a long prefill between chunks if the client has hung up, and logs its progress."""
 
+    may_stop_the_prefill = True
+
     def __init__(self, gone: threading.Event) -> None:
         self._gone, self._logged = gone, time.monotonic()
 

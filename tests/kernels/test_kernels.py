@@ -116,6 +116,10 @@ def test_attention_agrees_with_torch(dtype, batch, kv, groups, tokens, past, siz
     exact_mask = mask.double() if kind in ("added", "per head") else mask
     exact = attention.reference(q.double(), k.double(), value.double(), exact_mask, scale, kind == "causal")
     assert_rounds_like(attention.attention(q, k, value, mask, scale, kind == "causal"), exact)
+    if kind == "causal":
+        after_past = torch.ones((1, 1, tokens, length), dtype=torch.bool).tril(past)
+        masked = attention.attention(q, k, value, after_past, scale, False)
+        assert torch.equal(attention.attention(q, k, value, None, scale, True, past=past), masked)
     if kind in ("bool", "added"):
         torch.testing.assert_close(attention.folded(q.double(), k.double(), value.double(), exact_mask, scale), exact)
 

@@ -15,7 +15,7 @@ from anpd.serving import worker as workers
 from anpd.serving.job import Job
 from anpd.serving.worker import Abandoned, Settings, Worker
 
-CHUNK = reuse.CPU.chunk
+CHUNK = reuse.CPU.least
 PROMPT = random.Random(0).choices(range(32, 127), k=3 * CHUNK + 40)
 FAMILIES = "llama", "gemma3_text", "lfm2", "qwen3_next"
 
@@ -50,7 +50,7 @@ def hang_up(worker, monkeypatch, after, **changes):
 @functools.cache
 def read_whole(name):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(reuse, "CPU", reuse.CPU._replace(chunk=len(PROMPT)))
+        patch.setattr(reuse, "CPU", reuse.CPU._replace(least=len(PROMPT), most=len(PROMPT)))
         return answer(worker_of(build(name), 0))[0]
 
 

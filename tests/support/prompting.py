@@ -49,7 +49,7 @@ class Asker:
             zoo.assert_same(self.result, plain, 2e-3)
         if self.same_bits and self.stats.backend == "replay":
             torch.manual_seed(1)
-            uncached = model.generate(**options, assistant=anpd.NGramAssistant(draft_tokens=0))
+            uncached = model.generate(**options | {"streamer": None}, assistant=anpd.NGramAssistant(draft_tokens=0))
             assert torch.equal(torch.stack(self.result.logits), torch.stack(uncached.logits))
         self.plain = plain
         return self.stats.cached_tokens

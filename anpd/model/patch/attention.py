@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from anpd import signals
 from anpd.kernels import attention, launch, rowwise
@@ -20,7 +21,16 @@ _SMOOTH = {"add", "bmm", "cat", "clone", "div", "max", "mul", "sub", "tanh", "_s
 
 
 def sdpa(site: Site) -> Fused:
-    context = site.context
+    context, verdicts = site.context, WeakIdKeyDictionary()  # All layers of a pass share a mask or two.
+
+    def is_causal_chunk(mask: Any, tokens: int, keys: int) -> bool:
+        """Whether the mask of a prompt's later chunk hides only later tokens. The kernel is faster without it."""
+        if not (context.prefilling and keys > tokens > _MOST_FOLDED and isinstance(mask, Tensor)):
+            return False
+        if mask not in verdicts:
+            fits = mask.dtype is torch.bool and mask.shape == (1, 1, tokens, keys)
+            verdicts[mask] = fits and torch.equal(mask, torch.ones_like(mask).tril_(keys - tokens))
+        return bool(verdicts[mask])
 
     def attend(
         module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *args: Any, **kwargs: Any
@@ -32,7 +42,10 @@ def sdpa(site: Site) -> Fused:
         (_, heads, tokens, _), scale, mask, out = query.shape, _scale(query, kwargs), attention_mask, None
         causal = getattr(module, "is_causal", True) if kwargs.get("is_causal") is None else kwargs["is_causal"]
         if isinstance(scale, int | float) and "attention" in context.kernels and not context.leaves_to_torch(tokens):
-            out = attention.attention(query, key, value, mask, scale, bool(tokens > 1 and mask is None and causal))
+            if is_causal_chunk(mask, tokens, key.shape[2]):
+                out = attention.attention(query, key, value, None, scale, True, past=key.shape[2] - tokens)
+            else:
+                out = attention.attention(query, key, value, mask, scale, bool(tokens > 1 and mask is None and causal))
         shared_mask = isinstance(mask, Tensor) and mask.dim() == 4 and mask.shape[1:3] == (1, tokens)
         if out is None and tokens <= _MOST_FOLDED and shared_mask and heads > key.shape[1] == value.shape[1]:
             out = attention.folded(query, key, value, mask, scale)

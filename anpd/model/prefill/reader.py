@@ -24,8 +24,18 @@ _WORTH_A_CHECKPOINT = 8  # A checkpoint costs a pass, so it must save the next c
 
 
 class Pace(NamedTuple):
-    chunk: int  # the columns in one pass
+    # The columns in a chunk double from `least` to `most`. Few passes are faster, and Ctrl-C loses about half at worst.
+    least: int
+    most: int
     overhead: int  # One more pass costs as much as this many more tokens in a pass.
+
+    def cuts(self, start: int, end: int) -> list[int]:
+        """The columns between chunks. A small rest joins the last chunk, if that stays within `most`."""
+        cuts, size = [start], self.least
+        while end - cuts[-1] > min(size + size // 4, self.most):
+            cuts.append(cuts[-1] + size)
+            size = min(2 * size, self.most)
+        return cuts[1:]
 
 
 class _Known(NamedTuple):
@@ -65,7 +75,9 @@ class Reader:
         for row, pad in enumerate(prompt.pads):
             if start > pad:
                 stand_ins.fill(row, pad, self._text(prompt, row, known[row], start - pad))
-        marks = {prompt.length - 1, self._turn_end(prompt), *self._parting(known[0], prompt.pads[0], start)}
+        # The next prompt may be the same, or the next turn, or another question after the same document.
+        marks = {prompt.length - 1, self._turn_end(prompt), prompt.length - self._pace.least}
+        marks.update(self._parting(known[0], prompt.pads[0], start))
         result = self._read(prompt, cache, start, prompt.length, marks, wanted)
         stand_ins.close()
         return result
@@ -149,10 +161,11 @@ class Reader:
 
     def _stops(self, least: int, start: int, end: int, marks: set[int]) -> dict[int, bool | None]:
         """The columns at which passes end, in order, each with whether its checkpoint lasts, or None if it has none."""
-        chunk, checkpoints = self._pace.chunk, self._is_recurrent and self._entries and self._entries.keeps
-        # The checkpoints of the last, second last, fourth last chunk and so on last. A prompt that parts from this one
-        # then reads again about as much of it as follows the parting, at most. The others only serve after Ctrl-C.
-        cuts = reversed(range(start + chunk, end, chunk))
-        stops: dict[int, bool | None] = {cut: n.bit_count() == 1 for n, cut in enumerate(cuts, 1)} | {end: None}
+        cuts, checkpoints = self._pace.cuts(start, end), self._is_recurrent and self._entries and self._entries.keeps
+        # The checkpoints after the last, second last and fourth last chunk, and so on, are for a prompt that parts from
+        # this one early. The others only serve after Ctrl-C.
+        stops: dict[int, bool | None] = {cut: n.bit_count() == 1 for n, cut in enumerate(reversed(cuts), 1)} | {
+            end: None
+        }
         stops |= dict.fromkeys(marks if checkpoints else (), True)
         return {stop: stops[stop] for stop in sorted(stops) if least <= stop <= end}

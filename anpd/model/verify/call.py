@@ -15,7 +15,6 @@ from anpd.model.patch import formats
 from anpd.model.patch.patched import PatchedModel
 from anpd.model.patch.site import Context, WeightsOf
 from anpd.model.prefill.prompt_cache import PromptCache
-from anpd.model.prefill.reader import Progress
 from anpd.model.replay import lowering
 from anpd.model.replay.backend import Forward, Report, StandIn
 from anpd.model.replay.eager import Eager
@@ -36,7 +35,7 @@ class ModelCall:
         """A pass has at most `widest` nodes a row. With `hidden_states`, it keeps what the output layer read."""
         self._config, self._kwargs = config, kwargs
         self._checkpoint: Checkpoint | None = None  # This is the user's own cache, as it last was between segments.
-        self.reuse = Reuse(None, None)
+        self.reuse = Reuse()
         self._set_up(Setup(model, findings, compat.compiled_call(model, config, kwargs), widest, hidden_states))
 
     @property
@@ -79,11 +78,11 @@ class ModelCall:
         return list(dict.fromkeys(filter(None, causes)))
 
     def prefill(
-        self, ids: Tensor, wanted: int, prompt_cache: PromptCache | None = None, progress: Progress | None = None
+        self, ids: Tensor, wanted: int, prompt_cache: PromptCache | None = None, streamer: Any = None
     ) -> Output:
-        """The logits of up to `wanted` last positions."""
+        """The logits of up to `wanted` last positions. `streamer` may want to be told of the progress."""
         setup, state = self._setup, self._state(ids)
-        context, model, self.reuse = setup.context, setup.original, Reuse(prompt_cache, progress)
+        context, model, self.reuse = setup.context, setup.original, Reuse(prompt_cache, streamer)
         self._check_kernels(state)
         self._take_checkpoint()
         context.enabled = setup.prefill_verdict is None

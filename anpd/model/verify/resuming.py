@@ -72,7 +72,7 @@ class _Try(NamedTuple):
 
     def ours(self, entries: Entries | None) -> Tensor:
         forward = self.setup.lowered(self.state)
-        reader = Reader(self.setup.model, lambda _: forward, entries, Pace(_LENGTH, 0))
+        reader = Reader(self.setup.model, lambda _: forward, entries, Pace(_LENGTH, _LENGTH, 0))
         with self.setup.patched.trial():
             return reader.read(self.sample, copy.deepcopy(self.state.cache), _COMPARED)[1].float()
 

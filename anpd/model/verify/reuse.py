@@ -12,7 +12,7 @@ from anpd.model.compat import UNLIMITED, Kwargs
 from anpd.model.prefill import layers
 from anpd.model.prefill.prompt import FEATURES, MASK, PER_TOKEN, POSITIONS, TOKEN_TYPES, Prompt
 from anpd.model.prefill.prompt_cache import TOO_LONG, UNUSED, Entries, PromptCache
-from anpd.model.prefill.reader import ForwardFor, Pace, Progress, Reader
+from anpd.model.prefill.reader import ForwardFor, Pace, Reader
 from anpd.model.ranks import Ranks
 from anpd.model.verify import resuming, rules
 from anpd.model.verify.keys import ResumeKey
@@ -20,7 +20,7 @@ from anpd.model.verify.limits import Limits
 from anpd.model.verify.setup import Setup
 from anpd.model.verify.verifier import State
 
-CPU, GPU = Pace(chunk=256, overhead=16), Pace(chunk=2048, overhead=1024)
+CPU, GPU = Pace(least=256, most=2560, overhead=16), Pace(least=2048, most=4096, overhead=1024)
 _SCALARS = bool | int | float | str | None
 _MASKED = {"sliding_attention", "chunked_attention"}  # The masks of these layer types allow for padding.
 
@@ -32,8 +32,9 @@ class _Refused(Exception):
 class Reuse:
     """One call's use of the prompt cache, which may be None."""
 
-    def __init__(self, cache: PromptCache | None, progress: Progress | None) -> None:
-        self._cache, self._progress = cache, progress
+    def __init__(self, cache: PromptCache | None = None, streamer: Any = None) -> None:
+        self._cache, self._progress = cache, getattr(streamer, "put_progress", None)
+        self._is_urgent = getattr(streamer, "may_stop_the_prefill", False)  # All chunks are then short.
         self._entries: Entries | None = None
         self._refusal: str | None = None
         self.cached_tokens = 0
@@ -55,9 +56,10 @@ class Reuse:
     def open(self, setup: Setup, state: State, config: Any) -> bool:
         """Whether `read` is to do the prefill. Without a cache it does so only if chunks change no bit."""
         pace, self._setup = CPU if setup.original.device.type == "cpu" else GPU, setup
-        self._pace = pace._replace(chunk=min(pace.chunk, config.prefill_chunk_size or UNLIMITED))
+        most = min(pace.least if self._is_urgent else pace.most, config.prefill_chunk_size or UNLIMITED)
+        self._pace = pace._replace(least=min(pace.least, most), most=most)
         self._end_tokens = compat.end_ids(config)
-        if not (self._cache or (self._progress and state.ids.shape[1] > pace.chunk)):
+        if not (self._cache or (self._progress and state.ids.shape[1] > pace.least)):
             return False
         try:
             self._prompt = prompt = _prompt_of(setup, state, config)

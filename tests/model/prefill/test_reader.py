@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 from prompting import DOCUMENT, WHOLE, Asker, padded, refusal, words
 
 import anpd
+from anpd.model.prefill.reader import Pace
+from anpd.model.verify import reuse
 
 HYBRIDS = [name for name in ("lfm2", "qwen3_5_text") if zoo.ZOO[name][0] == "tree"]
 FAMILIES = ["llama", "gpt2", "qwen3_moe", "gemma3_text", *HYBRIDS]
@@ -119,6 +121,14 @@ def test_off_our_kernels_a_hit_agrees_up_to_rounding(name, dtype):
     ask(DOCUMENT)
     assert ask(DOCUMENT + ask.answers[0] + [5]) == 69
     ask.assert_speculated()
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma3_text"])
+def test_long_chunks_grow_and_have_the_bits_of_a_prompt_that_is_read_whole(name, monkeypatch):
+    monkeypatch.setattr(reuse, "CPU", Pace(least=70, most=140, overhead=4))
+    ask, progress = Asker(zoo.shared(name, max_position_embeddings=600)), Progress()
+    ask(words(500, 0), streamer=progress)
+    assert [read for read, _ in progress.seen[:6]] == [0, 70, 210, 350, 490, 500]
 
 
 class Progress:
