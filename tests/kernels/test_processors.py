@@ -70,13 +70,14 @@ print(digest.hexdigest())
 @pytest.mark.parametrize(("lanes", "bfloat16_dots"), [(4, False), (8, False), (16, not simd.BFLOAT16_DOTS)])
 def test_every_vector_width_gives_the_same_bits_from_the_cache(lanes, bfloat16_dots, tmp_path):
     """LLVM splits or narrows generic vectors, so AVX2 can run the code meant for NEON and AVX-512."""
+    if (lanes, bfloat16_dots) == (simd.LANES, simd.BFLOAT16_DOTS):
+        pytest.skip("the other tests run this processor's width")
     overrides = {"LANES": lanes, "REGISTERS": 16 if lanes == 8 else 32, "BFLOAT16_DOTS": bfloat16_dots}
     compiled, loaded = (run_elsewhere(EVERY_TILE, tmp_path, AVX2, overrides) for _ in range(2))
     assert "is compiling" in compiled.stderr and "is compiling" not in loaded.stderr
     assert loaded.stdout == compiled.stdout
-    if (lanes, bfloat16_dots) != (simd.LANES, simd.BFLOAT16_DOTS):  # The other tests run this processor's width.
-        arguments = ["-qx", "-n0", "-p", "no:cacheprovider", str(Path(__file__).with_name("test_kernels.py"))]
-        run_elsewhere(f"import pytest; sys.exit(pytest.main({arguments!r}))", tmp_path, AVX2, overrides)
+    arguments = ["-qx", "-n0", "-p", "no:cacheprovider", str(Path(__file__).with_name("test_kernels.py"))]
+    run_elsewhere(f"import pytest; sys.exit(pytest.main({arguments!r}))", tmp_path, AVX2, overrides)
 
 
 @needs_avx2

@@ -32,10 +32,42 @@ class Prompt:
         return {name: self.kwargs[name] for name in PER_TOKEN if self.kwargs.get(name) is not None}
 
     @cached_property
+    def other_inputs(self) -> Kwargs:
+        """The arguments that keys and values may depend on, apart from those for each token."""
+        cache, others = compat.cache_in(self.kwargs), {}
+        for name, x in sorted(self.kwargs.items()):
+            is_empty = x is None or (isinstance(x, dict) and not any(x.values()))
+            # `generate` hands its tokenizer on, and no model reads it.
+            is_idle = x is cache or name == "tokenizer" or (name == "logits_to_keep" and isinstance(x, int))
+            if not (is_empty or is_idle or name in PER_TOKEN):
+                others[name] = x
+        return others
+
+    @property
+    def is_regular(self) -> bool:
+        """Whether each input in `per_token` has a whole number for every token. The members below rely on that."""
+        return self.length > 0 and all(
+            isinstance(x, Tensor)
+            and x.shape[-2:] in ((1, self.length), self.ids.shape)
+            and (x.dim() == 2 or name == POSITIONS)
+            and (bool((x == x.bool()).all()) if name == MASK else not x.is_floating_point())
+            for name, x in self.per_token.items()
+        )
+
+    @cached_property
+    def mask(self) -> Tensor:
+        """[rows, length] on the CPU; it is False for padding."""
+        return self.per_token.get(MASK, torch.ones_like(self.ids)).bool().cpu().expand(self.ids.shape)
+
+    @cached_property
     def pads(self) -> list[int]:
         """How many columns of padding each row has."""
-        mask = self.per_token.get(MASK)
-        return [0] * len(self.ids) if mask is None else (mask == 0).sum(1).expand(len(self.ids)).tolist()
+        return (~self.mask).sum(1).tolist()
+
+    @property
+    def span(self) -> int:
+        """One more than the highest position."""
+        return int(self.per_token[POSITIONS].max()) + 1 if POSITIONS in self.per_token else self.length
 
     @property
     def is_batch(self) -> bool:

@@ -164,8 +164,7 @@ class Reader:
         cuts, checkpoints = self._pace.cuts(start, end), self._is_recurrent and self._entries and self._entries.keeps
         # The checkpoints after the last, second last and fourth last chunk, and so on, are for a prompt that parts from
         # this one early. The others only serve after Ctrl-C.
-        stops: dict[int, bool | None] = {cut: n.bit_count() == 1 for n, cut in enumerate(reversed(cuts), 1)} | {
-            end: None
-        }
+        stops: dict[int, bool | None] = {cut: n.bit_count() == 1 for n, cut in enumerate(reversed(cuts), 1)}
+        stops[end] = None
         stops |= dict.fromkeys(marks if checkpoints else (), True)
         return {stop: stops[stop] for stop in sorted(stops) if least <= stop <= end}

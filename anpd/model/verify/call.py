@@ -1,5 +1,6 @@
 """The model's side of one `generate` call: the prefill, and then segments of trees, chains or plain steps."""
 
+import functools
 from collections.abc import Hashable
 from typing import Any
 
@@ -85,22 +86,21 @@ class ModelCall:
         context, model, self.reuse = setup.context, setup.original, Reuse(prompt_cache, streamer)
         self._check_kernels(state)
         self._take_checkpoint()
-        context.enabled = setup.prefill_verdict is None
         in_parts = self.reuse.open(setup, state, self._config)
         if setup.hidden:
             setup.hidden.open()
         context.prefilling, context.enabled = True, setup.prefill_verdict is None
         lowers, kwargs = context.enabled and setup.lowers(state), self._kwargs
 
-        def run(forward: Forward, positions: int) -> Forward:
+        def lowered(forward: Forward, positions: int) -> Forward:
             is_lowered = lowers and not context.leaves_to_torch(positions)
             return lowering.Lowered(forward, self.kernels, at_once=False) if is_lowered else forward
 
         if in_parts:
-            outputs, logits = self.reuse.read(lambda positions: run(self.model, positions), wanted)
+            outputs, logits = self.reuse.read(functools.partial(lowered, self.model), wanted)
         else:
             positions = (ids if kwargs.get("inputs_embeds") is None else kwargs["inputs_embeds"]).shape[1]
-            outputs, kwargs = self._prefill_whole(run(compat.prefill, positions), ids, wanted)
+            outputs, kwargs = self._prefill_whole(lowered(compat.prefill, positions), ids, wanted)
             logits = outputs.logits[:, -wanted:]
         context.prefilling, context.enabled, setup.patched.prefilled = False, True, True
         setup.patched.sync()
