@@ -122,7 +122,7 @@ def test_another_image_behind_the_same_ids_is_a_miss(make):
 
     pixels = image["pixel_values"]
     assert (about(pixels, prompt), about(-pixels, prompt)) == (0, 0)
-    if "pixel_values" in str(refusal(ask.stats)):
+    if "whose effect" in str(refusal(ask.stats)):
         pytest.skip("this transformers encodes an image within the prefill")
     assert about(-pixels, prompt + ask.answers[0] + [5]) == 74
     assert (about(pixels, [*prompt[:40], 1]), about(pixels, [*prompt[:10], 1, *prompt[10:]])) == (40, 0)

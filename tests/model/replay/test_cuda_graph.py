@@ -93,6 +93,15 @@ def test_graphs_give_plains_logits_and_cache(name, lengths, device):
     zoo.assert_same_cache(zoo.cache_of(ours), zoo.cache_of(plain), 2e-3)
 
 
+@pytest.mark.parametrize("name", ["llama", "gemma3_text"])
+def test_the_prompt_cache_keeps_an_answer_that_graphs_wrote(name, device):
+    model, assistant = build(device, name), NGramAssistant(draft_tokens=7, prompt_cache=True)
+    answered = model.generate(**inputs(model), max_new_tokens=20, assistant=assistant)
+    stats = check(model, assistant, {"input_ids": answered, "attention_mask": torch.ones_like(answered)})
+    assert_replayed(stats)
+    assert stats.cached_tokens == 43
+
+
 def test_sampling_and_a_static_cache(device):
     model = build(device)
     assert_replayed(compare(model, inputs(model), do_sample=True, cache_implementation="static")[2])
