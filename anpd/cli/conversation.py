@@ -71,6 +71,9 @@ class Conversation:
 
     def run(self, lineup: dict[str, Contender]) -> Iterator[list[Turn]]:
         """Yield each turn's results. Each contender goes on from its own answers, and each goes first in turn."""
+        for contender in lineup.values():  # The caches hold the warm-up.
+            if isinstance(contender, InProcess) and contender.assistant and contender.assistant.prompt_cache:
+                contender.assistant.prompt_cache.clear()
         names, answers = list(lineup), {name: list[str]() for name in lineup}
         with Progress("answers", len(_QUESTIONS) * len(names)) as progress:
             for turn in range(len(_QUESTIONS)):

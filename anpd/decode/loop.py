@@ -175,8 +175,12 @@ class _Loop:
             self._stop_foreseeing()
 
     def keep_answer(self) -> None:
-        if not (self._changes or self._sampler.model_changed):
-            self._call.keep_answer(self._sampler.ids, self._sampler.tokens, self._is_replayed)
+        """Give the answer to the prompt cache, unless a callback has changed the model or written to the ids."""
+        sampler = self._sampler
+        if not self._call.reuse.keeps or self._changes or sampler.model_changed:
+            return
+        if sampler.ids[:, sampler.prompt_length :].T.tolist() == sampler.columns:
+            self._call.keep_answer(sampler.ids, sampler.tokens, self._is_replayed)
 
     def close(self) -> None:
         """This may be called again if it was interrupted."""

@@ -11,7 +11,7 @@ from transformers import GenerationMixin, LogitsProcessorList
 
 from anpd.decode import arguments, fallback, loop
 from anpd.decode.request import Request
-from anpd.decode.stats import Stats, length_of, plain_stats
+from anpd.decode.stats import Stats, count_tokens, length_of, plain_stats
 from anpd.model import compat, modes
 from anpd.model.cache.checkpoint import Checkpoint
 from anpd.model.ranks import Ranks
@@ -24,7 +24,10 @@ _PASSES = ("_call_impl", "forward")  # An error that came through a function of 
 def sample(request: Request, stock: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run our loop if that is safe, and otherwise `stock`, which is transformers' own."""
     model = request.model
-    request.prompt_tokens *= int(kwargs["generation_config"].num_return_sequences or 1)
+    if model.config.is_encoder_decoder:
+        request.prompt_tokens *= int(kwargs["generation_config"].num_return_sequences or 1)
+    elif args:  # `generate` has now repeated the rows, and inferred any missing mask.
+        request.prompt_tokens = count_tokens(args[0], kwargs.get("inputs_embeds"), kwargs.get("attention_mask"))
     if reason := fallback.why_plain(model, args, kwargs):
         return _plainly(request, stock, args, kwargs, reason)
     ranks, findings = Ranks(model), inspect_model(model, compat.cache_in(kwargs))

@@ -1,7 +1,7 @@
 """Digests of a model's weights and settings, by which the prompt cache knows that its texts still hold.
 
 A write through `.data`, or by a fused optimiser, leaves no trace in a tensor but its new values. So every weight is
-read, which takes about as long as one pass.
+read, which takes about as long as one pass of a model that has no experts.
 """
 
 import contextlib
@@ -20,10 +20,11 @@ from anpd.model.replay.fingerprint import SKIPPED_WITH_TENSORS, Fingerprinter
 from anpd.model.users_code import in_a_pass
 
 _PIECE = 1 << 23  # Threads share the bytes in pieces of this size.
+_WORDS = 1 << 24  # A GPU sums this many at a time, since it widens them to 64 bits first.
 # `generate` leaves these attributes on a model, and no later call's keys and values depend on them.
 _LEFT_BY_CALLS = re.compile("rope_deltas|_cache|_compiled_call|_last_compile_config")
-# LongRoPE and dynamic rope work these out anew in each pass, from the config and the original frequencies.
-_SET_BY_ROPE = re.compile(r"(?!\w*original)\w*(inv_freq|max_seq_len_cached)")
+# LongRoPE works these out in each pass, from the config and the original frequencies.
+_SET_BY_LONGROPE = re.compile(r"(?!\w*original)\w*inv_freq")
 
 
 class Unreadable(Exception):
@@ -59,8 +60,7 @@ class _Summary(Fingerprinter):
         return Digest(_of_tensors(self._tensors), xxhash.xxh3_128_intdigest(ascii(summary).encode()))
 
     def of_module(self, module: nn.Module) -> Hashable:
-        rope_type = str(vars(module).get("rope_type"))
-        ignored = _SET_BY_ROPE if "longrope" in rope_type or "dynamic" in rope_type else _LEFT_BY_CALLS
+        ignored = _SET_BY_LONGROPE if "longrope" in str(vars(module).get("rope_type")) else _LEFT_BY_CALLS
         attributes = [(name, value) for name, value in vars(module).items() if name not in SKIPPED_WITH_TENSORS]
         items = *attributes, *module._parameters.items(), *module._buffers.items()
         return tuple([(name, self.of_value(value)) for name, value in items if not ignored.fullmatch(name)])
@@ -111,9 +111,10 @@ def _dense(tensor: Tensor) -> Tensor:
 
 
 def reduced(tensor: Tensor) -> Tensor:
-    """A GPU's tensor in few bytes on the CPU: the sums of its rows and of its columns, read as 64-bit integers."""
-    if tensor.dim() > 1:
+    """A GPU's tensor in few bytes on the CPU: the sums of its rows and of its columns, read as 32-bit integers."""
+    if tensor.dim() > 1 and tensor.numel():
         with contextlib.suppress(RuntimeError):  # Its rows may not be whole integers.
-            words = tensor.detach().view(torch.int64).flatten(0, -2)
-            return torch.cat((words.sum(0), words.sum(1))).cpu()
+            words = tensor.detach().view(torch.int32).flatten(0, -2)
+            parts = words.split(1 + _WORDS // words.shape[1])
+            return torch.cat([part.sum(dim) for part in parts for dim in (0, 1)]).cpu()
     return tensor.cpu()

@@ -10,7 +10,7 @@ from transformers.cache_utils import DynamicSlidingWindowLayer
 
 from anpd.model import compat
 from anpd.model.cache.checkpoint import tensors_in
-from anpd.model.prefill.prefix_tree import Run, State, Tensors, between
+from anpd.model.prefill.prefix_tree import RecurrentState, Run, Tensors, between
 
 _ATTENTION = (DynamicLayer, DynamicSlidingWindowLayer)
 
@@ -40,10 +40,10 @@ def is_recurrent(cache: Any) -> bool:
     return bool(_recurrent(cache))
 
 
-def runs_of(cache: Any, row: int, pad: int, end: int, rows: int, lasting: bool | None) -> list[Run]:
+def runs_of(cache: Any, row: int, pad: int, end: int, rows: int, lasting: bool = True) -> list[Run]:
     """A row's text in `cache`, between its padding and the slot `end`. Keys and values are views.
 
-    Recurrent layers are copied as a checkpoint, which is `lasting` or not. With None they are left out.
+    Recurrent layers are copied as a checkpoint, so with those `end` must be the last slot.
     """
     layers = {index: layer for index, layer in _attention(cache).items() if layer.is_initialized}
     starts = {index: layer.get_seq_length() - layer.keys.shape[2] for index, layer in layers.items()}
@@ -58,11 +58,11 @@ def runs_of(cache: Any, row: int, pad: int, end: int, rows: int, lasting: bool |
         }
 
     state = None
-    if lasting is not None and (recurrent := _recurrent(cache)):
+    if recurrent := _recurrent(cache):
         own = _mapped(recurrent, lambda x: (x[row : row + 1] if x.dim() and rows > 1 else x).clone())
         for layer in own.values():
             compat.count_tokens(layer, -pad)
-        state = State(own, sum(x.nbytes for x in tensors_in(own)), lasting)
+        state = RecurrentState(own, sum(x.nbytes for x in tensors_in(own)), lasting)
     runs = (
         Run(0, first - pad, tensors(pad, first, False), None, state if first == end else None),
         Run(first - pad, end - pad, tensors(first, end, False), tensors(first, end, True), state),
@@ -76,18 +76,19 @@ class PromptLayers:
     The cache then counts as holding `start` tokens, which `fill` must provide for every row that is not padding there.
     """
 
-    def __init__(self, cache: Any, rows: int, slots: int, start: int) -> None:
-        self._cache, self._rows, self._start, self._has_states = cache, rows, start, False
+    def __init__(self, cache: Any, pads: list[int], slots: int, start: int) -> None:
+        self._cache, self._pads, self._start, self._has_states = cache, pads, start, False
         self._window_start = max(0, start - reach_of(cache))
         self._layers = {
-            index: _PromptLayer(real, rows, self._window_start if real.is_sliding else 0, start, slots)
+            index: _PromptLayer(real, pads, self._window_start if real.is_sliding else 0, start, slots)
             for index, real in _attention(cache).items()
         }
         for index, layer in self._layers.items():
             cache.layers[index] = layer
 
-    def fill(self, row: int, pad: int, runs: list[Run]) -> None:
+    def fill(self, row: int, runs: list[Run]) -> None:
         """Copy in a row's text, which follows its padding and ends at `start`."""
+        pad, rows = self._pads[row], len(self._pads)
         for run in runs:
             self._write(row, pad + run.start, run.full)
         for run in between(runs, self._window_start - pad, self._start):
@@ -96,14 +97,14 @@ class PromptLayers:
         if (state := runs[-1].state) is None:
             return
         if not self._has_states:  # A row that is all padding so far keeps a state of zeros.
-            self._has_states, rows = True, self._rows
+            self._has_states = True
             whole = _mapped(
                 state.layers, lambda x: x.new_zeros((rows, *x.shape[1:])) if x.dim() and rows > 1 else x.clone()
             )
             for index, layer in whole.items():
                 compat.count_tokens(layer, pad)
                 self._cache.layers[index] = layer
-        if self._rows > 1:
+        if rows > 1:
             for target, own in zip(tensors_in(_recurrent(self._cache)), tensors_in(state.layers), strict=True):
                 if own.dim():
                     target[row] = own[0]
@@ -122,17 +123,18 @@ class PromptLayers:
 class _PromptLayer(DynamicLayer):
     """Holds the slots from `first` on. A sliding window shows the model fewer, but drops none."""
 
-    def __init__(self, real: Any, rows: int, first: int, length: int, slots: int) -> None:
+    def __init__(self, real: Any, pads: list[int], first: int, length: int, slots: int) -> None:
         self.real, self.is_sliding, self.first = real, real.is_sliding, first
-        self._rows, self._length, self._slots = rows, length, slots
+        self._pads, self._length, self._slots = pads, length, slots
         self._buffers: dict[int, Tensor] = {}  # A layer that reads another's keys and values never has any.
 
     def buffer(self, part: int, like: Tensor) -> Tensor:
         if part not in self._buffers:
-            self._buffers[part] = like.new_empty((self._rows, like.shape[-3], self._slots - self.first, like.shape[-1]))
+            shape = len(self._pads), like.shape[-3], self._slots - self.first, like.shape[-1]
+            self._buffers[part] = like.new_empty(shape)
             self.dtype, self.device = like.dtype, like.device
-            if self._rows > 1:  # torch's attention would let a NaN in a slot of padding through the mask.
-                self._buffers[part][:, :, : self._length - self.first] = 0
+            for row, pad in enumerate(self._pads):  # torch's attention would let a NaN in the padding through its mask.
+                self._buffers[part][row, :, : max(0, pad - self.first)] = 0
         return self._buffers[part]
 
     def hand_back(self) -> Any:

@@ -14,12 +14,13 @@ from torch import Tensor
 Labels = NDArray[np.int64]
 Tensors = dict[tuple[int, int], Tensor]  # [heads, tokens, size], by the layer and then 0 for keys or 1 for values
 
+_BLOCK = 256  # A node holds at most this many tokens, so that splitting or dropping one is a small step.
 _OVERHEAD = 400  # Python's objects take about this many bytes for each tensor and each node.
 _FULL, _WINDOW, _STATE = "full", "window", "state"  # the parts of a node, which are fields of `Run`
 _numbers = itertools.count()  # This numbers the nodes, and orders the uses of all trees.
 
 
-class State(NamedTuple):
+class RecurrentState(NamedTuple):
     """A checkpoint of one row's recurrent layers. Nothing writes to it."""
 
     layers: dict[int, Any]
@@ -34,7 +35,7 @@ class Run(NamedTuple):
     end: int
     full: Tensors  # of the layers with full attention
     window: Tensors | None  # of the layers with a sliding window, or None if those have dropped these tokens
-    state: State | None  # after the last token
+    state: RecurrentState | None  # after the last token
 
     def cut(self, start: int, end: int) -> "Run":
         """The part of this run between two places in the text, as views."""
@@ -58,6 +59,11 @@ def between(runs: Iterable[Run], start: int, end: int) -> list[Run]:
 def common_length(one: Labels, other: Labels) -> int:
     length = min(len(one), len(other))
     return int(np.append((one[:length] == other[:length]).all(1), False).argmin())
+
+
+class Room(NamedTuple):
+    limit: float  # the bytes that all trees may hold together
+    make: Callable[[int], None]  # This drops the least recently used parts of all trees until that many bytes are free.
 
 
 @dataclass(eq=False, slots=True)
@@ -87,33 +93,42 @@ class PrefixTree:
     def find(self, key: Hashable, labels: Labels, reach: int) -> list[Run]:
         """The longest known prefix of a text. The sliding windows `reach` back over that many tokens."""
         path, length = self._walk(key, labels)
-        self._use(path, length - reach)
+        self._use(path, length, reach)
         return between((node.run for node in path), 0, length)
 
-    def add(
-        self, key: Hashable, labels: Labels, runs: list[Run], reach: int, make_room: Callable[[int, int], bool]
-    ) -> bool:
-        """Copy in what the tree lacks of a text, unless that does not fit.
-
-        `make_room` is given the bytes that are needed, and the bytes of the text's nodes, which must stay.
-        """
+    def add(self, key: Hashable, labels: Labels, runs: list[Run], reach: int, room: Room) -> bool:
+        """Copy in what the tree lacks of a text, as far as that fits. Return whether all of it did."""
         end, state = runs[-1].end, runs[-1].state
         path, known = self._walk(key, labels[:end])
-        if path and known < path[-1].run.end:
-            path[-1] = self._split(path[-1], known)
-        self._use(path, end - reach)
-
-        new, missing = between(runs, known, end), list[tuple[_Node, str, Any]]()
-        for node in path:
-            if node.run.window is None and node.run.end > end - reach and node.run.start >= runs[-1].start:
-                missing.append((node, _WINDOW, runs[-1].cut(node.run.start, node.run.end).window))
-        if state and not new and path[-1].run.state is None:
-            missing.append((path[-1], _STATE, state))
-        needed = sum(_size_of_node(labels[run.start : run.end], run) for run in new)
-        needed += sum(_size(value) for _, _, value in missing)
-        if not make_room(needed, sum(_size_of_node(node.labels, node.run, extras=False) for node in path)):
+        kept = self._use(path, known, reach)
+        if known < end:
+            blocks = [run for at in range(known, end, _BLOCK) for run in between(runs, at, at + _BLOCK)]
+            new = _fitting(blocks, labels, room.limit - kept)
+            # Without the checkpoint at their end, the tokens of a recurrent model would serve no call.
+            if not new or (state and new[-1].end < end):
+                return False
+        elif state and kept + state.size > room.limit:
             return False
+        else:
+            new = []
+        if path and known < path[-1].run.end and (new or state):
+            path[-1] = self._split(path[-1], known)
+            self._use(path, known, reach)
+        needed = sum(_size_of_node(labels[run.start : run.end], run) for run in new)
 
+        # A node that has dropped its window or its checkpoint gets that back.
+        missing = list[tuple[_Node, str, Any]]()
+        if state and not new and not ((old := path[-1].run.state) and old.lasting >= state.lasting):
+            missing.append((path[-1], _STATE, state))
+            needed += state.size
+        for node in reversed(path):
+            if node.run.window is None and runs[-1].start <= node.run.start and end - reach < node.run.end <= end:
+                window = runs[-1].cut(node.run.start, node.run.end).window
+                if kept + needed + _size(window) <= room.limit:
+                    missing.append((node, _WINDOW, window))
+                    needed += _size(window)
+
+        room.make(needed)
         for node, part, value in missing:
             self._set(node, part, _cloned(value) if value and part == _WINDOW else value)
         for run in new:
@@ -123,8 +138,9 @@ class PrefixTree:
         for node in path[:-1] if state else ():
             if node.run.state and not node.run.state.lasting:
                 self._set(node, _STATE, None)
-        self._use(path, end - reach)
-        return True
+        known = new[-1].end if new else known
+        self._use(path, known, reach)
+        return known == end
 
     def drop_oldest(self) -> None:
         node, part = next(iter(self._uses))
@@ -153,13 +169,17 @@ class PrefixTree:
         node.edge, node.labels, node.run, self._nodes[edge], self.size = edge, rest, run, node, self.size + change
         return parent
 
-    def _use(self, path: list[_Node], window_start: int) -> None:
-        """Mark as used what going on from the path's end needs."""
-        parts = [(node, _WINDOW) for node in path if node.run.window and node.run.end > window_start]
-        parts += [(node, _STATE) for node in path if node.run.state][-1:]
-        for part in (*parts, *((node, _FULL) for node in reversed(path))):
-            self._uses[part] = next(_numbers)
-            self._uses.move_to_end(part)
+    def _use(self, path: list[_Node], length: int, reach: int) -> int:
+        """Mark as used what a call needs to go on from the path's first `length` tokens, and return its bytes."""
+        parts = [(node, _WINDOW) for node in path if node.run.window and node.run.end > length - reach]
+        parts += [(node, _STATE) for node in path if node.run.state and node.run.end <= length][-1:]
+        parts += [(node, _FULL) for node in reversed(path)]
+        size = 0
+        for node, part in parts:
+            self._uses[node, part] = next(_numbers)
+            self._uses.move_to_end((node, part))
+            size += _size(getattr(node.run.cut(0, length), part))
+        return size + sum(_OVERHEAD + node.labels[: length - node.run.start].nbytes for node in path)
 
     def _insert(self, node: _Node) -> None:
         parts = [(node, part) for part in (_WINDOW, _STATE) if getattr(node.run, part)]
@@ -182,13 +202,28 @@ class PrefixTree:
             self._uses[node, part] = next(_numbers)
 
 
+def _fitting(runs: list[Run], labels: Labels, room: float) -> list[Run]:
+    """As much of the runs as fits in `room` bytes."""
+
+    def size(run: Run) -> int:
+        return _size_of_node(labels[run.start : run.end], run)
+
+    for number, run in enumerate(runs):
+        if size(run) > room:
+            overhead = size(run.cut(0, run.start))
+            count = (room - overhead) * (run.end - run.start) // (size(run) - overhead)
+            return runs[:number] + between([run], 0, run.start + int(count))
+        room -= size(run)
+    return runs
+
+
 def _cloned(tensors: Tensors) -> Tensors:
     return {name: x.clone() for name, x in tensors.items()}
 
 
-def _size(part: Tensors | State | None) -> int:
-    return part.size if isinstance(part, State) else sum(x.nbytes + _OVERHEAD for x in (part or {}).values())
+def _size(part: Tensors | RecurrentState | None) -> int:
+    return part.size if isinstance(part, RecurrentState) else sum(x.nbytes + _OVERHEAD for x in (part or {}).values())
 
 
-def _size_of_node(labels: Labels, run: Run, extras: bool = True) -> int:
-    return _OVERHEAD + labels.nbytes + _size(run.full) + (_size(run.window) + _size(run.state) if extras else 0)
+def _size_of_node(labels: Labels, run: Run) -> int:
+    return _OVERHEAD + labels.nbytes + _size(run.full) + _size(run.window) + _size(run.state)

@@ -7,7 +7,7 @@ from numbers import Real
 from typing import Any
 
 from anpd.locks import new_lock
-from anpd.model.prefill.prefix_tree import Labels, PrefixTree, Run
+from anpd.model.prefill.prefix_tree import Labels, PrefixTree, Room, Run
 from anpd.signals import uninterrupted
 
 MEGABYTES = 2048
@@ -81,17 +81,15 @@ class Entries:
     def keep(self, labels: Labels, runs: list[Run], reach: int) -> None:
         with uninterrupted(), self._cache._lock:
             if runs and (tree := self._current()):
-                self.overflowed |= not tree.add(self._key, labels, runs, reach, self._make_room)
+                room = Room(self._cache.megabytes * 2**20, self._make_room)
+                self.overflowed |= not tree.add(self._key, labels, runs, reach, room)
 
     def _current(self) -> PrefixTree | None:
         """The call's tree, unless the cache has been cleared since the call began."""
         tree = self._tree()
         return tree if tree is self._cache._trees.get(self._model) else None
 
-    def _make_room(self, needed: int, kept: int) -> bool:
+    def _make_room(self, needed: int) -> None:
         trees, limit = list(self._cache._trees.values()), self._cache.megabytes * 2**20
-        if needed + kept > limit:
-            return False
         while needed + sum(tree.size for tree in trees) > limit:
             min(trees, key=lambda tree: tree.oldest_use).drop_oldest()
-        return True

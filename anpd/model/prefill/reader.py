@@ -67,14 +67,13 @@ class Reader:
         """Fill the empty `cache`. Return the last pass's outputs, and the logits of up to `wanted` last columns."""
         self._empty, self._reach = copy.deepcopy(cache), layers.reach_of(cache)
         self._is_recurrent, rows = layers.is_recurrent(cache), range(len(prompt.ids))
-        if len(rows) > 1:
-            self._read_common_prefix(prompt)
-        known = [self._find(prompt, row) for row in rows]
+        common = self._known(prompt, self._read_common_prefix(prompt))
+        known = [max(self._find(prompt, row), common, key=lambda own: own.points[-1]) for row in rows]
         start = self._best_start(prompt, known)
-        stand_ins = PromptLayers(cache, len(rows), prompt.length, start)
+        stand_ins = PromptLayers(cache, prompt.pads, prompt.length, start)
         for row, pad in enumerate(prompt.pads):
             if start > pad:
-                stand_ins.fill(row, pad, self._text(prompt, row, known[row], start - pad))
+                stand_ins.fill(row, self._read_row(prompt, row, known[row], start - pad))
         # The next prompt may be the same, or the next turn, or another question after the same document.
         marks = {prompt.length - 1, self._turn_end(prompt), prompt.length - self._pace.least}
         marks.update(self._parting(known[0], prompt.pads[0], start))
@@ -84,7 +83,9 @@ class Reader:
 
     def _find(self, prompt: Prompt, row: int) -> _Known:
         """A row's last token is always read, since the pass must give its logits."""
-        runs = self._entries.find(prompt.labels[row][:-1], self._reach) if self._entries else []
+        return self._known(prompt, self._entries.find(prompt.labels[row][:-1], self._reach) if self._entries else [])
+
+    def _known(self, prompt: Prompt, runs: list[Run]) -> _Known:
         dropped = np.repeat([run.window is None for run in runs], np.array([run.end - run.start for run in runs], int))
         before, points = np.cumsum(np.append(0, dropped)), np.arange(len(dropped) + 1)
         usable = (points >= prompt.floor) & (before == before[np.maximum(points - self._reach, 0)])
@@ -92,13 +93,14 @@ class Reader:
             usable &= np.isin(points, [run.end for run in runs if run.state])
         return _Known(runs, points[usable | (points == 0)])
 
-    def _read_common_prefix(self, prompt: Prompt) -> None:
-        """Read what all rows begin with as one row, so that each then finds it in the prompt cache."""
-        if self._entries and self._entries.keeps:
-            length = min(common_length(prompt.labels[0], labels[:-1]) for labels in prompt.labels)
-            known = self._find(prompt, 0)
-            if (length - known.point_up_to(length)) * (len(prompt.ids) - 1) > self._pace.overhead:
-                self._text(prompt, 0, known, length)
+    def _read_common_prefix(self, prompt: Prompt) -> list[Run]:
+        """What all rows begin with, read as one row. The result is empty if that would not repay a pass."""
+        if not self._entries or len(prompt.ids) == 1:
+            return []
+        length = min(common_length(prompt.labels[0], labels[:-1]) for labels in prompt.labels)
+        known = self._find(prompt, 0)
+        saved = (length - known.point_up_to(length)) * (len(prompt.ids) - 1)
+        return self._read_row(prompt, 0, known, length) if saved > self._pace.overhead else []
 
     def _best_start(self, prompt: Prompt, known: list[_Known]) -> int:
         """The column from which to read all rows together. A row that is not known that far first catches up alone."""
@@ -117,16 +119,16 @@ class Reader:
         """The first column at which a later pass may begin. A recurrent layer may not mask padding in such a pass."""
         return max(prompt.pads) if self._is_recurrent else 0
 
-    def _text(self, prompt: Prompt, row: int, known: _Known, length: int) -> list[Run]:
+    def _read_row(self, prompt: Prompt, row: int, known: _Known, length: int) -> list[Run]:
         """The first `length` tokens of a row. What the prompt cache lacks of them is read as a batch of one."""
         if (start := int(known.point_up_to(length))) == length:
             return between(known.runs, 0, length)
         cache = copy.deepcopy(self._empty)
-        stand_ins = PromptLayers(cache, 1, length, start)
+        stand_ins = PromptLayers(cache, [0], length, start)
         if start:
-            stand_ins.fill(0, 0, between(known.runs, 0, start))
+            stand_ins.fill(0, between(known.runs, 0, start))
         self._read(prompt.row(row), cache, start, length, {length, *self._parting(known, 0, start)}, 1)
-        return layers.runs_of(cache, 0, 0, length, 1, lasting=True)
+        return layers.runs_of(cache, 0, 0, length, 1)
 
     def _turn_end(self, prompt: Prompt) -> int:
         """The column before the template's generation prompt, where the next turn's prompt may part from this one."""
@@ -159,12 +161,13 @@ class Reader:
         self._progress(end - start, end - start)
         return outputs, torch.cat(logits, dim=1) if len(logits) > 1 else logits[0]
 
-    def _stops(self, least: int, start: int, end: int, marks: set[int]) -> dict[int, bool | None]:
-        """The columns at which passes end, in order, each with whether its checkpoint lasts, or None if it has none."""
-        cuts, checkpoints = self._pace.cuts(start, end), self._is_recurrent and self._entries and self._entries.keeps
+    def _stops(self, least: int, start: int, end: int, marks: set[int]) -> dict[int, bool]:
+        """The columns from `least` on at which passes end, in order, each with whether its checkpoint lasts."""
+        stops = {end: False}
         # The checkpoints after the last, second last and fourth last chunk, and so on, are for a prompt that parts from
         # this one early. The others only serve after Ctrl-C.
-        stops: dict[int, bool | None] = {cut: n.bit_count() == 1 for n, cut in enumerate(reversed(cuts), 1)}
-        stops[end] = None
-        stops |= dict.fromkeys(marks if checkpoints else (), True)
+        for number, cut in enumerate(reversed(self._pace.cuts(start, end)), start=1):
+            stops[cut] = number.bit_count() == 1
+        if self._is_recurrent and self._entries and self._entries.keeps:
+            stops |= dict.fromkeys(marks, True)
         return {stop: stops[stop] for stop in sorted(stops) if least <= stop <= end}

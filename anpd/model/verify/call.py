@@ -112,7 +112,7 @@ class ModelCall:
     def keep_answer(self, ids: Tensor, tokens: list[int], is_replayed: bool) -> None:
         """Add each row's new `tokens` to the prompt cache, unless a prefill would give them other bits."""
         state = self._state(ids)
-        if self.reuse.keeps and (is_replayed or not self._setup.lowers(state)):
+        if is_replayed or not self._setup.lowers(state):
             self.reuse.keep_answer(state, tokens)
 
     def open(self, ids: Tensor, left: int) -> Segment:

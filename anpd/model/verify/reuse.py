@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from anpd.model import compat, digest
@@ -26,7 +27,7 @@ class Reuse:
 
     def __init__(self, cache: PromptCache | None = None, streamer: Any = None) -> None:
         self._cache, self._progress = cache, getattr(streamer, "put_progress", None)
-        self._is_urgent = getattr(streamer, "may_stop_the_prefill", False)  # All chunks are then short.
+        self._short_chunks = getattr(streamer, "may_stop_the_prefill", False)
         self._entries: Entries | None = None
         self._refusal: str | None = None
         self.cached_tokens = 0
@@ -48,7 +49,7 @@ class Reuse:
     def open(self, setup: Setup, state: State, config: Any) -> bool:
         """Whether `read` is to do the prefill. Without a cache it does so only if chunks change no bit."""
         pace, self._setup = CPU if setup.original.device.type == "cpu" else GPU, setup
-        most = min(pace.least if self._is_urgent else pace.most, config.prefill_chunk_size or UNLIMITED)
+        most = min(pace.least if self._short_chunks else pace.most, config.prefill_chunk_size or UNLIMITED)
         self._pace = pace._replace(least=min(pace.least, most), most=most)
         self._end_tokens = compat.end_ids(config)
         if not (self._cache or (self._progress and state.ids.shape[1] > pace.least)):
@@ -84,8 +85,11 @@ class Reuse:
             return
         for row, (pad, count) in enumerate(zip(read.pads, tokens)):
             end = self._prompt.length + count - 1
-            runs = layers.runs_of(state.cache, row, pad, end, len(tokens), True if end == read.length else None)
-            self._entries.keep(read.labels[row], runs, layers.reach_of(state.cache))
+            # A processor may have written to the prompt's ids. A recurrent state has gone past a row that ended early.
+            is_intact = np.array_equal(read.labels[row][: self._prompt.length - pad], self._prompt.labels[row])
+            if is_intact and (end == read.length or not layers.is_recurrent(state.cache)):
+                runs = layers.runs_of(state.cache, row, pad, end, len(tokens))
+                self._entries.keep(read.labels[row], runs, layers.reach_of(state.cache))
 
     def _verdict(self, state: State, prompt: Prompt) -> resuming.Verdict:
         setup = self._setup

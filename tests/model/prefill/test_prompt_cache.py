@@ -19,6 +19,7 @@ import anpd
 from anpd.cli.main import main
 from anpd.model.prefill.prompt_cache import view_of
 from anpd.model.snapshot import parts_of
+from anpd.model.verify import reuse
 
 
 def held_bytes(cache):
@@ -129,9 +130,19 @@ def test_it_stays_within_its_size_and_drops_the_least_recently_used(name):
     assert fill(model, cache, [61, *words(59, 0)]).cached_tokens == 0
 
 
-def test_a_text_that_is_too_long_keeps_its_beginning_and_says_so():
-    ask = Asker(zoo.shared(), anpd.PromptCache(0.015))
-    assert (ask(DOCUMENT), ask(DOCUMENT)) == (0, 32) and "more megabytes" in refusal(ask.stats)
+@pytest.mark.parametrize("name", ["llama", "gemma3_text"])
+def test_a_text_that_is_too_long_keeps_its_beginning_and_says_so(name, monkeypatch):
+    monkeypatch.setattr(reuse, "CPU", reuse.CPU._replace(least=256, most=256))
+    ask = Asker(zoo.shared(name), anpd.PromptCache(0.015))
+    assert ask(DOCUMENT) == 0 and 50 <= ask(DOCUMENT) < 59 and "more megabytes" in refusal(ask.stats)
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma3_text", "lfm2"])
+def test_texts_that_are_too_long_never_make_it_grow(name):
+    model, cache = zoo.shared(name), anpd.PromptCache(0.02)
+    for shared in range(60, 0, -5):
+        fill(model, cache, DOCUMENT[:shared] + words(120, shared), 1)
+        assert 0 < held_bytes(cache) <= cache.used_megabytes * 2**20 <= 0.02 * 2**20
 
 
 def test_a_deleted_model_is_freed_with_its_texts():
@@ -180,6 +191,8 @@ def test_stats_give_the_prompt_and_the_times():
         assert f"69 prompt tokens ({stats.cached_tokens} cached), prefill {stats.prefill_seconds:.2f} s" in str(stats)
     model.generate(**inputs, max_new_tokens=5, assistant=assistant, num_beams=2)
     assert "69 prompt tokens (0 cached)" in str(assistant.stats) and "s in all" in str(assistant.stats)
+    model.generate(inputs["input_ids"], max_new_tokens=1, eos_token_id=1, assistant=assistant)
+    assert assistant.stats.prompt_tokens == 69  # `generate` infers the mask.
     with torch.inference_mode():
         assert fill(model, assistant.prompt_cache, [61, *DOCUMENT]).cached_tokens == 0
     assert fill(model, assistant.prompt_cache, [61, *DOCUMENT]).cached_tokens == 60

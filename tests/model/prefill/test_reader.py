@@ -97,6 +97,22 @@ def test_padding_never_reaches_a_recurrent_state(name):
     assert ask([8], words(34, 0)) == 0
 
 
+@pytest.mark.parametrize("name", ["llama", "gemma3_text", *HYBRIDS[:1]])
+def test_the_padding_of_a_single_row_holds_no_stray_numbers(name, monkeypatch):
+    monkeypatch.setenv("ANPD_KERNELS", "torch")  # Our own attention would skip a NaN that the mask hides.
+    ask, inputs = Asker(zoo.shared(name)), {name: x[1:] for name, x in padded(DOCUMENT, DOCUMENT[:4]).items()}
+    torch.use_deterministic_algorithms(True)  # torch then fills each new empty tensor with NaN.
+    try:
+        assert [ask([0], **inputs), ask([0], **inputs)] == [0, 3]
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.parametrize("name", ["llama", *HYBRIDS[:1]])
+def test_a_batch_reads_its_common_prefix_once_even_if_the_cache_has_no_room_for_it(name):
+    assert Asker(zoo.shared(name), anpd.PromptCache(0.001))([*DOCUMENT, 61], [*DOCUMENT, 62]) == 60
+
+
 def test_several_samples_read_their_prompt_once():
     ask = Asker(zoo.shared())
     assert ask(DOCUMENT, do_sample=True, num_return_sequences=3) == 2 * 59

@@ -101,6 +101,18 @@ def test_an_answer_during_which_the_model_changed_is_not_kept():
     assert ask(DOCUMENT + ask.answers[0] + [5]) == 60
 
 
+@pytest.mark.parametrize("place", [30, 61])
+def test_ids_that_a_processor_overwrote_do_not_label_what_the_model_read(place):
+    def overwrite(ids, scores):
+        if ids.shape[1] == 65:
+            ids[0, place] = 63
+        return scores
+
+    ask = Asker(zoo.shared())
+    ask(DOCUMENT, logits_processor=[overwrite])
+    assert ask(ask.result.sequences[0].tolist()) == min(place, 60)
+
+
 @pytest.mark.parametrize("trust_hooks", [True, False])
 def test_a_hook_is_refused_and_its_removal_hits_again(trust_hooks):
     ask = Asker(zoo.build(), trust_hooks=trust_hooks)
@@ -156,9 +168,11 @@ def test_dynamic_rope_is_cached_only_below_its_limit():
         zoo.build(rope_parameters=rope, max_position_embeddings=50),
         anpd.NGramAssistant(prompt_cache=True),
     )
-    for length, cached in ((30, 0), (60, 0), (30, 29)):
+    for length, cached in ((30, 0), (30, 29), (60, 0), (30, 0), (30, 29)):
         assert zoo.check(model, assistant, padded(DOCUMENT[:length]), False, max_new_tokens=1).cached_tokens == cached
         assert ("rope changes" in str(refusal(assistant.stats))) == (length == 60)
+    model.model.rotary_emb.inv_freq.mul_(0.25)
+    assert zoo.check(model, assistant, padded(DOCUMENT[:30]), False, max_new_tokens=1).cached_tokens == 0
 
 
 def bidirectional():
@@ -200,7 +214,11 @@ def test_a_call_with_its_own_kv_cache_neither_reads_nor_adds():
     assert "its own KV cache" in refusal(assistant.stats)
 
 
-@pytest.mark.parametrize("change", [torch.neg, lambda x: x.flip(0), lambda x: x.flip(1), lambda x: x + (x == x[3, 3])])
+def negate_columns(x):
+    return torch.where(torch.arange(x.shape[1]) % 4 == 3, -x, x)
+
+
+@pytest.mark.parametrize("change", [negate_columns, torch.flipud, torch.fliplr, lambda x: x + (x == x[3, 3])])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_sums_that_stand_for_a_gpus_weights_notice_a_change(change, dtype):
     weight = torch.randn((16, 32), generator=torch.Generator().manual_seed(0)).to(dtype)
