@@ -57,9 +57,8 @@ def bench(args: Namespace) -> None:
     model_names = [args.model, args.draft_model] if args.draft_model else [args.model]
     loaded, *drafts = models.load_together(model_names, args.dtype, args.device, on_cpu="float32")
     options = loaded.options(args.max_new_tokens, args.temperature)
-    batches = [prompts[at : at + args.batch_size] for at in range(0, len(prompts), args.batch_size)]
-    if talk := Conversation(loaded, args) if args.conversation else None:
-        batches = []
+    talk = Conversation(loaded, args) if args.conversation else None
+    batches = [] if talk else [prompts[at : at + args.batch_size] for at in range(0, len(prompts), args.batch_size)]
     calls = [loaded.inputs([p.text for p in batch], args.max_new_tokens) | options for batch in batches]
     lineup = contenders.in_process(loaded, names, sizes, args.draft_bits)
     draft = drafts[0] if drafts else None

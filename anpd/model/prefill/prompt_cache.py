@@ -1,6 +1,7 @@
 """The prompt cache: a prefix tree for each model, within one limit on their size."""
 
 import copy
+import hashlib
 import weakref
 from collections.abc import Hashable
 from numbers import Real
@@ -30,7 +31,7 @@ class PromptCache:
             raise error(f"megabytes is {megabytes!r}. Give a number above 0, such as {MEGABYTES}.")
         self._megabytes, self._lock = megabytes, new_lock()
         self._trees = weakref.WeakKeyDictionary[Any, PrefixTree]()  # A model's tree is freed with the model.
-        self._client: str | None = None
+        self._client = b""
         self._keeps = True
 
     @property
@@ -57,7 +58,8 @@ class PromptCache:
 def view_of(cache: PromptCache, client: str | None, keeps: bool) -> PromptCache:
     """The part of `cache` that belongs to one of a server's clients. Unless it `keeps`, calls only read from it."""
     view = copy.copy(cache)
-    vars(view).update(vars(cache), _client=client, _keeps=keeps)
+    # The name is hashed, because a long one would take memory that the cache's size does not count.
+    vars(view).update(vars(cache), _client=hashlib.sha256(ascii(client).encode()).digest(), _keeps=keeps)
     return view
 
 
