@@ -44,7 +44,7 @@ def commands(server: Path | None, ggufs: list[Path], extra: str) -> dict[str, li
 
 
 @contextlib.contextmanager
-def serve(start: list[str], context: int, top_k: int, keeps_prompts: bool) -> Iterator[Contender]:
+def serve(start: list[str], context: int, top_k: int, keeps_prompts: bool = False) -> Iterator[Contender]:
     """Start the server, wait until it answers, and yield a contender that calls it. Kill the server afterwards."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
