@@ -170,7 +170,7 @@ def _folder(digest: str) -> Path:
 
 
 def cache_folder(function: Callable[..., Any]) -> Path:
-    """The folder for what is compiled from the source files beside the function's. It may not exist."""
+    """The folder for what is compiled from the function's subpackage. It may not exist."""
     with _lock:  # A thread that compiles changes numba's setting for that time.
         return _folder(_digest_for(function))
 
@@ -207,17 +207,18 @@ class _CheckedFiles:
 
 
 def _digest_for(function: Callable[..., Any]) -> str:
-    """A hash of every source file beside the function's. numba watches only that one file, and not what it calls.
+    """A hash of every source file in the function's subpackage. numba watches only one file, and not what it calls.
 
     The decorators call this during the import, so that the hash describes the code that this process runs, even if an
     update replaces the files before anything is compiled.
     """
-    return _digest(Path(inspect.getfile(function)).parent)
+    folder, package = Path(inspect.getfile(function)).parent, Path(__file__).parent
+    return _digest(next((outer for outer in folder.parents if outer.parent == package), folder))
 
 
 @functools.cache
 def _digest(folder: Path) -> str:
-    sources = [Path(__file__), *sorted(filter(Path.is_file, folder.glob("*.py")))]
+    sources = [Path(__file__), *sorted(filter(Path.is_file, folder.rglob("*.py")))]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
 
 

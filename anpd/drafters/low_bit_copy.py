@@ -13,14 +13,14 @@ from torch import Tensor, nn
 from transformers.utils.logging import tqdm
 
 from anpd import machine
-from anpd.kernels import lowbit
 from anpd.kernels.experts import Experts
 from anpd.kernels.launch import PLAIN, readable
-from anpd.kernels.linear import Dense, Weights
+from anpd.kernels.linear import Weights
+from anpd.kernels.lowbit import rounding
+from anpd.kernels.lowbit.formats import ROUNDED
 from anpd.kernels.selection import Kernels
-from anpd.kernels.simd import LANES
-from anpd.kernels.transposed import Transposed
 from anpd.model import compat
+from anpd.model.packed import PackedTensor, is_packed
 from anpd.model.patch import experts, formats
 from anpd.model.patch.patched import PatchedModel
 from anpd.model.patch.site import Context
@@ -29,6 +29,7 @@ from anpd.model.runner import ModelRunner
 
 _SMALLEST = 32  # A matrix with fewer rows or columns, such as a router or a LoRA, costs little and stays exact.
 _LARGE = 1 << 30  # A model with fewer weights suffers more from rounding, so "auto" gives it 6 bits and not 4.
+_MOST_SHARE = 0.6  # A copy pays only if it has at most this share of the model's bytes.
 _SPARE_MEMORY = 512 << 20  # bytes that must stay free
 _SAMPLE = 32  # The typical size of each input is measured on this many tokens.
 _SPARSER = 32  # A pass reads few of a layer's experts, so they are sampled this many times more sparsely.
@@ -48,15 +49,12 @@ class LowBitCopy:
         sizes, head = _input_sizes(model, kernels), getattr(model.get_output_embeddings(), "weight", None)
         for weight in tqdm(weights, desc=f"Packing a {bits}-bit copy", leave=False, delay=0.5):
             own = max(bits, 6) if weight is head else bits  # The output layer's errors go straight into the logits.
-            matrix = lowbit.LowBit(weight.detach().flatten(0, -2).contiguous(), own, sizes.get(_key(weight)))
-            step = lowbit.packed_bytes(weight.shape[-2:], own)
-            stacked = weight.dim() == 3
-            self._packed[_key(weight)] = (
-                Experts(matrix.first_rows(weight.shape[1]), len(weight), step) if stacked else matrix
-            )
-            tensors += matrix.tensors
+            dense = weight.dequantize() if type(weight) is PackedTensor else weight
+            matrix = rounding.rounded(dense, own, sizes.get(_key(weight)))
+            self._packed[_key(weight)] = Experts(matrix, *matrix.data.shape) if weight.dim() == 3 else matrix
+            tensors += [tensor for tensor in (matrix.data, matrix.shrink) if tensor is not None]
         self.storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage() for tensor in tensors}
-        self.share = sum(tensor.nbytes for tensor in tensors) / sum(weight.nbytes for weight in weights)
+        self.share = sum(tensor.nbytes for tensor in tensors) / sum(_stored(weight).nbytes for weight in weights)
 
     @classmethod
     def of(cls, model: Any, bits: int | None, reads_values: bool) -> "LowBitCopy":
@@ -67,11 +65,16 @@ class LowBitCopy:
         if Ranks(model).are_several:  # Each rank would step its copy by its own drafts.
             raise NoCopy("the model is spread over several processes")
         kernels, runner = Kernels(model.device, model.dtype), ModelRunner.of(model)
-        if not kernels.check("low-bit"):
-            raise NoCopy(kernels.why_none or kernels.left_out["low-bit"])
+        if kernels.why_none:
+            raise NoCopy(kernels.why_none)
         weights = _weights(model)
         count = sum(weight.numel() for weight in weights)
-        bits = bits or (4 if count > _LARGE else 6)
+        bits = bits or (4 if count > _LARGE or is_packed(model) else 6)
+        if count * ROUNDED[bits].bits > _MOST_SHARE * 8 * sum(_stored(weight).nbytes for weight in weights):
+            raise NoCopy(f"the model is quantised already, and a copy in {bits} bits would be hardly smaller")
+        for name in ("rounding", ROUNDED[bits].name, ROUNDED[max(bits, 6)].name):
+            if not kernels.check(name):
+                raise NoCopy(kernels.left_out[name])
         with runner.lock:
             keys, copies = list(map(_key, weights)), runner.drafts.get("low-bit copies", {})
             checksum = _checksum(weights) if copies and reads_values else None
@@ -84,7 +87,7 @@ class LowBitCopy:
             return copies[bits]
 
     def weights_of(self, weight: Any, kernels: Kernels) -> Any:
-        packed = self._packed.get(_key(weight)) if type(weight) in PLAIN else None
+        packed = self._packed.get(_key(weight)) if type(weight) in (*PLAIN, PackedTensor) else None
         return packed or formats.weights_of(weight, kernels)
 
 
@@ -96,7 +99,13 @@ class _WeightKey(NamedTuple):
     version: int | None  # torch raises this on most changes in place.
 
 
+def _stored(weight: Tensor) -> Tensor:
+    """The tensor that holds the weight's bytes."""
+    return weight.panels if isinstance(weight, PackedTensor) else weight
+
+
 def _key(weight: Tensor) -> _WeightKey:
+    weight = _stored(weight)
     version = None if weight.is_inference() else weight._version
     return _WeightKey(weight.data_ptr(), weight.shape, weight.stride(), weight.dtype, version)
 
@@ -104,7 +113,7 @@ def _key(weight: Tensor) -> _WeightKey:
 def _checksum(weights: list[Tensor]) -> int:
     """A checksum of a sample of the weights, as reading them all would take as long as a pass."""
     places, checksum = functools.cache(_sampled_places), 0
-    for weight in weights:
+    for weight in (weight for weight in weights if type(weight) in PLAIN):  # Packed weights cannot be changed.
         checksum = zlib.crc32(weight.detach().take(places(weight.shape)).view(torch.uint8).numpy().data, checksum)
     return checksum
 
@@ -128,12 +137,13 @@ def _weights(model: Any) -> list[Tensor]:
             continue
         every += sum(weight.numel() for weight in module.parameters(recurse=False) if weight.dim() > 1)
         if experts.has_stacked_weights(module):
-            found += [weight for weight, _ in experts.matrices(module) if weight.shape[1] % LANES == 0]
+            found += [weight for weight, _ in experts.matrices(module)]
         elif type(module) is nn.Linear and "weight" in module._parameters:
             found.append(module.weight)
-    found = [weight for weight in found if readable(weight, model.dtype) and min(weight.shape[-2:]) >= _SMALLEST]
+    found = [weight for weight in found if readable(weight, model.dtype) or type(weight) is PackedTensor]
+    found = [weight for weight in found if min(weight.shape[-2:]) >= _SMALLEST]
     if 2 * sum(weight.numel() for weight in found) < every:
-        raise NoCopy("most of the model's weights are quantised already, offloaded, or not in linear layers")
+        raise NoCopy("most of the model's weights are quantised by another library, offloaded, or not in linear layers")
     return found
 
 
@@ -143,16 +153,17 @@ def _check_memory(needed: int) -> None:
         raise NoCopy(f"a low-bit copy needs {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free")
 
 
-class _Measured(Dense):
-    def __init__(self, weight: Tensor, sizes: dict[Hashable, Tensor]) -> None:
-        super().__init__(weight)
-        self._key, self._sizes = _key(weight), sizes
+class _Measured:
+    """Stands for `exact`, and notes the size of its inputs."""
+
+    def __init__(self, exact: Weights, key: Hashable, sizes: dict[Hashable, Tensor]) -> None:
+        self._exact, self._key, self._sizes = exact, key, sizes
 
     def linear(self, x: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor | None:
         size = x.flatten(0, -2)[1:].float().square().mean(0).sqrt()  # The first token is an outlier.
         if (typical := size.mean()).isfinite() and typical > 0:
             self._sizes[self._key] = (size / typical).clamp(0.1, 100)
-        return super().linear(x, bias, out)
+        return self._exact.linear(x, bias, out)
 
     def gated(self, x: Tensor, up: Weights, activation: int) -> Tensor | None:
         return None  # The gate and up layers are then called, and measured, one by one.
@@ -164,7 +175,7 @@ def _input_sizes(model: Any, kernels: Kernels) -> dict[Hashable, Tensor]:
 
     def weights_of(weight: Tensor, kernels: Kernels) -> Any:
         exact = formats.weights_of(weight, kernels)
-        return _Measured(weight, sizes) if isinstance(exact, Dense | Transposed) else exact
+        return _Measured(exact, _key(weight), sizes) if isinstance(exact, Weights) else exact
 
     with contextlib.closing(PatchedModel(model, Context(model, kernels, weights_of), muted=True)) as patched:
         if patched.steered or patched.has_wrapper:

@@ -1,13 +1,16 @@
 """For each kernel, a small case on which it is compared with its torch reference."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from anpd.kernels import attention, experts, linear, lowbit, pointwise, recurrence, reductions, rowwise, simd, slots
+from anpd.kernels import attention, experts, linear, pointwise, recurrence, reductions, rowwise, simd, slots
+from anpd.kernels.lowbit import formats, matrix, rounding
 from anpd.kernels.transposed import Transposed
 
 Draw = Callable[..., Tensor]
@@ -40,12 +43,31 @@ def _int8(draw: Draw) -> Pairs:
     return [pair for weights in formats for pair in _products(draw, weights, weights)]
 
 
-def _low_bit(draw: Draw) -> Pairs:
-    matrix, pairs = draw(43, 104) / 8, []
-    for bits in lowbit.BITS:
-        weights = lowbit.LowBit(matrix, bits)
-        pairs += _products(draw, weights, weights)
-    return [*pairs, (weights.dequantized(), matrix)]
+def random_rows(format: formats.Format, outputs: int, blocks: int, seed: int = 0) -> np.ndarray:
+    """Arbitrary rows as a file stores them, with scales that make each weight a small fraction."""
+    generator = np.random.default_rng(seed)
+    rows = generator.integers(0, 256, (outputs, blocks * format.fields.itemsize), np.uint8)
+    fields, sizes = rows.view(format.fields), generator.uniform(-1, 1, (2, outputs, blocks, 1))
+    scales = sizes / (4 * format.top * (32 if format.weights > formats.GROUP else 1))
+    halves = dict(zip(("scale", "minimum"), scales.astype(np.float16).view(np.uint16)))
+    exponent = -formats.LEAST_EXPONENT - format.top.bit_length() - 2
+    for name, values in (halves | {"exponent": 122 + sizes[0], "header": (exponent + sizes[0]) * 2**11}).items():
+        if name in (format.fields.names or ()):
+            fields[name] = values
+    return rows
+
+
+def _low_bit(format: formats.Format, draw: Draw) -> Pairs:
+    shape = 43, 2 * format.weights
+    weights = matrix.LowBit(format, matrix.allocate(format, shape), shape)
+    matrix.interleave(format, random_rows(format, 43, 2), weights.data)
+    ids = torch.tensor([42, 0, 1, 17])
+    return [*_products(draw, weights, weights), (weights.rows(ids, draw(1).dtype), weights.dequantized()[ids])]
+
+
+def _rounding(draw: Draw) -> Pairs:
+    weights = draw(43, 104) / 8
+    return [(rounding.rounded(weights, bits).dequantized(), weights) for bits in formats.BITS]
 
 
 def _attention(draw: Draw) -> Pairs:
@@ -99,8 +121,8 @@ def _reductions(draw: Draw) -> Pairs:
 
 
 def _transposed(draw: Draw) -> Pairs:
-    x, matrix, bias = draw(19, 43), draw(43, 75), draw(75)
-    return [(Transposed(matrix).linear(x[:n], bias), x[:n].double() @ matrix.double() + bias) for n in (3, 19)]
+    x, stored, bias = draw(19, 43), draw(43, 75), draw(75)
+    return [(Transposed(stored).linear(x[:n], bias), x[:n].double() @ stored.double() + bias) for n in (3, 19)]
 
 
 def _experts(draw: Draw) -> Pairs:
@@ -146,4 +168,7 @@ CHECKS: dict[str, Callable[[Draw], Pairs]] = {
 }  # fmt: skip
 USUAL = list(CHECKS)
 # These kernels are compiled only when a model or a drafter first needs them.
-CHECKS |= {"low-bit": _low_bit, "transposed": _transposed, "experts": _experts, "recurrence": _recurrence}
+CHECKS |= {"rounding": _rounding, "transposed": _transposed, "experts": _experts, "recurrence": _recurrence}
+CHECKS |= {name: functools.partial(_low_bit, format) for name, format in formats.FORMATS.items()}
+# These kernels round weights or activations, and so are further from their references than their dtype explains.
+TOLERANCES = {"rounding": 0.1} | dict.fromkeys(formats.FORMATS, 0.03)

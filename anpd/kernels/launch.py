@@ -209,12 +209,16 @@ class Kernel:
 
     @cached_property
     def _compiled(self) -> Any:
-        # numba cannot cache a closure over compiled functions, so a copy of `_piece` gets them as its globals.
         body = FunctionType(self._body.__code__, self._body.__globals__ | self._names)
-        names = {"body": jit.inner(body), "unpack": _unpacker(self._layout), "__name__": __name__}
-        piece = FunctionType(_piece.__code__, names)
-        piece.__qualname__ = self._body.__name__ + self._variant
-        return jit.callback(piece, types.void(*[types.int64] * 4))
+        names = {"body": jit.inner(body), "unpack": _unpacker(self._layout)}
+        return variant(_piece, self._body.__name__ + self._variant, names, types.void(*[types.int64] * 4))
+
+
+def variant(function: Any, name: str, names: dict[str, Any], signature: Any) -> Any:
+    """Compile a copy of `function` that has `names` as its globals, since numba cannot cache a closure over them."""
+    copy = FunctionType(function.__code__, names | {"__name__": function.__module__})
+    copy.__qualname__ = name
+    return jit.callback(copy, signature)
 
 
 body: Any = None

@@ -11,7 +11,7 @@ import torch
 
 from anpd import errors, jit
 from anpd.kernels import extensions, launch, product, simd
-from anpd.kernels.checks import CHECKS, USUAL
+from anpd.kernels.checks import CHECKS, TOLERANCES, USUAL
 from anpd.locks import new_lock
 
 
@@ -34,6 +34,8 @@ class Kernels:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.setting, self.dtype = setting(), dtype
         self.why_none = _why_none(device, dtype, self.setting)  # This is None if kernels may run.
+        if not self.why_none and torch.is_autocast_enabled("cpu"):
+            self.why_none = "autocast switches our kernels off"
         self.left_out: dict[str, str] = {}  # For each kernel that failed its check, this says how.
         self._usable = frozenset(name for name in USUAL if self.check(name))
         self.form = product.LANE if self.why_none else product.form_for(dtype)
@@ -69,13 +71,18 @@ class Kernels:
         return not self.why_none and name not in self.left_out
 
 
+def why_unusable(name: str, dtype: torch.dtype) -> str | None:
+    """Why one kernel cannot run on the CPU now, or None. This compiles no other kernel."""
+    why_none = _why_none(torch.device("cpu"), dtype, setting())
+    return why_none or ((fault := _fault(name, dtype)) and f"the {name} kernel {fault}")
+
+
 def _why_none(device: torch.device, dtype: torch.dtype, chosen: str) -> str | None:
     causes = {
         "NUMBA_DISABLE_JIT switches our kernels off, and makes n-grams draft in slow Python; unset it": jit.DISABLED,
         f"our kernels do not run on {device.type}": device.type != "cpu",
         "ANPD_KERNELS=torch switches our kernels off": chosen == "torch",
         f"our kernels do not take {dtype}": dtype not in launch.KINDS,
-        "autocast switches our kernels off": torch.is_autocast_enabled("cpu"),
         "this build of torch does not lend its threads to our kernels": launch.parallel_for is None,
     }
     return next((cause for cause, holds in causes.items() if holds), None)
@@ -106,7 +113,7 @@ def _compare(name: str, dtype: torch.dtype) -> str | None:
 def agrees(name: str, dtype: torch.dtype) -> bool:
     """Compile a kernel, and compare it with torch on its case in `CHECKS`."""
     generator = torch.Generator().manual_seed(0)
-    tolerance = 0.03 if name == "low-bit" else max(2 * torch.finfo(dtype).eps, 1e-5)
+    tolerance = TOLERANCES.get(name, max(2 * torch.finfo(dtype).eps, 1e-5))
     return all(
         ours is not None and (ours.double() - theirs.double()).norm() <= tolerance * theirs.double().norm()
         for ours, theirs in CHECKS[name](lambda *shape: torch.randn(shape, generator=generator).to(dtype))

@@ -39,6 +39,7 @@ def _arm_has(word: int, bit: int, name: str) -> bool:
 LANES = 16 if "+avx512f" in FEATURES else 4 if ARM else 8
 REGISTERS = 32 if ARM or "+avx512f" in FEATURES else 16
 HAS_FLOAT16 = ARM or "+f16c" in FEATURES  # Without it, LLVM calls a helper function that numba does not link.
+HAS_BYTE_VECTORS = LANES > 4 and ("+avx512bw" if LANES == 16 else "+avx2") in FEATURES  # x86 only
 HAS_AMX = sys.platform == "linux" and {"+amx-tile", "+amx-bf16"} <= FEATURES
 HAS_SDOT = _arm_has(16, 20, "FEAT_DotProd")
 HAS_BFLOAT16 = (LANES == 16 and "+avx512bf16" in FEATURES) or _arm_has(26, 14, "FEAT_BF16")

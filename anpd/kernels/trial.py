@@ -13,7 +13,7 @@ from anpd.kernels import extensions, selection
 _CASES = {
     extensions.AMX: [("linear", torch.bfloat16)],
     extensions.BFDOT: [("linear", torch.bfloat16), ("attention", torch.bfloat16)],
-    extensions.SDOT: [("low-bit", torch.float32)],
+    extensions.SDOT: [("Q4_0", torch.float32), ("Q8_0", torch.float32)],
 }
 
 

@@ -15,7 +15,7 @@ from zoo import check, compare, prompt
 
 from anpd import Memory, NGramAssistant, QuantizedAssistant
 from anpd.decode.lookahead import Lookahead
-from anpd.kernels import lowbit
+from anpd.kernels.lowbit.matrix import LowBit
 from anpd.model.runner import ModelRunner
 
 WIDE = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 16}
@@ -180,7 +180,7 @@ def test_a_change_to_one_expert_is_noticed():
 
 @pytest.mark.parametrize("method", ["__init__", "job"], ids=["packing", "drafting"])
 def test_ctrl_c_leaves_the_model_usable(method, monkeypatch):
-    model, calls, original = build(), iter(range(8)), getattr(lowbit.LowBit, method)
+    model, calls, original = build(), iter(range(8)), getattr(LowBit, method)
     check(build(), fixed())  # The kernel's own check uses these methods too.
 
     def interrupted(*args):
@@ -189,7 +189,7 @@ def test_ctrl_c_leaves_the_model_usable(method, monkeypatch):
         return original(*args)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(lowbit.LowBit, method, interrupted)
+        patch.setattr(LowBit, method, interrupted)
         model.generate(**prompt(), max_new_tokens=30, assistant=fixed())
     assert_the_copy_drafted(check(model, fixed()))
 
@@ -212,10 +212,10 @@ def quantised(model, kind):
     return model
 
 
-@pytest.mark.parametrize("words", ["quantised already", "GB are free", "ANPD_KERNELS", "global hook"])
+@pytest.mark.parametrize("words", ["another library", "GB are free", "ANPD_KERNELS", "global hook"])
 def test_where_a_copy_cannot_help_ngrams_draft_and_it_says_why(words, monkeypatch, request):
     model = build()
-    if words == "quantised already":
+    if words == "another library":
         quantised(model, "int8")
     elif words == "GB are free":
         little = psutil.virtual_memory()._replace(available=1 << 20)

@@ -10,9 +10,10 @@ import zoo
 from transformers.models.llama.modeling_llama import eager_attention_forward
 
 from anpd import NGramAssistant, QuantizedAssistant
-from anpd.kernels import attention, experts, lowbit, pointwise, recurrence, reductions
+from anpd.kernels import attention, experts, pointwise, recurrence, reductions
 from anpd.kernels.launch import KINDS
 from anpd.kernels.linear import Dense
+from anpd.kernels.lowbit.rounding import rounded
 from anpd.kernels.transposed import Transposed
 
 DTYPES = pytest.mark.parametrize("dtype", list(KINDS), ids=str)
@@ -91,7 +92,7 @@ def test_a_broken_token_stays_in_its_own_lanes_of_a_product(dtype, odd):
     x, matrices = draw(dtype, (11, 70), (3, 40, 70))
     ids, kept = torch.arange(22).view(11, 2) % 3, torch.arange(11) != 4
     routed = experts.Experts(Dense(matrices[0]), 3, matrices[0].nbytes)
-    formats = Dense(matrices[0]), Transposed(matrices[0].T.contiguous()), lowbit.LowBit(matrices[0], 4)
+    formats = Dense(matrices[0]), Transposed(matrices[0].T.contiguous()), rounded(matrices[0], 4)
     products = [*(weights.linear for weights in formats), lambda x: routed.linear(x, ids).view(11, -1)]
     for product in products:
         assert torch.equal(product(x.index_fill(0, torch.tensor(4), odd))[kept], product(x)[kept])

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from anpd.kernels import attention, experts, int8, launch, linear, lowbit, pointwise, rowwise, selection, slots
+from anpd.kernels import attention, experts, int8, launch, linear, pointwise, rowwise, selection, slots
 from anpd.kernels.launch import KINDS
 from anpd.kernels.linear import Dense, Int8
 from anpd.kernels.transposed import Transposed
@@ -230,30 +230,6 @@ def test_int8_weights_agree_with_torch(dtype, scale_dtype, tokens, groups, size,
     assert_rounds_like(weights.linear(x, bias), F.linear(x.double(), exact, bias.double()))
     gated = linear.gated_reference(x.double(), exact, exact, linear.SILU)
     assert_rounds_like(weights.gated(x, weights, linear.SILU), gated, roundings=4)
-
-
-@given(dtypes, st.sampled_from(lowbit.BITS), st.integers(1, 20), widths, st.integers(1, 70), thread_counts, seeds)
-def test_low_bit_weights_agree_with_torch(dtype, bits, tokens, width, outputs, count, seed):
-    torch.set_num_threads(count)
-    x, matrix, bias, sizes = draw(seed, dtype, (tokens, width), (outputs, width), (outputs,), (width,))
-    weights = lowbit.LowBit(matrix / math.sqrt(width), bits, 1 + sizes.abs())
-    exact = weights.dequantized().double()
-    assert (exact * math.sqrt(width) - matrix).abs().max() <= matrix.abs().max() * (5 / 2**bits + 0.01)
-    for ours, theirs in (
-        (weights.linear(x, bias), F.linear(x.double(), exact, bias.double())),
-        (weights.gated(x, weights, linear.SILU), linear.gated_reference(x.double(), exact, exact, linear.SILU)),
-    ):
-        assert (ours - theirs).abs().max() <= 0.05 * max(1, theirs.abs().max())
-
-
-def test_the_packer_errs_less_than_rounding_to_nearest_and_takes_zeros():
-    (matrix,) = draw(0, torch.float32, (64, 256))
-    matrix[0] = 0
-    groups = matrix.view(64, 8, 32)
-    scales = groups.abs().amax(-1, keepdim=True).clamp_min(1e-9) / 7
-    rounded = lowbit.LowBit(matrix, 4).dequantized()
-    assert (rounded - matrix).norm() < 0.87 * ((groups / scales).round() * scales - groups).norm()
-    assert rounded[0].abs().max() < 1e-12
 
 
 def test_one_thread_finishes_a_list_that_was_cut_for_many(monkeypatch):

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from anpd import NGramAssistant
-from anpd.kernels import extensions, launch, linear, lowbit, product, selection, simd
+from anpd.kernels import extensions, launch, linear, product, selection, simd
 from anpd.kernels.linear import Dense
 
 LOGITS = {"return_dict_in_generate": True, "output_logits": True}
@@ -80,21 +80,6 @@ def test_a_long_prefill_has_the_bits_of_single_steps_and_of_trees(form, dtype, n
     zoo.assert_backend(model, assistant.stats)
     read = model.generate(steps.sequences[:, :-1], **LOGITS, max_new_tokens=1, assistant=NGramAssistant())
     assert torch.equal(read.logits[0], steps.logits[-1])
-
-
-@pytest.mark.parametrize("bits", lowbit.BITS)
-def test_every_integer_dot_product_gives_the_same_bits_even_at_the_extremes(bits, monkeypatch):
-    """`sdot` takes signed levels, and AVX2 adds in 16 bits. Rows of equal numbers give the largest sums."""
-    x, matrix = draw(0, torch.float32, (11, 200), (43, 200))
-    x[0], x[1], matrix[0], matrix[1, 1:], matrix[1, 0] = 1, -1, 1, 1, -1.01
-    weights, results = lowbit.LowBit(matrix, bits), []
-    if simd.HAS_SDOT and not extensions.usable(extensions.SDOT):
-        pytest.skip("this processor fails at sdot")
-    for fault in ("it is switched off", None):
-        monkeypatch.setitem(extensions.faults, extensions.SDOT, fault)
-        results.append(weights.linear(x))
-    exact = x.double() @ weights.dequantized().double().T
-    assert torch.equal(*results) and (results[0] - exact).abs().max() < 0.002 * exact.abs().max()
 
 
 def test_each_dtype_gets_the_form_that_suits_the_processor(monkeypatch):

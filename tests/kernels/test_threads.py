@@ -9,9 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from anpd import NGramAssistant, QuantizedAssistant
-from anpd.kernels import attention, launch, lowbit
+from anpd.kernels import attention, launch
 from anpd.kernels.launch import KINDS
 from anpd.kernels.linear import Dense
+from anpd.kernels.lowbit.rounding import rounded
 from anpd.kernels.transposed import Transposed
 
 LOGITS = {"return_dict_in_generate": True, "output_logits": True}
@@ -34,7 +35,7 @@ def jobs(monkeypatch):
 def test_products_have_the_same_bits_on_1_to_64_threads(tokens, threads):
     x, matrix = draw(torch.bfloat16, (tokens, 300), (1100, 300))
     threads(1)
-    formats = Dense(matrix), Transposed(matrix.T.contiguous()), lowbit.LowBit(matrix, 4)
+    formats = Dense(matrix), Transposed(matrix.T.contiguous()), rounded(matrix, 4)
     wanted = [weights.linear(x) for weights in formats]
     for count in range(2, 65) if tokens == 7 else (2, 3, 7, 33, 64):
         threads(count)
