@@ -7,6 +7,7 @@ from anpd.decode.stats import Stats
 from anpd.draft import Context, Drafter, DraftTree, Verified
 from anpd.drafters.candidates import NGramCandidateGenerator
 from anpd.enabled import disable, enable
+from anpd.loading.load import load_model, load_tokenizer
 from anpd.model.prefill.prompt_cache import PromptCache
 from anpd.model_assistants import DraftModelAssistant, LayerSkipAssistant, MedusaAssistant
 from anpd.ngram.memory import Memory
@@ -29,6 +30,8 @@ __all__ = [
     "Verified",
     "disable",
     "enable",
+    "load_model",
+    "load_tokenizer",
 ]
 
 # Python looks `model.generate` up before it builds the arguments, so a constructor would be too late.

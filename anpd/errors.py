@@ -10,6 +10,14 @@ class UserError(Exception):
     """A command shows this error as one message, with no traceback. The message names the cause and the cure."""
 
 
+class LoadError(ValueError):
+    """A model cannot be loaded as it was asked for. The message names the cause and the cure."""
+
+
+class NotFound(LoadError, FileNotFoundError):
+    """A model's file is not there."""
+
+
 def first_line(error: BaseException) -> str:
     """The first line of the error's message without its full stop, or the error's class if it has no message."""
     return (str(error).strip().partition("\n")[0][:_LONGEST] or type(error).__name__).rstrip(".")

@@ -11,6 +11,7 @@ from torch import Tensor
 from anpd.kernels.launch import readable
 from anpd.kernels.selection import Kernels
 from anpd.model.code import is_from_a_library
+from anpd.model.packed import PackedTensor
 from anpd.model.patch import formats
 from anpd.model.patch.site import Fused, Site, has_hooks
 from anpd.model.replay import capture
@@ -81,7 +82,7 @@ def _mix(module: Any, weights_of: Callable[[Tensor], Any], x: Tensor, ids: Tenso
 def _agrees(module: Any, kernels: Kernels) -> bool:
     """Whether `_mix` gives what the module's own code does, on two sample tokens."""
     up, generator = matrices(module)[0][0], torch.Generator().manual_seed(0)
-    if not readable(up, kernels.dtype):
+    if not (readable(up, kernels.dtype) or type(up) is PackedTensor):
         return False
     x = torch.randn((2, up.shape[2]), generator=generator, device="cpu").to(up.dtype)
     routing = torch.tensor([[0, len(up) - 1], [len(up) - 1, 0]], device="cpu"), x.new_tensor([[0.75, 0.25]] * 2)
@@ -90,5 +91,5 @@ def _agrees(module: Any, kernels: Kernels) -> bool:
         theirs = type(module).forward(module, x, *routing).float()
     except (RuntimeError, TypeError, IndexError, AttributeError):
         return False
-    tolerance = max(1e-4, 8 * torch.finfo(x.dtype).eps)
+    tolerance = max(0.01 if type(up) is PackedTensor else 1e-4, 8 * torch.finfo(x.dtype).eps)
     return ours is not None and ours.shape == theirs.shape and bool((ours - theirs).norm() <= tolerance * theirs.norm())

@@ -12,6 +12,7 @@ from anpd.kernels.experts import Experts
 from anpd.kernels.launch import PLAIN
 from anpd.kernels.linear import Dense, Int8, Weights
 from anpd.kernels.selection import Kernels
+from anpd.model.packed import PackedTensor
 from anpd.model.patch import quantization
 from anpd.model.replay import capture
 
@@ -20,6 +21,8 @@ SCATTERED = "scattered"  # This stands for weights that are adjacent in memory a
 
 def weights_of(weight: Any, kernels: Kernels) -> Any:
     """A `Weights` or an `Experts` that reads this tensor in place, or None if no kernel reads its format."""
+    if type(weight) is PackedTensor:
+        return _packed(weight, kernels)
     if weight is not None and weight.dim() == 3:
         return _experts_of(weight, kernels)
     if type(weight) in PLAIN:
@@ -33,6 +36,14 @@ def _plain(matrix: Tensor, kernels: Kernels) -> Weights | None:
     with capture.unrecorded():
         stored = matrix.T
     return transposed.Transposed(stored) if kernels.check("transposed") else None
+
+
+def _packed(weight: PackedTensor, kernels: Kernels) -> Weights | Experts | None:
+    if weight.is_transposed or not kernels.check(weight.format.name):
+        return None
+    if weight.panels.dim() == 1:
+        return weight.matrix
+    return Experts(weight.matrix, *weight.panels.shape) if kernels.check("experts") else None
 
 
 def is_scattered(weight: Any) -> bool:
@@ -61,6 +72,8 @@ def _torchao_int8(weight: Any, kernels: Kernels) -> Int8 | None:
 def why_unread(name: str) -> str:
     if name == SCATTERED:
         return "some weights are not contiguous along any dimension, so our kernels collect them in every pass"
+    if name == PackedTensor.__name__:
+        return "some packed weights have no working kernel, and are expanded for every product"
     if name == "Int8Tensor":
         return f"our kernels read {name} only with one scale a row, and rows that are a multiple of {int8.GROUP}"
     if name == "IntxUnpackedToInt8Tensor":

@@ -19,6 +19,7 @@ from anpd.kernels.launch import PLAIN
 from anpd.locks import new_lock
 from anpd.model.code import packages_of
 from anpd.model.modes import ThreadSafeMode
+from anpd.model.packed import PackedTensor
 from anpd.model.users_code import TRUSTED
 
 # A setting with such a name, as in `input_activations` or `act_quant_kwargs`, is about quantising activations.
@@ -76,7 +77,9 @@ def setup_to_try(module: nn.Module) -> Hashable | None:
     """
     attributes = vars(module)
     is_stock = type(module) is nn.Linear and "forward" not in attributes
-    if (is_stock and type(module._parameters.get("weight")) in PLAIN) or not _width_of(module):
+    # Our packed weights round each token's activations on their own, so drafts cannot change the result.
+    weight = type(module._parameters.get("weight"))
+    if (is_stock and weight in PLAIN) or weight is PackedTensor or not _width_of(module):
         return None
     inner = [part for part in module.modules() if part is not module]
     if any(_width_of(part) or any(x.dim() > 1 for x in part.parameters(recurse=False)) for part in inner):

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from anpd import jit
 from anpd.kernels import launch
+from anpd.kernels.lowbit import matrix
 from anpd.kernels.selection import Kernels
-from anpd.model import compat
+from anpd.model import compat, packed
 from anpd.model.cache.checkpoint import Checkpoint
 from anpd.model.compat import Kwargs
 from anpd.model.patch import formats
@@ -53,6 +54,11 @@ class ModelCall:
         context = self._setup.context
         return "linear" in self.kernels and context.on_kernels > context.in_torch and not context.has_experts
 
+    @property
+    def product_costs(self) -> tuple[int, int]:
+        """`free` and `knee` of the model's products, as `kernels.product.Form` defines them."""
+        return (1, matrix.KNEE) if self._setup.context.is_packed else (self.kernels.form.free, self.kernels.form.knee)
+
     def hidden_states(self, output: Output) -> Tensor | None:
         """What the output layer read in the last pass, [rows, width, hidden], if the call keeps that."""
         hidden = self._setup.hidden
@@ -72,6 +78,7 @@ class ModelCall:
         if setup.backends[0].uses_kernels or jit.DISABLED:
             causes += self.kernels.slowed_by()
             causes += map(formats.why_unread, sorted(setup.context.unread))
+        causes.append(packed.why_expanded(setup.original))
         if segment and segment.verifier.mode != "tree" and report.backend == Eager.name:
             causes.append(f"passes are not replayed in {segment.verifier.mode} mode")
         causes += [segment.passed_over if segment else None, report.slowed_by, setup.prefill_verdict]

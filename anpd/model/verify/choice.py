@@ -29,6 +29,9 @@ _ROUNDS_ACTIVATIONS = (
     "the model quantises its activations, which would turn a wider pass's rounding into other tokens; "
     "quantise only the weights"
 )
+_ONLY_REPLAYED = (
+    "{}; a quantised model drafts only in replayed trees, as other passes' rounding could change its tokens"
+)
 _WRONG_PREFILL = f"{probe.WRONG_KERNELS} again; they read this call's prompt, so repeat the call for a sure answer"
 _KEEPS_COMPILING = "{}, and drafts without compiling could be slower than compiled steps; use the default cache"
 
@@ -74,8 +77,8 @@ def fastest(setup: Setup, state: State, left: int, max_length: int) -> Segment:
     tree = functools.partial(TreeVerifier, windows=rules.windows)
     ways = [Way("tree", tree, backend) for backend in setup.backends]
     ways += [] if setup.compiled else [Way("chain", ChainVerifier, Eager)]
-    judge, refusals = _Judge(setup, state, rules, left), list[str]()
-    for way in ways:
+    judge, refusals, is_packed = _Judge(setup, state, rules, left), list[str](), setup.context.is_packed
+    for way in ways[:1] if is_packed else ways:
         try:
             if not (refusal := judge.why_not(way)):
                 return _opened(way.open(state, judge.workload(way)), refusals, setup.pad)
@@ -89,7 +92,7 @@ def fastest(setup: Setup, state: State, left: int, max_length: int) -> Segment:
         setup.verdicts[setup.key] = probe.WRONG_KERNELS  # The next call's prefill does without them too.
         setup.kernels.switch_off(probe.WRONG_KERNELS if setup.prefill_verdict else _WRONG_PREFILL)
         return fastest(setup, state, left, max_length)
-    return plain(setup, state, min(room, left), refusals[-1])
+    return plain(setup, state, min(room, left), _ONLY_REPLAYED.format(refusals[-1]) if is_packed else refusals[-1])
 
 
 def _opened(verifier: Verifier, refusals: list[str], pad: int | None) -> Segment:

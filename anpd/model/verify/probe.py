@@ -17,6 +17,7 @@ from torch import Tensor
 
 from anpd import errors
 from anpd.draft import DraftTree
+from anpd.model import packed
 from anpd.model.cache.checkpoint import Checkpoint
 from anpd.model.cache.kv_cache import KVCache
 from anpd.model.modes import Mode
@@ -81,7 +82,7 @@ def why_no_kernels(state: State, patched: PatchedModel, forward: Forward, sample
                 continue
             with patched.trial():
                 found = forward(**inputs).logits
-            return None if is_rounding(found, wanted, state.model.dtype, users) else WRONG_KERNELS
+            return None if is_rounding(found, wanted, precision(state.model), users) else WRONG_KERNELS
         except Exception as error:  # The model needs more than text, or draws random numbers, or a kernel raised.
             errors.raise_if_out_of_memory(error)
             return UNPROVED if wanted is None else f"our kernels fail ({errors.summary(error)}), and are not used"
@@ -302,8 +303,10 @@ class NoRandomness(Mode):
 
 
 def precision(model: Any) -> torch.dtype:
-    """The dtype whose rounding a pass has, which autocast and TF32 make coarser than the weights' own."""
+    """The dtype whose rounding a pass has, which autocast, TF32 and packed weights make coarser than the model's."""
     device = model.device.type
+    if packed.is_packed(model):  # Activations are rounded to 8 bits, as many as bfloat16 has.
+        return torch.bfloat16
     if device != "meta" and torch.is_autocast_enabled(device):
         return torch.get_autocast_dtype(device)
     reduced = model.dtype is torch.float32 and device == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"

@@ -1,0 +1,1 @@
+"""Reading a GGUF file as a transformers model and tokenizer."""
