@@ -38,7 +38,7 @@ _SOFT = 0.15  # Greedy picks are few and noisy, so this share of a target is the
 
 
 def record(args):
-    loaded, runs = models.load(args.model, args.dtype, None), []
+    loaded, runs = models.load(models.source_of(args.model), args.dtype, None), []
 
     class Recorder(NGramDrafter):
         def start(self, context):

@@ -38,12 +38,15 @@ _Call = dict[str, Any]  # arguments for `generate`
 def bench(args: Namespace) -> None:
     _check_conversation(args)
     prompts = read_prompts(args.prompts or BUILT_IN, args.per_category)
+    source = models.source_of(args.model, args.bits, args.gguf_file)
+    own = [models.path_of(source)] if source.is_gguf else []
+    ggufs = args.gguf or (own if args.llama_server else [])
     if args.json:
         check_writable(args.json)
-        for given in (args.prompts, args.memory, *(args.gguf or ())):
+        for given in (args.prompts, args.memory, *ggufs, *own):
             if isinstance(given, Path) and given.resolve() == args.json.resolve():
                 raise UserError(f"--json would overwrite {given}. Name another file.")
-    servers = llama_server.commands(args.llama_server, args.gguf or [], args.llama_args)
+    servers = llama_server.commands(args.llama_server, ggufs, args.llama_args)
     sizes = args.draft_tokens or ["auto"]
     if args.heads and not (args.heads.count("/") == 1 or Path(args.heads).expanduser().exists()):
         raise UserError(f"There are no heads at {args.heads}. `anpd train-heads` makes some.")
@@ -54,8 +57,8 @@ def bench(args: Namespace) -> None:
         say("Stock prompt lookup takes no batches, and is left out.", "dim", stderr=True)
         names = [name for name in names if name != "lookup"]
 
-    model_names = [args.model, args.draft_model] if args.draft_model else [args.model]
-    loaded, *drafts = models.load_together(model_names, args.dtype, args.device, on_cpu="float32")
+    sources = [source, models.source_of(args.draft_model)] if args.draft_model else [source]
+    loaded, *drafts = models.load_together(sources, args.dtype, args.device, on_cpu="float32")
     options = loaded.options(args.max_new_tokens, args.temperature)
     talk = Conversation(loaded, args) if args.conversation else None
     batches = [] if talk else [prompts[at : at + args.batch_size] for at in range(0, len(prompts), args.batch_size)]
@@ -151,7 +154,7 @@ def _setup(args: Namespace, loaded: models.Loaded) -> dict[str, Any]:
         hardware = named[1] if named else hardware
     hardware = f"{hardware} ({torch.backends.cpu.get_cpu_capability()}), {torch.get_num_threads()} threads"
     return {
-        "model": args.model,
+        "model": " ".join(filter(None, (args.model, args.gguf_file, args.bits and f"in {args.bits} bits"))),
         "dtype": str(loaded.model.dtype).removeprefix("torch."),
         "hardware": torch.cuda.get_device_name(device) if device.type == "cuda" else hardware,
         "max_new_tokens": args.max_new_tokens,

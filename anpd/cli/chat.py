@@ -46,12 +46,13 @@ class Chat:
 
 
 def chat(args: Namespace) -> None:
-    tokenizer = models.load_tokenizer(args.model)
+    source = models.source_of(args.model, args.bits, args.gguf_file)
+    tokenizer = models.load_tokenizer(source)
     if not tokenizer.chat_template:
         raise UserError(f"{args.model} has no chat template. Choose an instruct model, or use `anpd generate`.")
     file = memories.open_to_update(args.memory, tokenizer) if args.memory else None
     memory = file.memory if file else Memory()
-    loaded = models.load(args.model, args.dtype, args.device, tokenizer)
+    loaded = models.load(source, args.dtype, args.device, tokenizer)
     conversation, interactive = Chat(loaded, memory, args), sys.stdin.isatty()
     torch.manual_seed(args.seed)
     if interactive:

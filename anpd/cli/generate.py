@@ -82,7 +82,8 @@ def generate(args: Namespace) -> None:
     if not args.prompt.strip():
         raise UserError('The prompt is empty. Give one in quotes: anpd generate MODEL "Tell me a story."')
     expected = read_text(args.prediction) if args.prediction else None
-    loaded = models.load(args.model, args.dtype, args.device)
+    source = models.source_of(args.model, args.bits, args.gguf_file)
+    loaded = models.load(source, args.dtype, args.device)
     call = loaded.inputs([args.prompt], args.max_new_tokens) | loaded.options(args.max_new_tokens, args.temperature)
     file = memories.open_to_update(args.memory, loaded.tokenizer) if args.memory else None
     settings = {"draft_tokens": args.draft_tokens, "prediction": expected, "memory": file and file.memory}
@@ -92,7 +93,8 @@ def generate(args: Namespace) -> None:
 
 def demo(args: Namespace) -> None:
     # In half precision a near-tie could round another way in the two answers that are compared.
-    loaded = models.load(args.model, args.dtype, args.device, on_cpu="float32")
+    source = models.source_of(args.model, args.bits, args.gguf_file)
+    loaded = models.load(source, args.dtype, args.device, on_cpu="float32")
     call = loaded.inputs([_DEMO_PROMPT], args.max_new_tokens) | loaded.options(args.max_new_tokens, args.temperature)
     say("Warming up.", "dim", stderr=True)
     drafting = assistant_for(args.draft_bits)

@@ -20,7 +20,8 @@ _ANSWER_TOKENS = 64  # Many short answers teach more than a few long ones.
 
 def learn(args: Namespace) -> None:
     files = [path for path in folders.files_in(args.files) if realpath(path) != realpath(args.output)]
-    tokenizer = models.load_tokenizer(args.model)
+    source = models.source_of(args.model, args.bits, args.gguf_file)
+    tokenizer = models.load_tokenizer(source)
     file = memories.open_to_update(args.output, tokenizer, args.max_megabytes and args.max_megabytes << 20)
     corpus = corpus_of(file.memory)
     try:
@@ -28,7 +29,7 @@ def learn(args: Namespace) -> None:
             if args.files:
                 _from_files(file.memory, files, tokenizer)
             else:
-                loaded = models.load(args.model, args.dtype, args.device, tokenizer)
+                loaded = models.load(source, args.dtype, args.device, tokenizer)
                 _from_model(file.memory, loaded, args.tokens, args.seed + corpus.tokens)
     finally:
         if file.learnt and file.is_saved:

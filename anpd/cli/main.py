@@ -29,6 +29,7 @@ from anpd.cli import (
 from anpd.cli.contenders import NAMES, NO_CACHE
 from anpd.cli.terminal import harmless, say
 from anpd.errors import UserError
+from anpd.kernels.lowbit import formats
 from anpd.model.prefill.prompt_cache import MEGABYTES
 
 
@@ -82,11 +83,13 @@ def _model_command(commands: Any, run: _Run, summary: str, new_tokens: int | Non
     """Add a command that loads a model, with the arguments that several of these commands share."""
     add = _command(commands, run, summary)
     optional = {"nargs": "?", "default": generate.DEMO_MODEL} if run is generate.demo else {}
-    add("model", metavar="MODEL", help="a model's folder, or its name on the Hugging Face Hub", **optional)
+    add("model", metavar="MODEL", help="a model's folder or GGUF file, or its name on the Hugging Face Hub", **optional)
+    add("--gguf-file", metavar="NAME", help="the GGUF file to take from that folder or repository")
+    add("--bits", type=int, choices=formats.BITS, help="round the weights while they load; the answers then differ")
     in_float32 = run in (generate.demo, bench.bench, train_heads.train_heads)
-    auto = "float32 on a CPU, and the checkpoint's own elsewhere" if in_float32 else "the checkpoint's own"
+    auto = "float32 for an unquantised checkpoint on a CPU, else the model's own" if in_float32 else "the model's own"
     add("--dtype", choices=_DTYPES, default="auto", help=f"auto is {auto}")
-    add("--device", help="default: cuda if there is a GPU, else cpu")
+    add("--device", help="default: cuda if there is a GPU, but cpu for a GGUF file or with --bits")
     add("--threads", type=_THREADS, help="default: $OMP_NUM_THREADS, or the cores that this process may use")
     if run is not serve.serve:
         add("--seed", type=_number(int, 0, 2**31 - 1), default=0, help="the seed for sampling")
@@ -155,8 +158,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--heads", metavar="DIR", help="also time these Medusa heads")
     add("--batch-size", type=_COUNT, default=1, help="prompts in one call")
     add("--json", type=Path, help="save every measurement")
-    add("--llama-server", type=Path, metavar="PATH", help="also time this llama.cpp server; needs --gguf")
-    add("--gguf", type=Path, action="append", help="the same weights for llama.cpp; may be repeated")
+    add("--llama-server", type=Path, metavar="PATH", help="also time this llama.cpp server")
+    add("--gguf", type=Path, action="append", help="llama.cpp's weights, if not MODEL's file; may be repeated")
     add("--llama-args", default=llama_server.NGRAM_DRAFTS, metavar="'ARGS'")
 
     add = _command(commands, check_gpu.check_gpu, "check and time anpd on a GPU, with random weights and no download")

@@ -52,11 +52,12 @@ def serve(args: Namespace) -> None:
             )
 
     with _listen(args.host, args.port) as listener:
-        tokenizer = models.load_tokenizer(args.model)
-        if models.fetch(transformers.AutoConfig, args.model).is_encoder_decoder:
+        source = models.source_of(args.model, args.bits, args.gguf_file)
+        tokenizer = models.load_tokenizer(source)
+        if models.config_of(source).is_encoder_decoder:
             raise UserError(f"{args.model} is an encoder-decoder, which cannot be served. Use `anpd generate`.")
         file = memories.open_to_update(args.memory, tokenizer) if args.memory else None
-        loaded = models.load(args.model, args.dtype, args.device, tokenizer)
+        loaded = models.load(source, args.dtype, args.device, tokenizer)
         with explained(f"Cannot run {args.model!r}", "Check that it generates text, and check --device and --dtype."):
             service = server.Server(args.model, loaded, settings, file, key, [args.host, *args.allow_host])
         # Later garbage collections then skip torch's and transformers' many objects, which would delay clients.

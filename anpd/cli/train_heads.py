@@ -5,6 +5,7 @@ import random
 from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from anpd.draft import Context, DraftTree, Verified
 from anpd.errors import UserError
 from anpd.frontend import models
 from anpd.medusa import checkpoint, training
+from anpd.model.packed import PackedTensor
 
 TOKENS, HEADS = 60_000, 3
 _ROWS, _ANSWER_TOKENS, _PASSAGE = 32, 128, 512
@@ -27,9 +29,10 @@ Passage = tuple[Tensor, Tensor]  # token ids, and the hidden state that the outp
 def train_heads(args: Namespace) -> None:
     files = folders.files_in(args.files)
     _check_folder(args.output)
-    loaded = models.load(args.model, args.dtype, args.device, on_cpu="float32")
-    head = loaded.model.get_output_embeddings()
-    if loaded.model.config.is_encoder_decoder or type(getattr(head, "weight", None)) is not torch.nn.Parameter:
+    source = models.source_of(args.model, args.bits, args.gguf_file)
+    loaded = models.load(source, args.dtype, args.device, on_cpu="float32")
+    projection: Any = getattr(loaded.model.get_output_embeddings(), "weight", None)
+    if loaded.model.config.is_encoder_decoder or type(projection) not in (torch.nn.Parameter, PackedTensor):
         raise UserError(f"{args.model} is not a decoder with a plain output layer. Use NGramAssistant for it.")
     torch.manual_seed(args.seed)
     passages = _from_files(loaded, files, args.seed) if args.files else _from_model(loaded, args.tokens)
@@ -41,10 +44,11 @@ def train_heads(args: Namespace) -> None:
             "yellow",
             stderr=True,
         )
-    heads = training.untrained(args.heads, head.weight, args.model)
+    projection = projection.dequantize() if isinstance(projection, PackedTensor) else projection.detach()
+    heads = training.untrained(args.heads, projection, args.model)
     losses = []
     with Progress("training steps", training.steps_for(len(hidden))) as progress:
-        for loss in training.train(heads, hidden, targets, head.weight.detach()):
+        for loss in training.train(heads, hidden, targets, projection):
             losses.append(loss)
             progress.advance(1)
     checkpoint.save(heads, args.output)

@@ -16,6 +16,7 @@ import torch
 from anpd import machine
 from anpd.errors import UserError
 from anpd.ignored import warn_once
+from anpd.loading.source import is_quantised
 from anpd.machine import Room
 
 
@@ -26,6 +27,8 @@ class Checkpoint(NamedTuple):
     config: Any
     auto_class: Any
     dtype: torch.dtype | None  # None leaves the choice to transformers, which takes the checkpoint's own.
+    bits: int | None = None  # to which the weights are rounded
+    packed: int | None = None  # the bytes of weights that come packed
 
 
 class _Need(NamedTuple):
@@ -33,13 +36,15 @@ class _Need(NamedTuple):
     parameters: int  # 0 if the weights' size is unknown
     dtype: torch.dtype
     is_firm: bool  # whether the dtype is certain, and the weights cannot stay in their files
+    packed: int = 0  # the bytes of the weights, if they are in few bits
 
     @property
     def size(self) -> int:
-        return self.parameters * self.dtype.itemsize
+        return self.packed or self.parameters * self.dtype.itemsize
 
     def __str__(self) -> str:
-        return f"{self.name} ({_shown(self.size)} in {str(self.dtype).removeprefix('torch.')})"
+        form = "quantised" if self.packed else f"in {str(self.dtype).removeprefix('torch.')}"
+        return f"{self.name} ({_shown(self.size)} {form})"
 
 
 def room_on(device: torch.device) -> Room | None:
@@ -72,9 +77,12 @@ def check(checkpoints: Sequence[Checkpoint], device: torch.device) -> None:
 
 def _cures(needs: list[_Need], room: Room, device: torch.device) -> list[str]:
     """Each of these makes the weights fit."""
-    size, halved, cures = sum(need.size for need in needs), sum(2 * need.parameters for need in needs), []
+    size, halved = sum(need.size for need in needs), sum(need.packed or 2 * need.parameters for need in needs)
+    cures, rounded = [], size - needs[0].size + _rounded_size(needs[0].parameters, 4)
     if halved <= room.free:
         cures.append(f"give --dtype bfloat16, which needs {_shown(halved)}")
+    elif device.type == "cpu" and needs[0].parameters and rounded <= room.free:
+        cures.append(f"give --bits 4, which needs {_shown(rounded)}")
     if needs[0].size <= room.free:
         cures.append("leave out --draft-model")
     if device.type != "cpu" and size <= machine.memory_room().free:
@@ -83,9 +91,18 @@ def _cures(needs: list[_Need], room: Room, device: torch.device) -> list[str]:
         cures.append(f"raise that limit by more than {_shown(size - room.free)}")
     elif size <= room.most:
         cures.append(f"close other programs to free more than {_shown(size - room.free)}")
-    if halved > room.free:
+    if halved > room.free and needs[0].packed:
+        cures.append(
+            f"choose a model with under {room.free / _rounded_size(10**9, 4):,.1f} billion parameters, in 4 bits"
+        )
+    elif halved > room.free:
         cures.append(f"choose a model with under {room.free / 2e9:,.2f} billion parameters, in half precision")
     return cures
+
+
+def _rounded_size(parameters: int, bits: int) -> int:
+    """A weight's share of its scale is half a bit, and the embeddings' extra bits come to a little more."""
+    return int(parameters * (bits + 0.75) / 8)
 
 
 def _shown(size: float) -> str:
@@ -93,7 +110,10 @@ def _shown(size: float) -> str:
 
 
 def _need(checkpoint: Checkpoint, device: torch.device) -> _Need:
-    name, config, auto_class, asked = checkpoint
+    name, config, auto_class, asked, bits, packed = checkpoint
+    if packed or bits:
+        parameters = 0 if packed else _parameters(config, auto_class)
+        return _Need(name, parameters, torch.uint8, True, packed or _rounded_size(parameters, bits or 0))
     dtype = asked or config.dtype
     is_firm = dtype is not None and (device.type != "cpu" or config.dtype not in (dtype, None))
     # A config that names no dtype is usually an old one, with weights in float32.
@@ -102,7 +122,7 @@ def _need(checkpoint: Checkpoint, device: torch.device) -> _Need:
 
 def _parameters(config: Any, auto_class: Any) -> int:
     """Count on a model that has no storage. Tied weights then count once, and parts that are not loaded not at all."""
-    if any(getattr(part, "quantization_config", None) for part in (config, config.get_text_config(decoder=True))):
+    if is_quantised(config):
         return 0  # The size depends on the format, and on whether transformers unpacks it.
     # If the model cannot be built, loading it will say why.
     with contextlib.suppress(Exception), torch.device("meta"):

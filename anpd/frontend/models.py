@@ -1,18 +1,22 @@
 """Load the model that the user names, and turn prompts into arguments for its `generate`."""
 
+import contextlib
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
-from anpd.errors import UserError, explained, raise_if_out_of_memory, shown_to_user
+from anpd.errors import LoadError, UserError, explained, raise_if_out_of_memory, shown_to_user
 from anpd.frontend import fit
 from anpd.ignored import warn_once
 from anpd.kernels import launch, selection
+from anpd.loading.source import Source
+from anpd.model.packed import ONLY_CPU
 from anpd.model.replay import cuda_graph
 
 LEAST_TEMPERATURE = 1e-5  # A lower temperature would overflow the logits, so it is treated as greedy.
@@ -22,8 +26,12 @@ _ONE_PLAIN_ANSWER = {
     "output_hidden_states": False, "output_scores": False, "output_logits": False, "use_cache": True,
     "prompt_lookup_num_tokens": None, "assistant_early_exit": None,
 }  # fmt: skip
-_GIVE_A_MODEL = "Give the folder of a text model, or a name on the Hub such as HuggingFaceTB/SmolLM2-135M-Instruct."
-_MAKE_ROOM = "Free some memory, give --dtype bfloat16 if the model is in float32, or choose a smaller model."
+_GIVE_A_MODEL = (
+    "Give a text model's folder or GGUF file, or a name on the Hub such as HuggingFaceTB/SmolLM2-135M-Instruct."
+)
+_MAKE_ROOM = (
+    "Free some memory, give --dtype bfloat16 if the model is in float32 or --bits 4, or choose a smaller model."
+)
 
 
 @dataclass(frozen=True)
@@ -94,11 +102,29 @@ class Loaded:
             return self.tokenizer.apply_chat_template(chats, tokenize=False, **options)
 
 
-def load_tokenizer(name: str) -> Any:
+def source_of(name: str, bits: int | None = None, gguf_file: str | None = None) -> Source:
+    """The model that a command names. Nothing is read yet, and no code that comes with a model is ever run."""
     transformers.logging.set_verbosity_error()
-    if not os.path.isdir(name) and (name.startswith((".", "/", "~")) or os.path.exists(name)):
-        raise UserError(f"There is no model folder at {name}. {_GIVE_A_MODEL}")
-    return fetch(transformers.AutoTokenizer, name)
+    source = Source(name, bits, gguf_file)
+    if not (source.is_gguf or os.path.isdir(source.name)) and name.startswith((".", "/", "~")):
+        raise UserError(f"There is no model at {name}. {_GIVE_A_MODEL}")
+    return source
+
+
+def load_tokenizer(source: Source) -> Any:
+    with _explained(source):
+        return source.tokenizer()
+
+
+def config_of(source: Source) -> Any:
+    with _explained(source):
+        return source.config
+
+
+def path_of(source: Source) -> Path:
+    """A GGUF file's place on this machine, or that of its first part."""
+    with _explained(source):
+        return source.file.path
 
 
 def usable_device(device: str) -> str:
@@ -111,65 +137,63 @@ def usable_device(device: str) -> str:
     return device
 
 
-def load(name: str, dtype: str, device: str | None, tokenizer: Any = None, *, on_cpu: str = "auto") -> Loaded:
-    """A `dtype` of "auto" is the checkpoint's own, unless `on_cpu` names another for a CPU."""
-    return load_together([name], dtype, device, tokenizer, on_cpu=on_cpu)[0]
+def load(source: Source, dtype: str, device: str | None, tokenizer: Any = None, *, on_cpu: str = "auto") -> Loaded:
+    """A `dtype` of "auto" is the checkpoint's own, unless `on_cpu` names another for a checkpoint on a CPU."""
+    return load_together([source], dtype, device, tokenizer, on_cpu=on_cpu)[0]
 
 
 def load_together(
-    names: Sequence[str], dtype: str, device: str | None, tokenizer: Any = None, *, on_cpu: str = "auto"
+    sources: Sequence[Source], dtype: str, device: str | None, tokenizer: Any = None, *, on_cpu: str = "auto"
 ) -> list[Loaded]:
     """Load a model and any draft model, once it is known that they fit together. `tokenizer` is the first one's."""
-    place = torch.device(usable_device(device or ("cuda" if torch.cuda.is_available() else "cpu")))
-    tokenizers = [load_tokenizer(names[0]) if tokenizer is None else tokenizer, *map(load_tokenizer, names[1:])]
-    dtype = on_cpu if dtype == "auto" and place.type == "cpu" else dtype
-    checkpoints = [_checkpoint(name, dtype, place) for name in names]
+    needs_cpu = any(source.needs_cpu for source in sources)
+    if needs_cpu and device and device.partition(":")[0] != "cpu":
+        raise UserError(f"{ONLY_CPU}. Leave out --device, or give the original checkpoint without --bits.")
+    place = torch.device(usable_device(device or ("cuda" if not needs_cpu and torch.cuda.is_available() else "cpu")))
+    tokenizers = [load_tokenizer(sources[0]) if tokenizer is None else tokenizer, *map(load_tokenizer, sources[1:])]
+    dense = on_cpu if dtype == "auto" and place.type == "cpu" else dtype
+    checkpoints = [_checkpoint(source, dtype if source.needs_cpu else dense, place) for source in sources]
     fit.check(checkpoints, place)
-    return [_load(checkpoint, own, place) for checkpoint, own in zip(checkpoints, tokenizers)]
+    return [_load(*each, place) for each in zip(sources, (checkpoint.dtype for checkpoint in checkpoints), tokenizers)]
 
 
-def _checkpoint(name: str, asked: str, device: torch.device) -> fit.Checkpoint:
-    config = fetch(transformers.AutoConfig, name)
+def _checkpoint(source: Source, asked: str, device: torch.device) -> fit.Checkpoint:
+    config = config_of(source)
     if asked == "auto" and device.type == "cpu" and config.dtype is torch.float16 and config.dtype not in launch.KINDS:
         # bfloat16 would be smaller, but would round the weights.
         asked = "float32"
         warn_once(
-            f"Our kernels do not take float16 on this processor, so {name} is loaded in float32. "
+            f"Our kernels do not take float16 on this processor, so {source.name} is loaded in float32. "
             "--dtype bfloat16 needs half the memory"
         )
-    return fit.Checkpoint(name, config, _auto_class(config), None if asked == "auto" else getattr(torch, asked))
+    dtype = None if asked == "auto" else getattr(torch, asked)
+    return fit.Checkpoint(source.name, config, source.auto_class, dtype, source.bits, source.packed_size(dtype))
 
 
-def _load(checkpoint: fit.Checkpoint, tokenizer: Any, device: torch.device) -> Loaded:
+def _load(source: Source, dtype: torch.dtype | None, tokenizer: Any, device: torch.device) -> Loaded:
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     # With accelerate, weights go straight to the device, so a large model need not fit in RAM first.
-    device_map = str(device) if transformers.utils.is_accelerate_available() else None
-    model = fetch(checkpoint.auto_class, checkpoint.name, dtype=checkpoint.dtype or "auto", device_map=device_map)
+    is_placed = transformers.utils.is_accelerate_available() and not source.needs_cpu
+    with _explained(source):
+        model = source.model(dtype, device_map=str(device) if is_placed else None)
     model.generation_config.update(**_ONE_PLAIN_ANSWER)
-    if device_map is None:
-        with explained(f"{checkpoint.name} does not fit on {device}", _MAKE_ROOM, torch.OutOfMemoryError):
+    if not is_placed:
+        with explained(f"{source.name} does not fit on {device}", _MAKE_ROOM, torch.OutOfMemoryError):
             model = model.to(device)
     return Loaded(model, tokenizer)
 
 
-def _auto_class(config: Any) -> Any:
-    """A model that also takes images may have no text-only class. It is then loaded whole, and given only text."""
-    if config.is_encoder_decoder:
-        return transformers.AutoModelForSeq2SeqLM
-    takes_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    text_only = not takes_images or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    return transformers.AutoModelForCausalLM if text_only else transformers.AutoModelForImageTextToText
-
-
-def fetch(auto_class: Any, name: str, **options: Any) -> Any:
-    """Call `from_pretrained`, without running any code that comes with the model."""
-    cure = f"Check that the model is whole. {_GIVE_A_MODEL}" if os.path.isdir(name) else _GIVE_A_MODEL
+@contextlib.contextmanager
+def _explained(source: Source) -> Iterator[None]:
+    cure = f"Check that the model is whole. {_GIVE_A_MODEL}" if os.path.exists(source.name) else _GIVE_A_MODEL
     try:
-        return auto_class.from_pretrained(name, trust_remote_code=False, **options)
+        yield
+    except LoadError as error:
+        raise UserError(str(error)) from error
     except Exception as error:
-        with explained(f"There is too little memory to load {name!r}", _MAKE_ROOM):
+        with explained(f"There is too little memory to load {source.name!r}", _MAKE_ROOM):
             raise_if_out_of_memory(error)
-        with explained(f"Cannot load {name!r}", cure):
+        with explained(f"Cannot load {source.name!r}", cure):
             raise
 
 

@@ -38,7 +38,7 @@ def test_a_model_that_cannot_run_is_refused_before_its_weights_are_looked_for(tm
     large().config.save_pretrained(tmp_path)
     room(4, 6)
     with pytest.raises(UserError, match=r"\(6.8 GB in float32\) .* 4.0 GB of RAM .* bfloat16, which needs 3.4 GB.$"):
-        models.load(str(tmp_path), "float32", "cpu", zoo.tokenizer())
+        models.load(models.source_of(str(tmp_path)), "float32", "cpu", zoo.tokenizer())
 
 
 def test_tied_weights_count_once(room, warned):
@@ -101,4 +101,4 @@ def test_running_out_of_memory_while_loading_is_not_blamed_on_the_files(tmp_path
 
     monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", fail)
     with pytest.raises(UserError, match=r"too little memory .* smaller model"):
-        models.load(save_model(tmp_path), "auto", "cpu")
+        models.load(models.source_of(save_model(tmp_path)), "auto", "cpu")
