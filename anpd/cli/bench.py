@@ -84,7 +84,9 @@ def bench(args: Namespace) -> None:
             lineup["memory"] = contenders.with_memory(loaded, saved, sizes[-1])
         runs, form = list[Any](), conversation if talk else report
         try:
-            for finished in talk.run(lineup) if talk else _measure(lineup, batches, calls, args.seed):
+            for finished in (
+                talk.run(lineup) if talk else _measure(lineup, setup["reference"], batches, calls, args.seed)
+            ):
                 runs += finished
         finally:  # The runs that finished before a Ctrl-C are still reported.
             if runs:
@@ -114,7 +116,9 @@ def _warm_up(lineup: _Lineup, call: _Call) -> None:
             del lineup[name]
 
 
-def _measure(lineup: _Lineup, batches: list[list[Prompt]], calls: list[_Call], seed: int) -> Iterator[list[Run]]:
+def _measure(
+    lineup: _Lineup, reference: str, batches: list[list[Prompt]], calls: list[_Call], seed: int
+) -> Iterator[list[Run]]:
     """Yield the runs of each batch. The contenders take turns at going first."""
     names = list(lineup)
     with Progress("runs", len(batches) * len(names)) as progress:
@@ -123,12 +127,12 @@ def _measure(lineup: _Lineup, batches: list[list[Prompt]], calls: list[_Call], s
             for name in names[turn:] + names[:turn]:
                 answers[name] = lineup[name](call, seed + index)
                 progress.advance(1)
-            yield [_compare(batch, name, answers[name], answers[PLAIN]) for name in names]
+            yield [_compare(batch, name, answers[name], answers[PLAIN], answers[reference]) for name in names]
 
 
-def _compare(batch: list[Prompt], name: str, answer: Answer, plain: Answer) -> Run:
-    """Describe `answer` beside plain decoding's answer: how much faster it was, and where it first differs."""
-    difference, gap = first_difference(answer.rows, plain.rows, plain.logits) or (None, None)
+def _compare(batch: list[Prompt], name: str, answer: Answer, plain: Answer, reference: Answer) -> Run:
+    """Describe `answer`: how much faster it was than plain decoding, and where it first differs from the reference."""
+    difference, gap = first_difference(answer.rows, reference.rows, reference.logits) or (None, None)
     tokens, plain_tokens = (sum(map(len, side.rows)) for side in (answer, plain))
     return Run(
         prompt="+".join(prompt.id for prompt in batch),
@@ -157,6 +161,7 @@ def _setup(args: Namespace, loaded: models.Loaded) -> dict[str, Any]:
         "model": " ".join(filter(None, (args.model, args.gguf_file, args.bits and f"in {args.bits} bits"))),
         "dtype": str(loaded.model.dtype).removeprefix("torch."),
         "hardware": torch.cuda.get_device_name(device) if device.type == "cuda" else hardware,
+        "reference": contenders.reference_for(loaded),
         "max_new_tokens": args.max_new_tokens,
         "temperature": args.temperature,
         "batch_size": args.batch_size,

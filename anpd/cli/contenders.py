@@ -12,11 +12,12 @@ import torch
 
 from anpd.assistants import Assistant, NGramAssistant, QuantizedAssistant
 from anpd.frontend.models import Loaded
+from anpd.model.packed import is_packed
 from anpd.model_assistants import DraftModelAssistant, LayerSkipAssistant, MedusaAssistant
 from anpd.ngram.memory import Memory
 
-PLAIN, NO_CACHE = "plain", "no-cache"
-NAMES = ("lookup", "paper", "no-draft", "anpd")
+PLAIN, NO_DRAFT, NO_CACHE = "plain", "no-draft", "no-cache"
+NAMES = ("lookup", "paper", NO_DRAFT, "anpd")
 IN_CONVERSATION = (NO_CACHE, "anpd")  # the default contenders there
 STOCK = {"lookup": "prompt lookup", "stock-draft": "assisted decoding"}  # transformers' own methods may fail.
 
@@ -27,7 +28,7 @@ class Answer:
     seconds: float
     passes: int
     first_token_seconds: float
-    logits: Any = None  # only from plain decoding: one [rows, vocabulary] for each step
+    logits: Any = None  # only from the reference: one [rows, vocabulary] for each step
     reason: str | None = None  # why anpd did not draft as it was asked to
     slowed_by: tuple[str, ...] = ()
     cached_tokens: int = 0
@@ -36,17 +37,24 @@ class Answer:
 Contender = Callable[[dict[str, Any], int], Answer]  # takes `generate`'s arguments and a seed
 
 
+def reference_for(loaded: Loaded) -> str:
+    """The contender whose answers the others should give. Plain `generate` rounds a quantised model in its own way."""
+    return NO_DRAFT if is_packed(loaded.model) else PLAIN
+
+
 def in_process(loaded: Loaded, names: list[str], sizes: list[Any], bits: Any) -> dict[str, Contender]:
     """Plain decoding, the contenders in `names`, one for each fixed draft size, and a low-bit copy if `bits` is set."""
     known = {
         "lookup": InProcess(loaded, prompt_lookup_num_tokens=10),
         "paper": InProcess(loaded, NGramAssistant.paper()),
-        "no-draft": InProcess(loaded, NGramAssistant(draft_tokens=0)),
+        NO_DRAFT: InProcess(loaded, NGramAssistant(draft_tokens=0)),
         NO_CACHE: InProcess(loaded, NGramAssistant()),
         "anpd": InProcess(loaded, NGramAssistant()),
     }
-    chosen: dict[str, Contender] = {PLAIN: InProcess(loaded, return_dict_in_generate=True, output_logits=True)}
+    chosen: dict[str, Contender] = {PLAIN: InProcess(loaded)}
     chosen |= {name: known[name] for name in known if name in names}
+    assistant = None if (reference := reference_for(loaded)) == PLAIN else NGramAssistant(draft_tokens=0)
+    chosen[reference] = InProcess(loaded, assistant, return_dict_in_generate=True, output_logits=True)
     chosen |= {f"anpd-{n}": InProcess(loaded, NGramAssistant(draft_tokens=n)) for n in sizes if n != "auto"}
     return chosen | ({"low-bit": InProcess(loaded, QuantizedAssistant(bits))} if bits else {})
 

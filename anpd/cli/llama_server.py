@@ -30,7 +30,7 @@ def commands(server: Path | None, ggufs: list[Path], extra: str) -> dict[str, li
     if server is None and not ggufs:
         return {}
     if server is None or not ggufs:
-        raise UserError("--llama-server and --gguf go together. Give both.")
+        raise UserError("--llama-server and --gguf go together, unless MODEL is a GGUF file. Give both.")
     program = shutil.which(server.absolute()) or shutil.which(server)
     if program is None:
         raise UserError(f"{server} is not a program. Give the path of llama.cpp's llama-server.")

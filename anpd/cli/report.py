@@ -28,8 +28,8 @@ class Run:
     passes: int
     seconds: float
     speed_up: float  # tokens a second, divided by those of plain decoding on the same prompt
-    first_difference: int | None  # the index of the first new token that differs from plain decoding's
-    logit_gap: float | None  # how far apart the two differing tokens were in plain decoding's logits
+    first_difference: int | None  # the index of the first new token that differs from the reference's
+    logit_gap: float | None  # how far apart the two differing tokens were in the reference's logits
     reason: str | None
     slowed_by: tuple[str, ...] = ()
 
@@ -80,6 +80,8 @@ def show(setup: dict[str, Any], runs: Sequence[Run]) -> None:
         say("")
         console().print(table)
 
+    if setup["reference"] != PLAIN:
+        say(f"The model is quantised, so answers are compared with those of {setup['reference']}.", "dim")
     if setup["temperature"] and any(name.startswith(("draft", "llama.cpp")) for name in figures):
         say("A draft model and llama.cpp use a seed in their own ways, so their sampled output differs.", "dim")
     for run in runs:

@@ -118,8 +118,8 @@ class RowDrafting:
         if is_distributed() or any(sequence.costly and sequence.costly.samples for sequence in self._sequences):
             return Sizer(widths, None, together=together)
         if self._call.reads_all_weights and not backend.static_widths:  # Unused lanes cost as much as used ones.
-            free, tokens = self._call.product_costs
-            widths, knee = sizer.widths_for(rows, free), tokens / rows
+            costs = self._call.kernels.costs
+            widths, knee = sizer.widths_for(rows, costs.free, costs.fewest), costs.knee / rows
         machine = model.device, model.dtype, torch.get_num_threads(), self._call.kernels.key
         key = _CostsKey(*machine, tuple(widths), rows, self._segment.verifier.mode, backend.name)
         first, table = self._sequences[0], self._call.runner.costs.setdefault(key, {})

@@ -12,14 +12,13 @@ from anpd.draft import DraftTree
 # A width is the number of nodes in each row, with the root.
 WIDTHS = (1, 2, 3, 4, 6, 8, 12, 16, 20, 24, 32, 48, 64)
 WIDEST_WITH_STEPS = 32  # A costly drafter may always fill this width.
-_FEWEST = 4  # On our kernels, a pass of fewer tokens is no cheaper, since it waits on memory.
 _MARGIN = 1.15  # A step must earn this multiple of its cost, which leaves out its slow steps of catching up.
 _PATIENCE = 100  # A costly drafter that does not pay is tried again after this many times its cost.
 
 
-def widths_for(rows: int, free: int) -> list[int]:
-    """The widths worth offering where a product costs the same for any number of tokens up to a multiple of `free`."""
-    widest = {-(-max(width * rows, _FEWEST) // free): width for width in WIDTHS}
+def widths_for(rows: int, free: int, fewest: int) -> list[int]:
+    """The widths worth offering, for products whose `TokenCosts` have these values."""
+    widest = {-(-max(width * rows, fewest) // free): width for width in WIDTHS}
     return sorted({*widest.values(), *([1] if rows > 2 else [])})
 
 

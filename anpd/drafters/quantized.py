@@ -17,7 +17,7 @@ from anpd.draft import Context, DraftTree, Verified
 from anpd.drafters.calibration import CopyKey, Margins
 from anpd.drafters.low_bit_copy import LowBitCopy, NoCopy
 from anpd.drafters.ngram import NGramDrafter
-from anpd.kernels.lowbit.matrix import TILE
+from anpd.kernels.lowbit.panels import TILE
 from anpd.model.verify.verifier import Verifier
 from anpd.paths import Paths, paths_of, tree_of
 

@@ -10,7 +10,7 @@ each row, and may use `work` as it likes. Meanwhile it prefetches as many rows o
 """
 
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -32,15 +32,21 @@ multiply: Any = None
 BLOCK = STEP = LEAD = 0
 
 
+class TokenCosts(NamedTuple):
+    """How the time of a product depends on its number of tokens."""
+
+    free: int  # It is the same for any number up to a multiple of this.
+    knee: int  # At about this number, the arithmetic takes as long as reading the weights.
+    fewest: int = 4  # A smaller number is no cheaper, since the product waits on memory.
+
+
 class Form:
     def __init__(
         self, module: ModuleType, *, packed_size: int, best: int, cache: int, lead: int, free: int, knee: int
     ) -> None:
         self.block, self.packed_size = module.BLOCK, packed_size  # A packed number takes this many times its bytes.
         # The tokens that share one reading of the weights are a multiple of `best`, and take about `cache` bytes.
-        self.best, self.cache = best, cache
-        self.free = free  # A product costs the same for any number of tokens up to a multiple of this.
-        self.knee = knee  # At about this many tokens, the arithmetic takes as long as reading the weights.
+        self.best, self.cache, self.costs = best, cache, TokenCosts(free, knee)
         names = {name: getattr(module, name) for name in ("pack", "multiply", "BLOCK", "STEP")}
         names["LEAD"] = lead  # Weights are prefetched this many rows ahead.
         variant = module.__name__.rpartition(".")[2]
@@ -67,7 +73,7 @@ def job(
     stride = form.packed_size * row_bytes + 64
     rounds = -(-tokens // max(64, form.cache // stride))
     most = -(-tokens // rounds)
-    most += -most % (form.best if rounds > 1 else form.free)
+    most += -most % (form.best if rounds > 1 else form.costs.free)
     parts = 1 if tokens <= TOGETHER else -(-tokens // most)
     pieces, shared = pieces_for_product(outputs, width, tokens, parts), None
     if 1 < parts < pieces:  # Several pieces would pack the same tokens.

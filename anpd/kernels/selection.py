@@ -12,6 +12,7 @@ import torch
 from anpd import errors, jit
 from anpd.kernels import extensions, launch, product, simd
 from anpd.kernels.checks import CHECKS, TOLERANCES, USUAL
+from anpd.kernels.lowbit import matrix
 from anpd.locks import new_lock
 
 
@@ -31,20 +32,24 @@ class KernelsKey(NamedTuple):
 class Kernels:
     """The kernels for one call, under the setting in force when it began. Ask with `"linear" in kernels`."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.setting, self.dtype = setting(), dtype
+    def __init__(self, device: torch.device, dtype: torch.dtype, packed: bool = False) -> None:
+        """`packed` says that the model's products are low-bit ones."""
+        self.setting, self.dtype, self.packed = setting(), dtype, packed
         self.why_none = _why_none(device, dtype, self.setting)  # This is None if kernels may run.
         if not self.why_none and torch.is_autocast_enabled("cpu"):
             self.why_none = "autocast switches our kernels off"
         self.left_out: dict[str, str] = {}  # For each kernel that failed its check, this says how.
         self._usable = frozenset(name for name in USUAL if self.check(name))
         self.form = product.LANE if self.why_none else product.form_for(dtype)
+        self.costs = matrix.COSTS if packed else self.form.costs
 
     def torch_prefills(self, transposed: bool) -> bool:
         """Whether torch has matrix units that our kernels would leave idle, and so reads a long prompt faster.
 
         `transposed` says that the model has layers whose weights are stored that way, which our AMX kernel cannot read.
         """
+        if self.packed:
+            return False
         if self.dtype is torch.bfloat16 and extensions.ADVERTISED[extensions.AMX]:
             return self.setting == "auto" and (transposed or self.form is not product.AMX)
         return self.setting == "auto" and simd.ARM and self.dtype is torch.float32

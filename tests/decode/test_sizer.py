@@ -73,4 +73,4 @@ def test_without_a_table_the_clock_has_no_say():
     ],
 )
 def test_of_widths_that_cost_the_same_only_the_widest_is_offered(rows, free, widths):
-    assert widths_for(rows, free) == widths
+    assert widths_for(rows, free, 4) == widths

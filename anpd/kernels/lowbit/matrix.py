@@ -21,14 +21,12 @@ from anpd.kernels.launch import KINDS, MEMO, Job, Kernel, step_of
 from anpd.kernels.linear import Weights
 from anpd.kernels.lowbit import formats, panels
 from anpd.kernels.lowbit.formats import GROUP, Format
-from anpd.kernels.lowbit.panels import HALVES, RECORD, SCALE, SUM
-from anpd.kernels.product import through_gate
+from anpd.kernels.lowbit.panels import HALVES, RECORD, SCALE, STEP, SUM
+from anpd.kernels.product import TokenCosts, through_gate
 from anpd.kernels.shares import TOGETHER, pieces_for, pieces_for_product, share_of
 from anpd.kernels.simd import I32, I64, LANES, VECTOR, Builder, Value
 
-# At about this many tokens, the arithmetic takes as long as reading the weights.
-KNEE = 5 if panels.INSTRUCTIONS == "avx2" and LANES == 8 else 9
-TILE = 4 if KNEE < 8 else 8  # A pass of this many tokens costs little more than a pass of one.
+COSTS = TokenCosts(free=2, knee=4 if panels.INSTRUCTIONS == "avx2" and LANES == 8 else 6, fewest=2)
 _CACHE = 1 << 18  # The tokens that share one reading of the weights take about this many bytes,
 _FEWEST, _MOST = 32, 128  # and their number stays within these bounds.
 
@@ -96,7 +94,7 @@ class LowBit(Weights):
             return None
         (outputs, width), groups = self.shape, self._blocks * self.format.weights // GROUP
         rounds = -(-tokens // min(_MOST, max(_FEWEST, _CACHE // (groups * RECORD))))
-        most, parts = -(-tokens // rounds), 1 if tokens <= TOGETHER else rounds
+        most, parts = -(-tokens // (rounds * STEP)) * STEP, 1 if tokens <= TOGETHER else rounds
         return _low_bit_product.job(
             pieces_for_product(outputs, width, tokens, parts), most * (2 * VECTOR + groups * RECORD) + 8 * GROUP,
             out, x, bias, tokens, self.data, up and up.data, panels.multiplier(self.format).address, self._blocks,
@@ -154,10 +152,12 @@ def _joined(b: Builder, vectors: list[Value]) -> Value:
 def _round_tokens(
     records: int, spare: int, x: int, tokens: int, groups: int, order: int, shrink: int, kind: int, width: int
 ) -> None:
-    size = v.size_of(kind)
-    for token in range(tokens):
+    """The last token's records also fill the places that padding adds."""
+    size, places = v.size_of(kind), panels.padded(tokens)
+    for place in range(places):
+        token = min(place, tokens - 1)
         for group in range(groups):
-            first, record = group * GROUP, records + (group * tokens + token) * RECORD
+            first, record = group * GROUP, records + (group * places + place) * RECORD
             source, count = x + (token * width + first) * size, min(GROUP, width - first)
             if order:
                 source = spare + 4 * GROUP
@@ -183,20 +183,19 @@ def _low_bit_product(
     records = spare + 8 * GROUP
     for done in range(piece // shares * most, tokens, parts * most):
         count = min(tokens - done, most)
+        places = panels.padded(count)
         if v.peek_integer(scratch + MEMO) != done + 1:  # A thread rounds the tokens once for all its pieces.
             _round_tokens(records, spare, x + done * width * size, count, groups, order, shrink, kind, width)
             v.poke_integer(scratch + MEMO, done + 1)
         for n in range(start, end, LANES):
-            for at in range(scratch, scratch + (1 + (up != 0)) * count * VECTOR, VECTOR):
-                v.store(at, v.splat(0))
-            panels.call(multiply, scratch, packed + n // LANES * panel, blocks, records, count)
+            panels.call(multiply, scratch, packed + n // LANES * panel, blocks, records, places)
             if up:
-                panels.call(multiply, scratch + count * VECTOR, up + n // LANES * panel, blocks, records, count)
+                panels.call(multiply, scratch + places * VECTOR, up + n // LANES * panel, blocks, records, places)
             shift = v.read_apart(bias + n * bias_step, bias_step, kind, outputs - n) if bias else v.splat(0)
             for token in range(count):
                 y = v.load(scratch + token * VECTOR) + shift
                 if up:
-                    y = through_gate(y, v.load(scratch + (count + token) * VECTOR), activation, kind)
+                    y = through_gate(y, v.load(scratch + (places + token) * VECTOR), activation, kind)
                 v.write(out + ((done + token) * outputs + n) * size, kind, outputs - n, y)
 
 

@@ -11,6 +11,7 @@ from typing import Any
 from llvmlite import binding, ir
 from numba.core import cgutils, types
 
+from anpd.jit import inner
 from anpd.kernels import extensions, launch
 from anpd.kernels import simd as v
 from anpd.kernels.lowbit.columns import EACH_BYTE, OCTETS, Block, Column, Group
@@ -24,15 +25,23 @@ if v.HAS_BYTE_VECTORS:
 # A record holds one group of one token: its activations in int8, and four float32 numbers at these offsets. Those are
 # the activations' scale, their sum, and the sums of their two halves.
 SCALE, SUM, HALVES, RECORD = GROUP, GROUP + 4, GROUP + 8, GROUP + 16
-_AHEAD = 4096  # Weights are prefetched this many bytes ahead.
-_TOGETHER = 4, 2, 1  # Each step of a token's sum waits for the one before it, so this many tokens take turns.
+STEP = 4  # Each addition to a token's sum waits for the one before it, so up to this many tokens take turns.
+TILE = 8 if v.REGISTERS == 32 else 4  # The sums of up to this many tokens stay in registers.
+_COUNTS = 1, *range(2, TILE + 1, 2)  # These numbers of tokens have code of their own. Any other is a multiple of STEP.
+_AHEAD = 8192  # Weights are prefetched this many bytes ahead.
 _SHORTS = ir.VectorType(ir.IntType(16), 2 * LANES)
 
 
-def multiplier(format: Format) -> Any:
-    """multiply(sums, panel, blocks, records, tokens) adds to each token's vector of sums.
+@inner
+def padded(tokens: int) -> int:
+    """The least number of tokens that a multiplier takes, from `tokens` up."""
+    return tokens if tokens == 1 else tokens + -tokens % (2 if tokens <= TILE else STEP)
 
-    The records are laid out [group][token].
+
+def multiplier(format: Format) -> Any:
+    """multiply(sums, panel, blocks, records, tokens) writes a vector of sums for each token.
+
+    The records are laid out [group][token], and `tokens` is a result of `padded`.
     """
     return _multiplier(format, "sdot" if extensions.usable(extensions.SDOT) else INSTRUCTIONS)
 
@@ -73,7 +82,7 @@ def _groups(b: Builder, format: Format, panel: Value, blocks: Value) -> Iterator
         at = offset(b, panel, (block.index, size))
         for number, group in enumerate(format.decode(Block(b, at, format.fields))):
             for line in range(size * number // count, size * (number + 1) // count, 64):
-                v.prefetch(b, b.add(at, I64(_AHEAD + line)))
+                v.emit_prefetch(b, b.add(at, I64(_AHEAD + line)), 1)
             yield offset(b, I64(number), (block.index, count)), group
             v.fence(b)
 
@@ -90,17 +99,30 @@ def _emit_weights(format: Format, b: Builder, target: Value, panel: Value, block
 
 def _emit_product(format: Format, instructions: str, b: Builder, *args: Value) -> None:
     sums, panel, blocks, records, tokens = args
-    for number, group in _groups(b, format, panel, blocks):
-        first, start = offset(b, records, (b.mul(number, tokens), RECORD)), I64(0)
-        for step in _TOGETHER:
-            stop = b.and_(tokens, I64(-step))
-            with cgutils.for_range_slice(b, start, stop, I64(step)) as (token, _):
-                own = [offset(b, first, (token, RECORD), (i, RECORD)) for i in range(step)]
-                for i, (record, y) in enumerate(zip(own, _group_products(b, instructions, format.top, group, own))):
-                    at = offset(b, sums, (token, VECTOR), (i, VECTOR))
-                    scale = v.emit_broadcast(b, b.add(record, I64(SCALE)), 4)
-                    v.emit_store(b, at, v.fma(b, y, scale, v.emit_load(b, at)))
-            start = stop
+
+    def add(group: Group, first: Value, places: list[Value]) -> None:
+        """Add to the sums at `places`, whose tokens' records begin at `first`."""
+        own = [offset(b, first, (i, RECORD)) for i in range(len(places))]
+        for record, place, y in zip(own, places, _group_products(b, instructions, format.top, group, own)):
+            scale = v.emit_broadcast(b, b.add(record, I64(SCALE)), 4)
+            b.store(v.fma(b, y, scale, b.load(place)), place)
+
+    def emit_unrolled(count: int) -> None:
+        places = [cgutils.alloca_once_value(b, v.floats(0)) for _ in range(count)]
+        for number, group in _groups(b, format, panel, blocks):
+            for token in range(0, count, STEP):
+                add(group, offset(b, records, (number, count * RECORD), (token, RECORD)), places[token:][:STEP])
+        for token, place in enumerate(places):
+            v.emit_store(b, offset(b, sums, (token, VECTOR)), b.load(place))
+
+    v.for_each(b, tokens, _COUNTS, emit_unrolled)
+    with b.if_then(b.icmp_signed(">", tokens, I64(TILE))):
+        with cgutils.for_range(b, tokens) as token:
+            v.emit_store(b, offset(b, sums, (token.index, VECTOR)), v.floats(0))
+        for number, group in _groups(b, format, panel, blocks):
+            with cgutils.for_range_slice(b, I64(0), tokens, I64(STEP)) as (token, _):
+                places = [v.pointer(b, offset(b, sums, (token, VECTOR), (i, VECTOR)), v.FLOATS) for i in range(STEP)]
+                add(group, offset(b, records, (b.mul(number, tokens), RECORD), (token, RECORD)), places)
 
 
 def _group_products(b: Builder, instructions: str, top: int, group: Group, records: list[Value]) -> list[Value]:

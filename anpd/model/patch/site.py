@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from anpd.kernels.selection import Kernels
-from anpd.model import packed
 from anpd.model.code import LIBRARIES, Code
 from anpd.model.patch import formats, quantization
 from anpd.model.replay.fingerprint import Fingerprinter
@@ -37,7 +36,7 @@ class Context:
         self.prefilling = False
         self.unread: set[str] = set()  # the types of weight that no kernel reads
         self.recurrences: set[str] = set()  # the operations of `StateLayer` that were fused
-        self.is_packed, self.has_experts = packed.is_packed(model), False
+        self.has_experts = False
         self.has_transposed = False  # whether a layer other than the experts stores its weights [inputs, outputs]
         self.on_kernels = self.in_torch = 0  # how many matrices our kernels multiply by, and how many they do not
         self._matches, self._is_library = ModelRunner.of(model).matches, dict[int, bool]()
@@ -57,7 +56,7 @@ class Context:
 
     @property
     def torch_prefills(self) -> bool:
-        return not self.is_packed and self.kernels.torch_prefills(self.has_transposed)
+        return self.kernels.torch_prefills(self.has_transposed)
 
     def leaves_to_torch(self, positions: int) -> bool:
         return self.prefilling and positions > LONG_PREFILL and self.torch_prefills

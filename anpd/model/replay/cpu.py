@@ -28,7 +28,7 @@ class Replay(Capturing):
 
     def rounded(self, width: int, rows: int) -> int:
         """A product costs the same for any number of tokens up to a whole vector or tile of them."""
-        return width + -width % max(1, self.work.kernels.form.free // rows) if width > 1 else width
+        return width + -width % max(1, self.work.kernels.costs.free // rows) if width > 1 else width
 
     def open(self) -> None:
         super().open()

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from anpd import jit
 from anpd.kernels import launch
-from anpd.kernels.lowbit import matrix
 from anpd.kernels.selection import Kernels
 from anpd.model import compat, packed
 from anpd.model.cache.checkpoint import Checkpoint
@@ -53,11 +52,6 @@ class ModelCall:
         """Whether our kernels do most products, and a pass reads the same weights at any width, unlike with experts."""
         context = self._setup.context
         return "linear" in self.kernels and context.on_kernels > context.in_torch and not context.has_experts
-
-    @property
-    def product_costs(self) -> tuple[int, int]:
-        """`free` and `knee` of the model's products, as `kernels.product.Form` defines them."""
-        return (1, matrix.KNEE) if self._setup.context.is_packed else (self.kernels.form.free, self.kernels.form.knee)
 
     def hidden_states(self, output: Output) -> Tensor | None:
         """What the output layer read in the last pass, [rows, width, hidden], if the call keeps that."""

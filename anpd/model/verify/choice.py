@@ -77,7 +77,7 @@ def fastest(setup: Setup, state: State, left: int, max_length: int) -> Segment:
     tree = functools.partial(TreeVerifier, windows=rules.windows)
     ways = [Way("tree", tree, backend) for backend in setup.backends]
     ways += [] if setup.compiled else [Way("chain", ChainVerifier, Eager)]
-    judge, refusals, is_packed = _Judge(setup, state, rules, left), list[str](), setup.context.is_packed
+    judge, refusals, is_packed = _Judge(setup, state, rules, left), list[str](), setup.kernels.packed
     for way in ways[:1] if is_packed else ways:
         try:
             if not (refusal := judge.why_not(way)):

@@ -5,6 +5,7 @@ from typing import Any
 
 from anpd.kernels.selection import Kernels
 from anpd.model import compat, modes
+from anpd.model.packed import is_packed
 from anpd.model.patch import formats
 from anpd.model.patch.hidden_states import HiddenStates
 from anpd.model.patch.patched import PatchedModel, is_compiled
@@ -27,7 +28,7 @@ class Setup:
     ) -> None:
         self.original, self.findings, self.widest = model, findings, widest
         self.runner, self.limits = ModelRunner.of(model), Limits.of(model.config)
-        self.kernels, on_cpu = Kernels(model.device, model.dtype), model.device.type == "cpu"
+        self.kernels, on_cpu = Kernels(model.device, model.dtype, is_packed(model)), model.device.type == "cpu"
         if missing := modes.why_missing(modes.FOR_KERNELS):
             self.kernels.switch_off(missing)
         # On a CPU, our kernels are faster than a model that the user compiled.
