@@ -50,7 +50,7 @@ class PackedTensor(Tensor):
     is_transposed: bool
 
     def __new__(cls, format: Format, panels: Tensor, shape: Any, dtype: torch.dtype, *_: Any) -> "PackedTensor":
-        return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device="cpu")
+        return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"))
 
     def __init__(
         self, format: Format, panels: Tensor, shape: Any, dtype: torch.dtype, order: Tensor | None = None,
@@ -119,7 +119,7 @@ class PackedTensor(Tensor):
             return func(*args, **kwargs or {}) if result is None else result
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         if func in (_aten.detach.default, _aten.alias.default, _aten.clone.default):
             return args[0]._as(args[0].dtype)

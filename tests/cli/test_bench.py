@@ -4,6 +4,7 @@ import json
 import sys
 import textwrap
 
+import gguf_files
 import pytest
 from commands import PROMPTS, bench, save_model
 
@@ -69,6 +70,8 @@ def test_bench_with_a_llama_server_reports_where_it_differs(folder, prompts, tmp
     run = json.loads(saved.read_text())["runs"][2]
     assert (run["contender"], run["tokens"], run["passes"], run["first_difference"]) == ("llama.cpp", 8, 2, 0)
     assert run["logit_gap"] > 0
+    summary = bench(str(gguf_files.path("llama")), prompts, tmp_path, "--max-new-tokens", "8", *flags[:2])
+    assert [summary[name]["same"] for name in ("no-draft", "anpd", "llama.cpp")] == [2, 2, 0]
     server.write_text("#!/bin/sh\necho unknown flag; exit 1\n")
     assert main(["bench", folder, *flags]) == 2
     assert "unknown flag" in capsys.readouterr().err

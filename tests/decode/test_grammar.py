@@ -19,6 +19,7 @@ from anpd import (
     NGramAssistant,
     QuantizedAssistant,
     enable,
+    load_model,
 )
 from anpd.decode import matchers
 from anpd.decode.sequence import Sequence
@@ -107,6 +108,18 @@ def check(make, assistant, **options):
     assert shown == expected
     assert_speculated(assistant.stats)
     return assistant.stats
+
+
+def test_a_quantised_model_drafts_forced_text(tmp_path):
+    zoo.build().save_pretrained(tmp_path)
+    model, assistant, options = load_model(tmp_path, 4), NGramAssistant(), {"eos_token_id": END, "max_new_tokens": 80}
+    steps, ours = (
+        model.generate(**prompt(), **options, logits_processor=[tiny("llguidance")()], assistant=each)
+        for each in (NGramAssistant(draft_tokens=0), assistant)
+    )
+    assert torch.equal(ours, steps) and ours[0, -1] == END
+    assert_speculated(assistant.stats)
+    assert assistant.stats.backend == "replay"
 
 
 def troubles(stats):

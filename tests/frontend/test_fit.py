@@ -53,8 +53,8 @@ def test_tied_weights_count_once(room, warned):
     ("dtype", "sizes", "cure"),
     [
         (torch.float32, (4, 7), "which needs 3.4 GB, or close other programs to free more than 2.8 GB."),
-        (None, (2, 3), "Choose a model with under 1.00 billion parameters"),
-        (None, (2, 3, 3), "limit of 3.0 GB. The command may be very slow, or run out of memory. Raise that limit"),
+        (None, (2, 3), "Give --bits 4, which needs 1.0 GB, or choose a model with under 1.00 billion parameters"),
+        (None, (2, 3, 3), "Give --bits 4, which needs 1.0 GB, or raise that limit by more than 1.4 GB"),
     ],
     ids=["swap or other programs", "mapped", "container"],
 )

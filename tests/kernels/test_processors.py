@@ -42,17 +42,20 @@ needs_avx2 = pytest.mark.skipif("+avx2" not in simd.FEATURES, reason="needs AVX2
 # Runs every kernel's check, and every shape of tile for each dtype, and prints a hash of all the results.
 EVERY_TILE = """
 import hashlib, torch
-from anpd.kernels import attention, checks, lanes, launch, linear, lowbit, product
+from anpd.kernels import attention, checks, lanes, launch, linear, product
+from anpd.kernels.lowbit import formats, rounding
 torch.manual_seed(0)
 torch.set_num_threads(1)
 digest = hashlib.sha256()
+# Without byte vectors a format is slow to compile, so only one with a table is tried then, beside our own.
+skipped = {"rounding", *(() if simd.HAS_BYTE_VECTORS else formats.FORMATS.keys() - {"IQ4_NL"})}
 for dtype in launch.KINDS:
     draw = lambda *shape: torch.randn(shape).to(dtype)
-    pairs = [pair for check in checks.CHECKS.values() for pair in check(draw)]
+    pairs = [pair for name, check in checks.CHECKS.items() if name not in skipped for pair in check(draw)]
     dense, keys = linear.Dense(draw(24, 64) / 8), draw(1, 1, 61, 32)
     for vectors in range(1, 8):
         x, queries = draw(vectors * lanes.TOKENS, 64), draw(1, 1, vectors * simd.LANES, 32)
-        for weights in (dense, *(lowbit.LowBit(dense.matrix, bits) for bits in lowbit.BITS)):
+        for weights in (dense, *(rounding.rounded(dense.matrix, bits) for bits in formats.BITS)):
             pairs.append((weights.linear(x[1:]), x[1:].double() @ weights.dequantized().double().T))
         exact = attention.reference(queries.double(), keys.double(), keys.double(), None, 0.2, False)
         pairs.append((attention.attention(queries, keys, keys, None, 0.2, False), exact))
@@ -77,6 +80,8 @@ def test_every_vector_width_gives_the_same_bits_from_the_cache(lanes, bfloat16_d
     assert "is compiling" in compiled.stderr and "is compiling" not in loaded.stderr
     assert loaded.stdout == compiled.stdout
     arguments = ["-qx", "-n0", "-p", "no:cacheprovider", str(Path(__file__).with_name("test_kernels.py"))]
+    if lanes == 8:
+        arguments += [str(Path(__file__).with_name("test_lowbit.py")), "-k", "not a_product_is_exact"]
     run_elsewhere(f"import pytest; sys.exit(pytest.main({arguments!r}))", tmp_path, AVX2, overrides)
 
 
@@ -86,9 +91,10 @@ def test_the_special_instructions_compile_whatever_this_processor_has(features, 
     if {*features.split(",")} <= simd.FEATURES and ("512" in features) == (simd.LANES == 16):
         pytest.skip("the other tests run these")
     script = """
-from anpd.kernels import lowbit, product
-assert lowbit.INSTRUCTIONS == "vnni" and simd.HAS_BFLOAT16 == (simd.LANES == 16)
-assert "vpdpbusd" in lowbit.PRODUCTS["vnni"]._compiled._library.get_asm_str()
+from anpd.kernels import product
+from anpd.kernels.lowbit import formats, panels
+assert panels.INSTRUCTIONS == "vnni" and simd.HAS_BFLOAT16 == (simd.LANES == 16)
+assert "vpdpbusd" in panels.multiplier(formats.FORMATS["Q4_K"])._library.get_asm_str()
 assert simd.LANES == 8 or "vdpbf16ps" in product.LANE.kernel._compiled._library.get_asm_str()
 """
     run_elsewhere(script, tmp_path, f"{AVX2},{features}", {})

@@ -155,10 +155,8 @@ def _sentence_piece(file: File, vocabulary: dict[str, int]) -> tokenizers.Tokeni
     ]
     unknown = next((token for token, kind in zip(tokens, types) if kind == TokenType.UNKNOWN), None)
     backend = tokenizers.Tokenizer(models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
-    into, back = (
-        [normalizers.Replace(" ", _SPACE)],
-        [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()],
-    )
+    into: list[Any] = [normalizers.Replace(" ", _SPACE)]
+    back = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     if _setting(file, "add_space_prefix", True):
         into, back = [normalizers.Prepend(_SPACE), *into], [*back, decoders.Strip(" ", left=1)]
     backend.normalizer, backend.decoder = normalizers.Sequence(into), decoders.Sequence(back)
