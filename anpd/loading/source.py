@@ -99,7 +99,7 @@ class Source:
         try:
             return auto_class.from_pretrained(self.name, **options)
         except (OSError, ValueError):
-            locate.raise_if_only_gguf(self.name, self._hub)
+            locate.raise_if_misnamed(self.name, self._hub)
             raise
 
 

@@ -38,7 +38,7 @@ def why_expanded(model: Any) -> str | None:
     """A cause for `slowed_by`, if the model's file had types that no kernel of ours reads."""
     if not (is_packed(model) and (types := model.config.quantization_config.expanded)):
         return None
-    return f"no kernel of ours reads the file's {', '.join(types)} tensors, so they were expanded; Q4_K_M has none"
+    return f"some {', '.join(types)} tensors were expanded, as no kernel reads them as they are stored; choose Q4_K_M"
 
 
 class PackedTensor(Tensor):
@@ -182,7 +182,16 @@ class _Product(torch.autograd.Function):
         return gradient @ context.weight.dequantize(gradient.dtype), None, of_bias
 
 
+def _check_is_frozen(weight: Any) -> None:
+    if type(weight) is PackedTensor and weight.requires_grad and torch.is_grad_enabled():
+        raise RuntimeError(
+            "Packed weights cannot be trained. Train adapters alone, with no packed layer in peft's modules_to_save, "
+            "or call model.requires_grad_(False)."
+        )
+
+
 def _linear(input: Any, weight: Any, bias: Tensor | None = None) -> Tensor | None:
+    _check_is_frozen(weight)
     if type(weight) is not PackedTensor or weight.is_transposed or weight.dim() != 2 or type(input) is PackedTensor:
         return None
     is_usual = input.numel() and input.shape[-1:] == weight.shape[1:] and launch.readable(input, input.dtype)
@@ -201,6 +210,7 @@ def _addmm(bias: Any, x: Any, matrix: Any, **options: Any) -> Tensor | None:
 
 
 def _embedding(input: Tensor, weight: Any, padding_idx: Any = None, max_norm: Any = None, *_: Any, **__: Any) -> Any:
+    _check_is_frozen(weight)
     if max_norm is not None or weight.is_transposed or weight.dim() != 2 or not weight._has_kernel(weight.dtype):
         return None
     if input.dtype not in (torch.int32, torch.int64) or not input.is_cpu or not input.numel():
@@ -221,6 +231,18 @@ def _refuse(weight: Tensor, *_: Any) -> None:
         raise RuntimeError(_READ_ONLY)
 
 
+def _refuse_storage(weight: Tensor) -> None:
+    raise RuntimeError(
+        "Packed weights cannot be saved as safetensors. Give peft's save_pretrained save_embedding_layers=False, "
+        "or save weight.dequantize()."
+    )
+
+
+def _share_memory(weight: PackedTensor) -> Tensor:
+    weight.panels.share_memory_()
+    return weight
+
+
 # Each of these returns None to leave a call to torch.
 _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     F.linear: _linear,
@@ -230,4 +252,6 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((Tensor.t, Tensor.T.__get__), lambda weight: weight.mT if weight.dim() == 2 else None),  # type: ignore[attr-defined]
     Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
     Tensor.__setitem__: _refuse,
+    Tensor.storage: _refuse_storage,
+    Tensor.share_memory_: _share_memory,
 }

@@ -19,6 +19,7 @@ from anpd import NGramAssistant
 from anpd.errors import LoadError
 from anpd.kernels.launch import KINDS
 from anpd.kernels.lowbit.formats import IN_FILES
+from anpd.loading.source import Source
 from anpd.model.packed import PackedTensor
 
 
@@ -120,11 +121,40 @@ def test_the_tokenizer_is_the_originals(name):
     assert tokenizer.convert_ids_to_tokens(ends) == ["</s>", "<|end|>"]
 
 
+OFF_AND_PENALTY = {"temp": 0.0, "top_k": -1, "penalty_repeat": 1.1}
+
+
 def test_the_files_sampling_settings_apply_only_when_sampling(tmp_path):
     path = rewritten("llama", tmp_path, {"general.sampling.temp": 0.6, "general.sampling.top_k": 1})
     model, options = anpd.load_model(path, dtype="float32"), zoo.prompt() | {"max_new_tokens": 9}
     assert (model.generation_config.temperature, model.generation_config.do_sample or False) == (0.6, False)
     assert torch.equal(model.generate(**options), model.generate(**options, do_sample=True))
+    path = rewritten("llama", tmp_path, {f"general.sampling.{key}": x for key, x in OFF_AND_PENALTY.items()})
+    model = anpd.load_model(path)
+    assert model.generation_config.repetition_penalty == 1.1 and model.generation_config.top_k == 0
+    assert model.generate(**options, do_sample=True).shape[1] > 24
+
+
+def test_a_large_vocabulary_needs_no_hub_and_an_end_token_of_the_wrong_type_is_mended(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    settings = Source(gguf_files.path("llama")).file.settings
+    tokens = settings["tokenizer.ggml.tokens"] + [f"[PAD{i}]" for i in range(100_000)]
+    changes = {"tokenizer.ggml.tokens": tokens, "tokenizer.ggml.token_type": [1] * len(tokens)}
+    path = rewritten("llama", tmp_path, changes)
+    assert anpd.load_tokenizer(path)("<|end|>").input_ids == [end := tokens.index("<|end|>")]
+    assert end in anpd.load_model(path).generation_config.eos_token_id
+
+
+def test_a_file_loads_in_inference_mode_and_can_be_shared_between_processes():
+    with torch.inference_mode():
+        model = anpd.load_model(gguf_files.path("llama"))
+    assert torch.equal(model.share_memory()(IDS).logits, gguf_files.shared("llama")(IDS).logits)
+
+
+@pytest.mark.parametrize(("name", "words"), [("./nothing", "no model at"), ("someone/tiny:Q4_K_M", "--gguf-file")])
+def test_a_wrong_name_has_a_cure(name, words):
+    with pytest.raises(LoadError, match=words):
+        anpd.load_model(name, local_files_only=True)
 
 
 ONES = np.ones(32, np.float32)
@@ -139,7 +169,8 @@ ONES = np.ones(32, np.float32)
     ({"llama.block_count": 10**9}, {}, "the last of its 1000000000 layers"),
     ({"llama.feed_forward_length": 10**9}, {}, "has the shape"),
     ({"llama.attention.head_count": 0}, {}, "settings do not make a model"),
-    ({"llama.attention.causal": False}, {}, "not causal"),
+    ({"llama.attention.causal": False}, {}, "writes no text"),
+    ({"llama.pooling_type": 3}, {}, "writes no text"),
     ({"llama.rope.scaling.type": "new"}, {}, "rope scaling of the type 'new'"),
     ({}, {"rope_freqs.weight": np.arange(8, 0, -1, np.float32)}, "not of Llama 3's form"),
     ({}, {"blk.1.ffn_up.weight": None}, "lacks the tensor blk.1.ffn_up.weight"),
@@ -200,6 +231,7 @@ def test_a_scale_that_is_not_a_number_is_refused(tmp_path):
     ({"bits": 4}, "quantised already"), ({"bits": 5}, "Give 4, 6 or 8"), ({"bits": "4"}, "Give 4, 6 or 8"),
     ({"device": "cuda"}, "only on the CPU"), ({"device_map": {"": 0}}, "only on the CPU"),
     ({"dtype": torch.int8}, "Give torch.float32"), ({"gguf_file": "a.gguf"}, "nothing to choose from"),
+    ({"generation_config": 1}, "takes no generation_config"),
 ])  # fmt: skip
 def test_a_wrong_argument_names_its_cure(options, words):
     with pytest.raises(ValueError, match=words):

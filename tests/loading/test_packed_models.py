@@ -10,6 +10,7 @@ import torch
 import transformers
 import zoo
 from gguf_files import IDS
+from safetensors.torch import save_file
 
 import anpd
 from anpd import DraftModelAssistant, LayerSkipAssistant, MedusaAssistant, NGramAssistant, QuantizedAssistant, hook
@@ -165,6 +166,8 @@ def test_casts_and_copies_leave_the_weights_alone():
     (lambda model, _: model.load_state_dict({"lm_head.weight": torch.ones(320, 32)}, False), "cannot be changed"),
     (lambda model, folder: model.save_pretrained(folder), "cannot be saved.*load that again"),
     (lambda model, _: model(torch.tensor([[320]])), "out of range"),
+    (lambda model, _: copy.deepcopy(model).requires_grad_()(IDS), "cannot be trained"),
+    (lambda model, folder: save_file({"head": model.lm_head.weight}, folder / "file"), "save_embedding_layers=False"),
 ])  # fmt: skip
 def test_what_cannot_work_is_refused_and_the_model_stays_usable(change, words, tmp_path):
     model = gguf_files.load("llama")

@@ -12,7 +12,9 @@ from anpd.loading.gguf.file import File
 
 Settings = dict[str, Any]
 _OTHER_KINDS = {"adapter": "a LoRA adapter", "imatrix": "an importance matrix", "mmproj": "a vision or audio projector"}
-_SAMPLING = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
+_SAMPLING = {
+    "temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p", "penalty_repeat": "repetition_penalty",
+}  # fmt: skip
 
 
 def check_architecture(file: File) -> None:
@@ -26,8 +28,8 @@ def check_architecture(file: File) -> None:
 def of(file: File) -> Any:
     if not file.tensors:
         raise LoadError(f"{file.path} has a vocabulary and no weights. Give the model's file.")
-    if not file.get("attention.causal", True):
-        raise file.unsupported("attention that is not causal, as for embeddings")
+    if file.get("pooling_type", 0) or not file.get("attention.causal", True):
+        raise LoadError(f"{file.path} is a model for embeddings or ranking, and writes no text. Give a language model.")
     if rotated := [key for key in file.settings if "hadamard" in key]:
         raise file.unsupported(f"rotated weights ({rotated[0]!r})")
     try:
@@ -47,8 +49,9 @@ def generation_config(file: File, config: Any) -> Any:
     found = transformers.GenerationConfig(bos_token_id=config.bos_token_id, pad_token_id=config.pad_token_id)
     found.eos_token_id = tokenizers.end_tokens(file) or None
     for key, name in _SAMPLING.items():
-        if (value := file.settings.get(f"general.sampling.{key}")) is not None:
-            setattr(found, name, round(value, 6))
+        value = file.settings.get(f"general.sampling.{key}")
+        if isinstance(value, int | float) and (value > 0 or key == "top_k"):  # A `top_k` of 0 or less switches it off.
+            setattr(found, name, max(0, round(value, 6)))
     return found
 
 

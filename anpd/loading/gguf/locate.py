@@ -26,6 +26,7 @@ def parts(name: str, gguf_file: str | None, hub: dict[str, Any]) -> list[Path]:
     """The file's parts in their order, which are downloaded if need be. Any one of them names them all."""
     path = Path(name)
     if path.is_dir():
+        path /= hub.get("subfolder") or ""
         if not gguf_file and len(found := _models_in(path)) > 1:
             raise LoadError(_choose(name, found))
         path /= gguf_file or found[0]
@@ -41,8 +42,12 @@ def parts(name: str, gguf_file: str | None, hub: dict[str, Any]) -> list[Path]:
     return paths
 
 
-def raise_if_only_gguf(name: str, hub: dict[str, Any]) -> None:
-    """After a checkpoint has failed to load, say so if the repository has GGUF files in its place."""
+def raise_if_misnamed(name: str, hub: dict[str, Any]) -> None:
+    """After a checkpoint has failed to load, say so if the name is at fault, or there are only GGUF files."""
+    if not Path(name).exists() and name.startswith((".", "/")):
+        raise NotFound(f"There is no model at {name}. Give a GGUF file, a checkpoint's folder or a name on the Hub.")
+    if not Path(name).exists() and (tagged := re.fullmatch(r"([\w.-]+/[\w.-]+):\w+", name)):
+        raise LoadError(f"{name} has a tag. Give {tagged[1]}, and its file's name with gguf_file= or --gguf-file.")
     files = [] if Path(name).exists() else _files_in(name, hub)
     if "config.json" not in files and (found := _models(files)):
         raise LoadError(_choose(name, found))

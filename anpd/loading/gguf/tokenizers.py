@@ -78,9 +78,10 @@ def of(file: File, **options: Any) -> Any:
         "chat_template": templates if templates.keys() - {"default"} else templates.get("default"),
         "model_input_names": ["input_ids", "attention_mask"],
         "clean_up_tokenization_spaces": False,
-        "name_or_path": str(file.path),
     }
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **settings | options)
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **settings | options)
+    tokenizer.name_or_path = str(file.path)  # The constructor would ask the Hub about this name.
+    return tokenizer
 
 
 def special_id(file: File, name: str) -> int | None:
@@ -107,7 +108,9 @@ def _whole(file: File) -> dict[int, bool]:
     """The tokens that are found in a text before it is cut, and for each whether it is special."""
     types = _setting(file, "token_type", [])[: len(_setting(file, "tokens", ()))]
     kinds = {TokenType.CONTROL: True, TokenType.UNKNOWN: True, TokenType.USER_DEFINED: False}
-    return {number: kinds[kind] for number, kind in enumerate(types) if kind in kinds}
+    # Some converted fine-tunes mark their end tokens as ordinary ones.
+    ends = {number: True for number, token in enumerate(_setting(file, "tokens", ())) if token in _ENDS}
+    return ends | {number: kinds[kind] for number, kind in enumerate(types) if kind in kinds}
 
 
 def _backend(file: File) -> tokenizers.Tokenizer:

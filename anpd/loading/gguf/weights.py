@@ -25,6 +25,7 @@ from anpd.loading.gguf.recipes import Recipe, Recipes
 from anpd.model.packed import PackedTensor
 
 _FLOATS = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16}
+_OPTIONS = "attn_implementation", "device_map", "trust_remote_code"  # of `from_pretrained`, beside those for the Hub
 _ROWS = 1024  # This many rows are expanded at a time.
 
 
@@ -41,7 +42,8 @@ def size_of(file: File, dtype: torch.dtype) -> int:
 def dtype_of(file: File) -> torch.dtype:
     """The first of bfloat16, float16 and float32 that keeps the numbers of every matrix that is not quantised."""
     matrices = [x for name, x in file.tensors.items() if x.type in _FLOATS and len(x.shape) > 1 and "conv" not in name]
-    for dtype in filter(KINDS.__contains__, (torch.bfloat16, torch.float16)):
+    halves = [torch.bfloat16] if file.architecture == "gemma3" else [torch.bfloat16, torch.float16]  # It overflows.
+    for dtype in filter(KINDS.__contains__, halves):
         others = (_floats(x.mapped(), x.type) for x in matrices if _FLOATS[x.type] is not dtype)
         parts = (part for other in others for part in other.flatten(0, -2).split(_ROWS))
         if all(torch.equal(part.to(dtype).to(part.dtype), part) for part in parts):
@@ -49,7 +51,10 @@ def dtype_of(file: File) -> torch.dtype:
     return torch.float32
 
 
+@torch.inference_mode(False)  # A parameter cannot be made of a packed inference tensor.
 def load(file: File, config: Any, bits: int | None, dtype: torch.dtype | None, options: dict[str, Any]) -> Any:
+    if other := next((name for name in options if name not in _OPTIONS), None):
+        raise LoadError(f"A GGUF file takes no {other}=. Leave it out, and change the model after loading it.")
     if bits and is_quantised(file):
         raise LoadError(f"{file.path} is quantised already, and its numbers are kept. Leave out the bits.")
     try:
