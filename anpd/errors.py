@@ -18,6 +18,12 @@ class NotFound(LoadError, FileNotFoundError):
     """A model's file is not there."""
 
 
+def raise_unless_fault(error: BaseException) -> None:
+    """Let a cancellation or an exit through. A panic in llguidance's or a tokenizer's Rust is no `Exception`."""
+    if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
+        raise error
+
+
 def first_line(error: BaseException) -> str:
     """The first line of the error's message without its full stop, or the error's class if it has no message."""
     return (str(error).strip().partition("\n")[0][:_LONGEST] or type(error).__name__).rstrip(".")

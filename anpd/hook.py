@@ -20,7 +20,7 @@ from transformers import GenerationMixin
 
 from anpd import ignored
 from anpd.decode.request import Request
-from anpd.decode.stats import Stats, count_tokens, length_of, plain_stats
+from anpd.decode.stats import Stats, count_tokens, length_of, plain_stats, total
 from anpd.locks import IMPORTING
 from anpd.model.code import copy_of, home_of
 from anpd.signals import uninterrupted
@@ -30,7 +30,6 @@ _NEEDED = ("_sample", "_prefill", "_update_model_kwargs_for_generation", "_valid
 _RIVALS = ("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit")
 _ASSISTANT_MODEL_INDEX = 6  # This is where `assistant_model` stands among the positional arguments of `generate`.
 _SEGMENT = "anpd_segment"  # Whisper passes this keyword on to each inner `generate`, with a request to copy.
-_SUMMED = "tokens", "passes", "drafted", "accepted", "prompt_tokens", "prefill_seconds", "decode_seconds"
 _FAILED = Stats(reason="the call failed before decoding began")
 
 _waiting: ContextVar[Request | None] = ContextVar("anpd_request", default=None)
@@ -129,7 +128,7 @@ def _wrap_segments(request_for: Callable[[object], Request], stock: Any) -> Any:
             try:
                 return stock(self, *args, **kwargs, **{_SEGMENT: dataclasses.replace(request, report=parts.append)})
             finally:
-                request.report(_total(parts))
+                request.report(total(parts) if parts else _FAILED)
 
     return generate
 
@@ -170,8 +169,20 @@ def _default(model: Any) -> object:
 def _wrap_batch(request_for: Callable[[object], Request], stock: Any) -> Any:
     @functools.wraps(stock)
     def generate_batch(self: Any, *args: Any, **kwargs: Any) -> Any:
-        given = [kwargs.pop("assistant", _default(self)), *_in_configs(self, args, kwargs)]
-        ignored.misplaced(request_for, given, ignored.IN_BATCH)
+        is_default, assistant = "assistant" not in kwargs, kwargs.pop("assistant", _default(self))
+        others = [value for value in _in_configs(self, args, kwargs) if value is not assistant]
+        ignored.misplaced(request_for, others, ignored.IN_CONFIG)
+        if assistant is None:
+            return stock(self, *args, **kwargs)
+        request = request_for(assistant)
+        check_version()
+        with IMPORTING, uninterrupted():
+            from anpd.batching import generate_batch as ours
+
+        call = ours.Call.of(args, kwargs)
+        if not (cause := is_default and ours.why_not_alike(self, call)):
+            return ours.generate_batch(request, self, call, is_default)
+        ignored.misplaced(request_for, [assistant], ignored.IN_BATCH.format(cause))
         return stock(self, *args, **kwargs)
 
     return generate_batch
@@ -266,10 +277,3 @@ def _load_sample() -> Callable[..., Any]:
     except (ImportError, AttributeError) as error:
         raise _unsupported(str(error)) from error
     return sample
-
-
-def _total(parts: list[Stats]) -> Stats:
-    """The stats of several calls as one. Numbers are summed, and the rest is from the call with the best mode."""
-    best = max(parts, key=lambda part: (part.mode == "tree", part.mode == "chain", part.tokens), default=_FAILED)
-    counts: dict[str, Any] = {name: sum(getattr(part, name) for part in parts) for name in _SUMMED}
-    return dataclasses.replace(best, **counts)

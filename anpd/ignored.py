@@ -15,7 +15,7 @@ IN_CONFIG = (
     "an assistant in a generation config is not used; call anpd.enable(model, assistant) once, "
     "or pass it to each call, as generate(assistant=...)"
 )
-IN_BATCH = "generate_batch has a decoding loop of its own; call generate(assistant=...) on a padded batch"
+IN_BATCH = "generate_batch runs transformers' own loop, as {}; pass assistant= to run it on anpd's"
 
 # Settings of transformers' own assisted decoding, each with the advice that its warning gives.
 _STOCK_SIZES = "num_assistant_tokens", "num_assistant_tokens_schedule", "assistant_confidence_threshold"

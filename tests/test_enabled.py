@@ -171,7 +171,7 @@ def test_what_cannot_draft_says_so(model, warned):
     assistant = anpd.enable(model)
     model.generate(**prompt(), max_new_tokens=3, num_beams=2)
     assert "num_beams=1" in assistant.stats.reason
-    model.generate_batch([])
+    model.generate_batch([])  # It has no max_new_tokens.
     assert "generate_batch" in warned()[0]
     model.generation_config.assistant = NGramAssistant()
     model.generate(**prompt(), max_new_tokens=3)

@@ -99,12 +99,6 @@ def test_the_keyword_works_whatever_the_config_holds(warned, name):
     assert not [message for message in warned() if "assistant" in message]
 
 
-def test_generate_batch_warns(model, warned):
-    assistant = NGramAssistant()
-    assert model.generate_batch([], assistant=assistant) == {}
-    assert "generate_batch" in assistant.stats.reason and assistant.stats.reason in warned()[0]
-
-
 def test_a_setting_of_the_stock_assisted_loop_warns(model, warned):
     compare(model, num_assistant_tokens=3)
     assert "num_assistant_tokens= does nothing" in warned()[-1] and "draft_tokens=" in warned()[-1]

@@ -12,7 +12,7 @@ from anpd.decode.accept import admit
 from anpd.decode.lookahead import Lookahead
 from anpd.decode.request import Request
 from anpd.decode.sampler import Sampler
-from anpd.decode.scores import Score
+from anpd.decode.scores import Score, Scores
 from anpd.decode.sequence import Sequence
 from anpd.decode.sizer import Sizer
 from anpd.decode.step import Outcome, Wanted
@@ -62,14 +62,26 @@ class RowDrafting:
         self.drafted += sum(len(trees[row]) - 1 for row in drafts)
         return trees, width
 
+    @property
+    def is_sized(self) -> bool:
+        """Whether the widths follow the costs, and not a number that the user gave."""
+        return self._sizer is not None
+
+    def offer(self, wanted: Wanted, widest: int) -> DraftTree:
+        """The one row's draft for a pass that other calls share. A costly drafter takes no steps for it."""
+        work = self._backend.work
+        return self._draft(0, wanted.depths[0], max(1, min(widest, work.widest, work.slots - wanted.used)))
+
+    def observe(self, row: int, tree: DraftTree, scores: Scores, path: list[int], tokens: list[int]) -> None:
+        self._sequences[row].observe(tokens, tree, path, scores.rows[row], scores.logits[row], self._branching)
+
     def learn(self, outcome: Outcome) -> None:
         wanted, trees, width, scores, seconds, paths, tokens, discarded = outcome
         if discarded or self._suspects:
             self._suspects.update(token for tree in discarded or () for token in tree.tokens[1:].tolist())
             self._suspects.difference_update(*tokens)
         for row in wanted.depths:
-            found = scores.rows[row], scores.logits[row]
-            self._sequences[row].observe(tokens[row], trees[row], paths[row], *found, self._branching)
+            self.observe(row, trees[row], scores, paths[row], tokens[row])
         if self._sizer and wanted.depths:
             accepted = sum(len(paths[row]) - 1 for row in wanted.depths) / len(wanted.depths)
             # A pass that also captured or compiled says nothing about what its width costs.

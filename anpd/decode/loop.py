@@ -19,7 +19,7 @@ from anpd.decode.sampler import Sampler
 from anpd.decode.scores import Guesses, Scores, score
 from anpd.decode.sequence import Sequence, contexts
 from anpd.decode.stats import Stats
-from anpd.decode.step import step
+from anpd.decode.turn import Turn, Turns
 from anpd.model import compat
 from anpd.model.ranks import Ranks
 from anpd.model.replay.backend import Report
@@ -28,6 +28,7 @@ from anpd.model.users_code import Findings, inspect_model
 from anpd.model.verify import logits
 from anpd.model.verify.call import ModelCall
 from anpd.model.verify.choice import TOO_SHORT, Segment
+from anpd.model.verify.reuse import Reuse
 from anpd.model.verify.verifier import Output
 
 _MODES = ("plain", "chain", "tree")
@@ -54,21 +55,24 @@ def decode(
     generation_config: Any,
     streamer: Any = None,
     **kwargs: Any,
-) -> Any:
-    """What `GenerationMixin._sample` returns, in fewer passes."""
+) -> Turns:
+    """Yield each pass, and return what `GenerationMixin._sample` returns."""
     ngram.compile_all()
     model = request.model
-    callbacks = Callbacks(model, findings, ranks, [logits_processor, stopping_criteria, streamer])
-    sampler = Sampler(input_ids, logits_processor, stopping_criteria, generation_config, streamer, callbacks)
+    # A scheduler's callbacks never change the model, and the other calls' passes could look as if they had.
+    watched = [] if request.scheduled else [logits_processor, stopping_criteria, streamer]
+    callbacks = Callbacks(model, findings, ranks, watched)
+    generator = request.scheduled.generator if request.scheduled else None
+    sampler = Sampler(input_ids, logits_processor, stopping_criteria, generation_config, streamer, callbacks, generator)
     sequences = [Sequence(request, context) for context in contexts(request, input_ids, generation_config, kwargs)]
     widest = ranks.first(_widest(request, len(input_ids)))
     call = ModelCall(model, findings, generation_config, kwargs, widest, sequences[0].wants_hidden_state)
     cache_is_seen = generation_config.return_dict_in_generate or compat.is_users(call.cache)
     loop = _Loop(request, call, sampler, sequences, callbacks, ranks, cache_is_seen)
     try:
-        loop.prefill(kwargs.get("inputs_embeds") is None, streamer)
+        yield from loop.prefill(kwargs.get("inputs_embeds") is None, streamer)
         while not sampler.done:
-            loop.run(loop.next_segment())
+            yield from loop.run(loop.next_segment())
         loop.keep_answer()
         loop.close()
     except BaseException:
@@ -115,13 +119,14 @@ class _Loop:
         self._reason: str | None = None
         self._spare_positions = _SPARE_LOGITS // (len(sequences) * (compat.vocabulary_of(request.model) or 1 << 16))
 
-    def prefill(self, ids_are_prompt: bool, streamer: Any) -> None:
+    def prefill(self, ids_are_prompt: bool, streamer: Any) -> Turns:
         sampler, first, wanted = self._sampler, self._sequences[0], 1
         if ids_are_prompt and first.top_guesses and self._request.draft_tokens != 0 and first.context.temperature <= 1:
             wanted = max(1, min(_PROMPT_GUESSES, self._spare_positions, sampler.left))
         self._passes += 1
-        wanted, prompt_cache = self._ranks.first(wanted), self._request.prompt_cache
-        scores = self._score(self._call.prefill(sampler.ids, wanted, prompt_cache, streamer))
+        request, scheduled = self._request, self._request.scheduled
+        reuse = Reuse(request.prompt_cache, streamer, bool(scheduled), scheduled.digests if scheduled else {})
+        scores = self._score((yield from self._call.prefill(sampler.ids, self._ranks.first(wanted), reuse)))
         self._request.note_a_token()
         self._callbacks.after_a_pass()
         greedy = [scores.best(row, -1) for row in range(len(self._sequences))]
@@ -148,7 +153,7 @@ class _Loop:
             return call.open_single_step(sampler.ids)  # One plain step reveals a hook that steers only single steps.
         return call.open(sampler.ids, left)
 
-    def run(self, segment: Segment) -> None:
+    def run(self, segment: Segment) -> Turns:
         sampler, start, mode = self._sampler, len(self._sampler.columns), segment.verifier.mode
         work = segment.verifier.backend.work
         try:
@@ -159,7 +164,9 @@ class _Loop:
             )
             try:
                 while not pacing.done:
-                    step(drafting, segment.verifier, self._score_pass, pacing)
+                    yield Turn(
+                        drafting, segment.verifier, self._score_pass, pacing, self._call, segment.tokens > _BRIEF
+                    )
             finally:
                 self._drafted, self._accepted = self._drafted + drafting.drafted, self._accepted + pacing.accepted
         finally:

@@ -13,7 +13,7 @@ from anpd.decode.sequence import Sequence
 from anpd.decode.sizer import WIDTHS
 from anpd.decode.step import Wanted
 from anpd.draft import DraftTree
-from anpd.model.verify.verifier import Verifier
+from anpd.model.verify.verifier import Passes
 
 
 class InStep:
@@ -30,6 +30,11 @@ class InStep:
     @property
     def emitted(self) -> int:
         return len(self._sampler.columns) - self._start
+
+    @property
+    def length(self) -> int:
+        """The length of the text."""
+        return self._sampler.length
 
     @property
     def done(self) -> bool:
@@ -63,7 +68,7 @@ class InStep:
         walk(trees, pick, paths)
         return tokens
 
-    def settle(self, verifier: Verifier) -> None:
+    def settle(self, verifier: Passes) -> None:
         verifier.settle(self.emitted)
 
     def _padding(self, root: int, count: int) -> DraftTree:
@@ -106,7 +111,7 @@ class RunAhead(InStep):
             self._emit_column()
         return tokens
 
-    def settle(self, verifier: Verifier) -> None:
+    def settle(self, verifier: Passes) -> None:
         while self._ended:
             verifier.rewind(*self._ended.popitem())
         super().settle(verifier)

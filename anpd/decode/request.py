@@ -5,9 +5,21 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from anpd.decode.stats import Stats
 from anpd.draft import Drafter
 from anpd.model.prefill.prompt_cache import UNUSED, PromptCache
+
+
+@dataclasses.dataclass(frozen=True)
+class Scheduled:
+    """What differs for a call that a scheduler runs among others."""
+
+    generator: torch.Generator  # Its tokens are drawn from this, so no other call's draws change them.
+    row: int  # its place among `rows` prompts, for a drafter that has a prediction for each
+    rows: int
+    digests: dict[str, Any]  # The model does not change, so its checksum for the prompt cache is kept here.
 
 
 @dataclasses.dataclass
@@ -26,6 +38,7 @@ class Request:
     began: float = 0.0  # This and `first_token` are by `time.perf_counter`.
     first_token: float | None = None
     stats: Stats | None = None
+    scheduled: Scheduled | None = None
 
     def note_a_token(self) -> None:
         self.first_token = self.first_token or time.perf_counter()

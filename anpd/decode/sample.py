@@ -12,7 +12,8 @@ from transformers import GenerationMixin, LogitsProcessorList
 from anpd.decode import arguments, fallback, loop
 from anpd.decode.request import Request
 from anpd.decode.stats import Stats, count_tokens, length_of, plain_stats
-from anpd.model import compat, modes
+from anpd.decode.turn import Turns, run_alone
+from anpd.model import compat
 from anpd.model.cache.checkpoint import Checkpoint
 from anpd.model.ranks import Ranks
 from anpd.model.users_code import inspect_model
@@ -23,13 +24,19 @@ _PASSES = ("_call_impl", "forward")  # An error that came through a function of 
 
 def sample(request: Request, stock: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run our loop if that is safe, and otherwise `stock`, which is transformers' own."""
+    turns = begin(request, args, kwargs)
+    return plainly(request, stock, args, kwargs, turns) if isinstance(turns, str) else run_alone(turns)
+
+
+def begin(request: Request, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Turns | str:
+    """Our loop for the arguments of `_sample`, or why it cannot be used."""
     model = request.model
     if model.config.is_encoder_decoder:
         request.prompt_tokens *= int(kwargs["generation_config"].num_return_sequences or 1)
     elif args:  # `generate` has now repeated the rows, and inferred any missing mask.
         request.prompt_tokens = count_tokens(args[0], kwargs.get("inputs_embeds"), kwargs.get("attention_mask"))
     if reason := fallback.why_plain(model, args, kwargs):
-        return _plainly(request, stock, args, kwargs, reason)
+        return reason
     ranks, findings = Ranks(model), inspect_model(model, compat.cache_in(kwargs))
     request.draft_tokens, request.chains_only = ranks.first((request.draft_tokens, request.chains_only))
     ours = arguments.with_python_numbers(kwargs)
@@ -38,14 +45,11 @@ def sample(request: Request, stock: Callable[..., Any], args: tuple[Any, ...], k
         or fallback.why_cache_is_used(request, ours, ranks)
         or fallback.why_too_short(request, findings, args[0], ours["generation_config"])
     )
-    if reason:
-        return _plainly(request, stock, args, kwargs, reason)
     ours.pop("synced_gpus", None)
-    with modes.restored():
-        return loop.decode(request, findings, ranks, *args, **ours)
+    return reason or loop.decode(request, findings, ranks, *args, **ours)
 
 
-def _plainly(
+def plainly(
     request: Request, stock: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], reason: str
 ) -> Any:
     """Run transformers' loop. If it stops within a pass, only some layers have taken the new tokens, so undo that."""

@@ -40,10 +40,11 @@ def _for_row(processor: Any, row: int) -> Any:
 
 class Sampler:
     def __init__(
-        self, ids: Tensor, processors: Any, criteria: Any, config: Any, streamer: Any, callbacks: Callbacks
-    ) -> None:
+        self, ids: Tensor, processors: Any, criteria: Any, config: Any, streamer: Any, callbacks: Callbacks,
+        generator: torch.Generator | None = None,
+    ) -> None:  # fmt: skip
         self._ids, self._processors, self._criteria, self._streamer = ids, processors, criteria, streamer
-        self.sampling, self._callbacks = bool(config.do_sample), callbacks
+        self.sampling, self._callbacks, self._generator = bool(config.do_sample), callbacks, generator
         self.model_changed = False  # If this is True, the rest of the last pass comes from a model that is gone.
         self._scores: Any = () if config.return_dict_in_generate and config.output_scores else None
         self._logits: Any = () if config.return_dict_in_generate and config.output_logits else None
@@ -122,7 +123,7 @@ class Sampler:
             for row, proposal in enumerate(proposals):
                 if proposal is not None:
                     chances[row] = after_proposal(chances[row], proposal)
-            return torch.multinomial(chances, num_samples=1)[:, 0].tolist()
+            return torch.multinomial(chances, num_samples=1, generator=self._generator)[:, 0].tolist()
         return scores.argmax(-1).tolist()
 
     def emit(self, picks: Sequence[int], drafted: bool = False) -> list[int]:

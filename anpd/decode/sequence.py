@@ -30,12 +30,13 @@ def contexts(request: Request, ids: Tensor, config: Any, kwargs: dict[str, Any])
     has_features = encoder_decoder and isinstance(source, Tensor) and source.is_floating_point()
     temperature = float(config.temperature or 1) if config.do_sample else 0.0
     shared = {"model": request.model, "tokenizer": request.tokenizer, "generation_config": config}
-    shared |= {"temperature": temperature, "rows": len(ids) // copies}
+    first, rows = (request.scheduled.row, request.scheduled.rows) if request.scheduled else (0, len(ids) // copies)
+    shared |= {"temperature": temperature, "rows": rows}
     features = source.repeat_interleave(copies, dim=0).split(1) if has_features else [None] * len(ids)
     encoded = kwargs["encoder_outputs"][0] if kwargs.get("encoder_outputs") is not None else None
     outputs = encoded.split(1) if isinstance(encoded, Tensor) and len(encoded) == len(ids) else [None] * len(ids)
     return [
-        Context(prompt=prompt, source=text, features=heard, encoder_output=output, row=row // copies, **shared)
+        Context(prompt=prompt, source=text, features=heard, encoder_output=output, row=first + row // copies, **shared)
         for row, (prompt, text, heard, output) in enumerate(zip(prompts, sources, features, outputs))
     ]
 

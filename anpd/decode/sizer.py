@@ -11,14 +11,15 @@ from anpd.draft import DraftTree
 
 # A width is the number of nodes in each row, with the root.
 WIDTHS = (1, 2, 3, 4, 6, 8, 12, 16, 20, 24, 32, 48, 64)
+SHARED_WIDTHS = (*WIDTHS[:-2], 40, 48, 56, 64, 80, 96, 112, 128, 192, 256)  # These count the nodes of all sequences.
 WIDEST_WITH_STEPS = 32  # A costly drafter may always fill this width.
 _MARGIN = 1.15  # A step must earn this multiple of its cost, which leaves out its slow steps of catching up.
 _PATIENCE = 100  # A costly drafter that does not pay is tried again after this many times its cost.
 
 
-def widths_for(rows: int, free: int, fewest: int) -> list[int]:
+def widths_for(rows: int, free: int, fewest: int, widths: Sequence[int] = WIDTHS) -> list[int]:
     """The widths worth offering, for products whose `TokenCosts` have these values."""
-    widest = {-(-max(width * rows, fewest) // free): width for width in WIDTHS}
+    widest = {-(-max(width * rows, fewest) // free): width for width in widths}
     return sorted({*widest.values(), *([1] if rows > 2 else [])})
 
 
@@ -82,9 +83,12 @@ class Sizer:
         self._costs.idle = 0.0
 
     def choose(self, trees: Sequence[DraftTree], least: int, widest: int) -> int:
-        width, self._expected, price = max(self._offers(_chances(trees), least, widest), key=self._worth)
-        self._spent += price
-        return width
+        return self._choose(_chances(trees), least, widest)
+
+    def choose_shared(self, trees: Sequence[DraftTree], widest: int) -> int:
+        """The total width of a pass in which each tree has its root, and the likeliest nodes fill the other lanes."""
+        ranked = sorted((chance / len(trees) for row in _chances(trees) for chance in row), reverse=True)
+        return self._choose([[0.0] * (len(trees) - 1) + ranked], len(trees), widest)
 
     def record(self, width: int, seconds: float | None, accepted: float) -> None:
         self._promised = self._promised * 0.97 + self._expected
@@ -97,6 +101,11 @@ class Sizer:
         elif self._table is not None and seconds is not None and width in self._widths:
             self._costs.learn(width, seconds, self._afresh)
             self._afresh = False
+
+    def _choose(self, rows: list[list[float]], least: int, widest: int) -> int:
+        width, self._expected, price = max(self._offers(rows, least, widest), key=self._worth)
+        self._spent += price
+        return width
 
     def _worth(self, offer: tuple[int, float, float]) -> float:
         """An offer's expected tokens for each unit of time, counting the costly drafter's steps."""

@@ -2,7 +2,7 @@
 
 import itertools
 import threading
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import torch
@@ -41,6 +41,16 @@ class Stats:
         if not self.prefill_seconds:  # A loop that is not ours may not show its first token.
             return f"{prompt}, {self.decode_seconds:.2f} s in all"
         return f"{prompt}, prefill {self.prefill_seconds:.2f} s, decoding {self.decode_seconds:.2f} s"
+
+
+def total(parts: list[Stats]) -> Stats:
+    """The stats of several calls as one. Numbers are summed, and the rest is from the call with the best mode."""
+    best = max(parts, key=lambda part: (part.mode == "tree", part.mode == "chain", part.tokens))
+    sums: dict[str, Any] = {name: sum(getattr(part, name) for part in parts) for name in _SUMMED}
+    return replace(best, **sums)
+
+
+_SUMMED = [each.name for each in fields(Stats) if each.type in (int, float)]
 
 
 def length_of(ids: Any) -> int:

@@ -6,10 +6,10 @@ from typing import NamedTuple, Protocol
 
 from anpd.decode.scores import Scores
 from anpd.draft import DraftTree
-from anpd.model.verify.verifier import Output, Verifier
+from anpd.model.verify.verifier import Output, Passes
 
 
-def step(drafting: "Drafting", verifier: Verifier, score: Callable[[Output], Scores], pacing: "Pacing") -> Scores:
+def step(drafting: "Drafting", verifier: Passes, score: Callable[[Output], Scores], pacing: "Pacing") -> Scores:
     # Draft: a tree of guesses for each row, cut to the width that is expected to pay best.
     wanted = pacing.wanted()
     trees, width = drafting.draft(wanted)
@@ -78,5 +78,5 @@ class Pacing(Protocol):
     def accept(self, trees: list[DraftTree], scores: Scores, paths: list[list[int]]) -> list[list[int]]:
         """Fill in the accepted `paths`, and return each row's new tokens."""
 
-    def settle(self, verifier: Verifier) -> None:
+    def settle(self, verifier: Passes) -> None:
         """Tell the verifier which tokens are final."""

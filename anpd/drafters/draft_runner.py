@@ -12,12 +12,14 @@ from transformers.modeling_outputs import BaseModelOutput
 from anpd.draft import DraftTree
 from anpd.model import compat
 from anpd.model.prefill.prompt_cache import PromptCache
+from anpd.model.prefill.reader import read_all
 from anpd.model.replay.backend import StandIn
 from anpd.model.users_code import inspect_model
 from anpd.model.verify import probe
 from anpd.model.verify.call import ModelCall
 from anpd.model.verify.choice import Segment
 from anpd.model.verify.limits import Limits
+from anpd.model.verify.reuse import Reuse
 
 _WIDEST = 64  # At most this many tokens are fed in one pass.
 _LONGEST = 1 << 15  # This is the context of a model whose config names no limit.
@@ -100,7 +102,7 @@ class DraftRunner:
         config, kwargs = self._prepared(ids[:, :-1])
         call = ModelCall(self._model, inspect_model(self._model, compat.cache_in(kwargs)), config, kwargs, _WIDEST)
         try:
-            call.prefill(ids[:, :-1], 1, self._prompt_cache)
+            read_all(call.prefill(ids[:, :-1], 1, Reuse(self._prompt_cache)))
             segment = call.open(ids, self._window)
             if segment.verifier.mode == "plain":
                 raise CannotDraft(segment.reason)

@@ -18,7 +18,7 @@ from anpd.drafters.calibration import CopyKey, Margins
 from anpd.drafters.low_bit_copy import LowBitCopy, NoCopy
 from anpd.drafters.ngram import NGramDrafter
 from anpd.kernels.lowbit.panels import TILE
-from anpd.model.verify.verifier import Verifier
+from anpd.model.verify.verifier import Passes
 from anpd.paths import Paths, paths_of, tree_of
 
 _OVERHEAD = 0.06  # This share of a pass, such as attention, costs a step the same whatever the bits.
@@ -159,7 +159,7 @@ class _CopyStep:
             paths[:] = [max(paths, key=len)] * len(paths)
         return [drafters[row].chain[len(self._chains[row]) :] if row in drafters else [] for row in range(len(trees))]
 
-    def settle(self, verifier: Verifier) -> None:
+    def settle(self, verifier: Passes) -> None:
         """Nothing that the copy accepts is final."""
 
     def learn(self, outcome: Outcome) -> None:

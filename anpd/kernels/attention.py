@@ -20,7 +20,7 @@ from torch import Tensor
 
 from anpd.jit import as_int, inner
 from anpd.kernels import simd as v
-from anpd.kernels.launch import KINDS, SHARED, Described, Kernel, dense, readable, start, unpack_descriptor
+from anpd.kernels.launch import KINDS, SHARED, Described, Kernel, dense, local, readable, start, unpack_descriptor
 from anpd.kernels.pointwise import tanh
 from anpd.kernels.product import has_bfloat16_dots
 from anpd.kernels.shares import pieces_for_all
@@ -104,12 +104,12 @@ def attention(
     out, widest = q.new_empty((batch, tokens, heads, value_size)), max(size, value_size)
     threads, units = torch.get_num_threads(), batch * kv_heads * -(-tokens * (heads // kv_heads) // LANES)
     parts, stages = 1, {_WHOLE: max(pieces_for_all(units, _GROUP), threads * (1 + tokens // _LONG * 2))}
-    if units < _BUSY * (units + -units % threads):
+    if units < _BUSY * (units + -units % threads) and not (local.recorder and local.recorder.is_shared):
         parts = threads // math.gcd(threads, units)
         stages = {_SCORES: units * parts, _WEIGHTS: units * parts, _VALUES: units * min(parts, -(-value_size // _RUN))}
     fixed = SQUARE + _CHUNK * (4 * widest + VECTOR) + _GROUP * ((2 + parts + 2 * widest) * VECTOR + 3 * PADDING)
     fields = (
-        out, Described(q), Described(k), Described(value), None if mask is None else Described(mask),
+        *map(Described, (out.transpose(1, 2), q, k, value)), None if mask is None else Described(mask),
         KINDS[dtype], batch, kv_heads, heads // kv_heads, size, value_size, causal, past, scale,
         cap, sinks, 0 if sinks is None else KINDS[sinks.dtype],
         max(_HIDES, torch.finfo(dtype).min), KINDS[dtype] if eager else v.FLOAT32,
@@ -124,7 +124,7 @@ def attention(
 
 @Kernel
 def _attend(
-    piece: int, pieces: int, scratch: int, out: int, q_at: int, k_at: int, value_at: int, mask_at: int,
+    piece: int, pieces: int, scratch: int, out_at: int, q_at: int, k_at: int, value_at: int, mask_at: int,
     kind: int, batch: int, kv_heads: int, groups: int, size: int, value_size: int, causal: int, past: int,
     scale: float, cap: float, sinks: int, sinks_kind: int, hides: float, score_kind: int, paired: int,
     parts: int, split_keys: int, stage: int,
@@ -134,6 +134,7 @@ def _attend(
     With `paired`, the scores use bfloat16 dot products, and a pair of numbers is moved as if it were one float32.
     A split cuts each vector of queries' keys into `parts`.
     """
+    out = v.peek_integer(out_at)
     q, q_batch, q_head, q_token, tokens = unpack_descriptor(q_at)
     k, k_batch, k_head, k_token, length = unpack_descriptor(k_at)
     value, v_batch, v_head, v_token, _ = unpack_descriptor(value_at)

@@ -132,7 +132,7 @@ def _experts(draw: Draw) -> Pairs:
 
 
 def _recurrence(draw: Draw) -> Pairs:
-    lineage = torch.tensor([[-1, 0, 0, 2, 0], [-1, 0, 1, -1, 2]])
+    lineage = torch.tensor([[-1, 0, 0, 2], [-3, 0, 1, -3]])
     window = draw(2, 1, 9, 21), lineage, draw(3, 21), draw(21)
     state, records, queries = draw(2, 3, 8, 21).float(), draw(2, 3, 9, 31).float() / 2, draw(2, 4, 3, 8).float()
     tree = state, records, lineage, queries
@@ -140,7 +140,7 @@ def _recurrence(draw: Draw) -> Pairs:
         (recurrence.convolve(*window), recurrence.convolve_reference(*window)),
         (recurrence.scan(*tree), recurrence.scan_reference(*tree)),
     ]
-    chain = torch.tensor([[-1, 0, 1, 2, 0]] * 2)
+    chain = torch.tensor([[-1, 0, 1, 2]] * 2)
     read = recurrence.scan(ours := state.clone(), records, None, queries)
     pairs.append((read, recurrence.scan_reference(state, records, chain, queries)))
     recurrence.advance_reference(state, records)

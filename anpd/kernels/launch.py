@@ -57,6 +57,8 @@ _JOB_SIZE, _SPINS = _JOB.size, 200  # A waiting thread yields its core after _SP
 class Recorder(Protocol):
     """Is told of every job that this thread launches, so that the jobs can be replayed later."""
 
+    is_shared: bool  # whether the jobs will be replayed for several sequences at once, by `kernels.sequences`
+
     def descriptor(self, tensor: Tensor) -> NDArray[np.int64]: ...
 
     def launched(self, job: "Job") -> None: ...

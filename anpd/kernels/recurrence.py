@@ -1,8 +1,8 @@
 """A short convolution and the gated delta rule (arXiv 2412.06464) over a tree, each with a reference for any device.
 
 Both read `slots`, [rows, heads, slots, size], which hold one token's inputs each. The last `width` slots are the
-nodes of this pass. `lineage` is [rows, width + 1]. It holds each node's parent, or -1 for the root. Its last column
-counts the unused slots just before the nodes, which a row has if it is shorter than the longest row.
+nodes of this pass. `lineage` is [rows, width], and holds each node's parent. The root's is -1, less the number of
+unused slots just before the nodes, which a row has if it is shorter than the longest row.
 Steps are taken one token at a time, so that no result depends on how the text was cut into passes.
 """
 
@@ -18,10 +18,9 @@ from anpd.kernels.simd import LANES, VECTOR
 
 def convolve_reference(slots: Tensor, lineage: Tensor, taps: Tensor, bias: Tensor | None) -> Tensor:
     """Convolve `slots` of one head into [rows, width, channels]. `taps` is [length, channels], oldest first."""
-    parents, gaps = lineage[:, :-1], lineage[:, -1:]
-    (rows, width), first = parents.shape, slots.shape[2] - parents.shape[1]
+    (rows, width), first = lineage.shape, slots.shape[2] - lineage.shape[1]
     numbers = torch.arange(slots.shape[2], device=slots.device).expand(rows, -1)
-    before = torch.cat((numbers[:, :first] - 1, torch.where(parents < 0, first - gaps - 1, first + parents)), dim=1)
+    before = torch.cat((numbers[:, :first] - 1, first + lineage), dim=1)
     at, exact = numbers[:, first:], torch.promote_types(slots.dtype, torch.float32)
     out = slots.new_zeros((rows, width, slots.shape[3]), dtype=exact)
     for tap in taps.flip(0):
@@ -31,39 +30,39 @@ def convolve_reference(slots: Tensor, lineage: Tensor, taps: Tensor, bias: Tenso
 
 
 def convolve(slots: Tensor, lineage: Tensor, taps: Tensor, bias: Tensor | None) -> Tensor | None:
-    dtype, (rows, _, _, channels), width = slots.dtype, slots.shape, lineage.shape[1] - 1
+    dtype, (rows, _, _, channels), width = slots.dtype, slots.shape, lineage.shape[1]
     if not (dtype in KINDS and readable(slots, dtype) and dense(lineage, torch.int64) and len(lineage) == rows):
         return None
     bias = None if bias is None else bias.contiguous()
     if not all(part is None or (dense(part, dtype) and part.shape[-1] == channels) for part in (taps, bias)):
         return None
     out = taps.new_empty((rows, width, channels))
-    _convolve(
-        pieces_for(out.numel()), 0, out, Described(slots), lineage, taps, bias, KINDS[dtype], *out.shape, len(taps)
-    )
+    described = Described(out.unsqueeze(1)), Described(slots), _described(lineage)
+    _convolve(pieces_for(out.numel()), 0, *described, taps, bias, KINDS[dtype], rows, channels, len(taps))
     return out
+
+
+def _described(lineage: Tensor) -> Described:
+    return Described(lineage.unsqueeze(1).unsqueeze(3))
 
 
 @Kernel
 def _convolve(
-    piece: int, pieces: int, _: int, out: int, slots_at: int, lineage: int, taps: int, bias: int,
-    kind: int, rows: int, width: int, channels: int, length: int,
+    piece: int, pieces: int, _: int, out_at: int, slots_at: int, lineage_at: int, taps: int, bias: int,
+    kind: int, rows: int, channels: int, length: int,
 ) -> None:  # fmt: skip
     slots, row_step, _, step, count = unpack_descriptor(slots_at)
-    size, first = v.size_of(kind), count - width
+    lineage, _, _, _, width = unpack_descriptor(lineage_at)
+    out, size, first = v.peek_integer(out_at), v.size_of(kind), count - width
     for place in range(rows * width * piece // pieces, rows * width * (piece + 1) // pieces):
         row, node = place // width, place % width
-        parents = lineage + 8 * row * (width + 1)
+        parents = lineage + 8 * row * width
         for n in range(0, channels, LANES):
             at, y = first + node, v.read(bias + n * size, kind, channels - n) if bias else v.splat(0)
             for tap in range(length - 1, -1, -1):
                 x = v.read(slots + row * row_step + at * step + n * size, kind, channels - n)
                 y = v.fma(x, v.read(taps + (tap * channels + n) * size, kind, channels - n), y)
-                if at < first:
-                    at -= 1
-                else:
-                    parent = v.peek_integer(parents + 8 * (at - first))
-                    at = first + parent if parent >= 0 else first - v.peek_integer(parents + 8 * width) - 1
+                at = at - 1 if at < first else first + v.peek_integer(parents + 8 * (at - first))
             v.write(out + (place * channels + n) * size, kind, channels - n, y)
 
 
@@ -89,11 +88,11 @@ def scan_reference(state: Tensor, slots: Tensor, lineage: Tensor, queries: Tenso
     width, rows = queries.shape[1], torch.arange(len(state), device=state.device)
     first = slots.shape[2] - width
     for at in range(first):
-        state = torch.where((at < first - lineage[:, -1]).view(-1, 1, 1, 1), _stepped(state, slots[:, :, at]), state)
+        state = torch.where((at <= first + lineage[:, 0]).view(-1, 1, 1, 1), _stepped(state, slots[:, :, at]), state)
     states = state.new_empty((width + 1, *state.shape))
     states[0] = state
     for node in range(width):
-        states[node + 1] = _stepped(states[lineage[:, node] + 1, rows], slots[:, :, first + node])
+        states[node + 1] = _stepped(states[lineage[:, node].clamp(min=-1) + 1, rows], slots[:, :, first + node])
     return (states[1:].float() * queries.transpose(0, 1)[..., None]).sum(-2).transpose(0, 1)
 
 
@@ -114,21 +113,24 @@ def scan(state: Tensor, slots: Tensor, lineage: Tensor | None, queries: Tensor) 
         return None
     if depth % 4 or (*slots.shape[:2], slots.shape[3]) != (rows, heads, depth + columns + 2):
         return None
-    fits = lineage is None or (dense(lineage, torch.int64) and lineage.shape == (rows, width + 1))
+    fits = lineage is None or (dense(lineage, torch.int64) and lineage.shape == (rows, width))
     if not fits or queries.shape != (rows, width, heads, depth):
         return None
     out, states = queries.new_empty((rows, width, heads, columns)), 1 if lineage is None else width + 1
-    operands = out, queries, Described(state), Described(slots), lineage, rows, heads, width, columns
+    described = map(Described, (out.transpose(1, 2), queries.transpose(1, 2), state, slots))
+    operands = *described, None if lineage is None else _described(lineage), rows, heads, columns
     _scan(pieces_for_all(state.numel() * width, 1 << 16), states * depth * VECTOR, *operands)
     return out
 
 
 @Kernel
 def _scan(
-    piece: int, pieces: int, scratch: int, out: int, queries: int, state_at: int, slots_at: int, lineage: int,
-    rows: int, heads: int, width: int, columns: int,
+    piece: int, pieces: int, scratch: int, out_at: int, queries_at: int, state_at: int, slots_at: int, lineage_at: int,
+    rows: int, heads: int, columns: int,
 ) -> None:  # fmt: skip
     """The columns of a state are independent, so LANES of them at a time are taken through all the steps."""
+    queries, _, _, _, width = unpack_descriptor(queries_at)
+    out, lineage = v.peek_integer(out_at), v.peek_integer(lineage_at) if lineage_at else 0
     state, state_row, state_head, state_step, depth = unpack_descriptor(state_at)
     slots, slots_row, slots_head, step, count = unpack_descriptor(slots_at)
     blocks, size = (columns + LANES - 1) // LANES, depth * VECTOR
@@ -138,13 +140,13 @@ def _scan(
         for k in range(depth):
             v.prefetch(own + state_head + at % blocks * size + k * VECTOR)
             v.store(scratch + k * VECTOR, v.read(own + k * state_step + 4 * n, v.FLOAT32, columns - n))
-        parents = lineage + 8 * row * (width + 1)
-        for t in range(count - width - (v.peek_integer(parents + 8 * width) if lineage else 0)):
+        parents = lineage + 8 * row * width
+        for t in range(count - width + (v.peek_integer(parents) + 1 if lineage else 0)):
             _step(scratch, scratch, first + t * step, first + t * step, depth, columns, n)
         for node in range(width):
             place, slot = (row * width + node) * heads + head, first + (count - width + node) * step
             # A tree keeps a state for each node. A chain updates one state in place.
-            source = scratch + (v.peek_integer(parents + 8 * node) + 1) * size if lineage else scratch
+            source = scratch + max(v.peek_integer(parents + 8 * node) + 1, 0) * size if lineage else scratch
             target = scratch + (node + 1) * size if lineage else scratch
             y = _step(target, source, slot, queries + 4 * place * depth, depth, columns, n)
             v.write(out + 4 * (place * columns + n), v.FLOAT32, columns - n, y)

@@ -106,7 +106,7 @@ def test_a_router_of_nan_still_names_distinct_experts():
 
 def test_a_broken_sibling_or_stale_slot_never_enters_a_recurrence():
     slots, taps, state, queries = draw(torch.float32, (1, 1, 9, 15), (3, 15), (1, 1, 8, 5), (1, 4, 1, 8))
-    lineage, spoilt = torch.tensor([[-1, 0, 0, 2, 2]]), slots.index_fill(2, torch.tensor([3, 4, 6]), math.nan)
+    lineage, spoilt = torch.tensor([[-3, 0, 0, 2]]), slots.index_fill(2, torch.tensor([3, 4, 6]), math.nan)
     for run in (
         lambda slots: recurrence.convolve(slots, lineage, taps, None),
         lambda slots: recurrence.scan(state, slots, lineage, queries),

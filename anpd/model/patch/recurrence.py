@@ -31,7 +31,7 @@ def convolution(site: Site) -> Fused:
         elif lowering.wants_kernel() and type(layer) is compat.STATE_LAYER and not kwargs.get("state_idx"):
             inputs = cache.update_conv_state(x, layer_idx, conv_kernel_size=conv1d.kernel_size[0])
             slots = F.pad(inputs.transpose(1, 2), (0, 0, conv1d.kernel_size[0], 0))[:, None].contiguous()
-            lineage = F.pad(torch.arange(width, device=x.device) - 1, (0, 1)).repeat(rows, 1)
+            lineage = (torch.arange(width, device=x.device) - 1).repeat(rows, 1)
         else:
             return None
         operands = slots, lineage, conv1d.weight[:, 0].T.contiguous(), conv1d.bias

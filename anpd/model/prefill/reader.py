@@ -1,8 +1,8 @@
 """Read a call's prompts in chunks, and keep each chunk in the prompt cache as soon as it is read."""
 
 import copy
-from collections.abc import Callable, Collection
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Generator
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -17,10 +17,20 @@ from anpd.model.prefill.prompt_cache import Entries
 
 ForwardFor = Callable[[int], Callable[..., Any]]  # This gives the forward for a pass over that many columns.
 Progress = Callable[[int, int], None]  # This is told how many of how many columns have been read.
+_Result = TypeVar("_Result")
+Chunks = Generator[int, None, _Result]  # Between two chunks this yields how many columns are left.
 
 _TURN = 64  # A template's generation prompt follows an end token within this many tokens of the prompt's end.
 _TAIL = 32  # With no such end token, the generation prompt is taken to be at most this long.
 _WORTH_A_CHECKPOINT = 8  # A checkpoint costs a pass, so it must save the next caller at least this many tokens.
+
+
+def read_all(chunks: Chunks[_Result]) -> _Result:
+    while True:
+        try:
+            next(chunks)
+        except StopIteration as end:
+            return end.value
 
 
 class Pace(NamedTuple):
@@ -63,21 +73,21 @@ class Reader:
         self._end_tokens, self._progress = list(end_tokens), progress
         self.tokens = 0  # how many tokens the model has read, without padding
 
-    def read(self, prompt: Prompt, cache: Any, wanted: int) -> tuple[Any, Tensor]:
+    def read(self, prompt: Prompt, cache: Any, wanted: int) -> Chunks[tuple[Any, Tensor]]:
         """Fill the empty `cache`. Return the last pass's outputs, and the logits of up to `wanted` last columns."""
         self._empty, self._reach = copy.deepcopy(cache), layers.reach_of(cache)
         self._is_recurrent, rows = layers.is_recurrent(cache), range(len(prompt.ids))
-        common = self._known(prompt, self._read_common_prefix(prompt))
+        common = self._known(prompt, (yield from self._read_common_prefix(prompt)))
         known = [max(self._find(prompt, row), common, key=lambda own: own.points[-1]) for row in rows]
         start = self._best_start(prompt, known)
         stand_ins = PromptLayers(cache, prompt.pads, prompt.length, start)
         for row, pad in enumerate(prompt.pads):
             if start > pad:
-                stand_ins.fill(row, self._read_row(prompt, row, known[row], start - pad))
+                stand_ins.fill(row, (yield from self._read_row(prompt, row, known[row], start - pad)))
         # The next prompt may be the same, or the next turn, or another question after the same document.
         marks = {prompt.length - 1, self._turn_end(prompt), prompt.length - self._pace.least}
         marks.update(self._parting(known[0], prompt.pads[0], start))
-        result = self._read(prompt, cache, start, prompt.length, marks, wanted)
+        result = yield from self._read(prompt, cache, start, prompt.length, marks, wanted)
         stand_ins.close()
         return result
 
@@ -93,14 +103,14 @@ class Reader:
             usable &= np.isin(points, [run.end for run in runs if run.state])
         return _Known(runs, points[usable | (points == 0)])
 
-    def _read_common_prefix(self, prompt: Prompt) -> list[Run]:
+    def _read_common_prefix(self, prompt: Prompt) -> Chunks[list[Run]]:
         """What all rows begin with, read as one row. The result is empty if that would not repay a pass."""
         if not self._entries or len(prompt.ids) == 1:
             return []
         length = min(common_length(prompt.labels[0], labels[:-1]) for labels in prompt.labels)
         known = self._find(prompt, 0)
         saved = (length - known.point_up_to(length)) * (len(prompt.ids) - 1)
-        return self._read_row(prompt, 0, known, length) if saved > self._pace.overhead else []
+        return (yield from self._read_row(prompt, 0, known, length)) if saved > self._pace.overhead else []
 
     def _best_start(self, prompt: Prompt, known: list[_Known]) -> int:
         """The column from which to read all rows together. A row that is not known that far first catches up alone."""
@@ -119,7 +129,7 @@ class Reader:
         """The first column at which a later pass may begin. A recurrent layer may not mask padding in such a pass."""
         return max(prompt.pads) if self._is_recurrent else 0
 
-    def _read_row(self, prompt: Prompt, row: int, known: _Known, length: int) -> list[Run]:
+    def _read_row(self, prompt: Prompt, row: int, known: _Known, length: int) -> Chunks[list[Run]]:
         """The first `length` tokens of a row. What the prompt cache lacks of them is read as a batch of one."""
         if (start := int(known.point_up_to(length))) == length:
             return between(known.runs, 0, length)
@@ -127,7 +137,7 @@ class Reader:
         stand_ins = PromptLayers(cache, [0], length, start)
         if start:
             stand_ins.fill(0, between(known.runs, 0, start))
-        self._read(prompt.row(row), cache, start, length, {length, *self._parting(known, 0, start)}, 1)
+        yield from self._read(prompt.row(row), cache, start, length, {length, *self._parting(known, 0, start)}, 1)
         return layers.runs_of(cache, 0, 0, length, 1)
 
     def _turn_end(self, prompt: Prompt) -> int:
@@ -142,11 +152,13 @@ class Reader:
 
     def _read(
         self, prompt: Prompt, cache: Any, start: int, end: int, marks: set[int], wanted: int
-    ) -> tuple[Any, Tensor]:
+    ) -> Chunks[tuple[Any, Tensor]]:
         """Read from column `start` to `end`. Recurrent layers get a checkpoint at each of the `marks`."""
         logits, at = [], start
         least = max(start + 1, prompt.floor, self._past_padding(prompt) + 1)
         for stop, lasting in self._stops(least, start, end, marks).items():
+            if at > start:
+                yield end - at
             self._progress(at - start, end - start)
             count = min(stop - at, stop - (end - wanted))
             inputs = prompt.inputs(self._model, cache, at, stop, max(count, 1))

@@ -20,7 +20,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree
 
-from anpd.kernels import launch
+from anpd.kernels import launch, sequences
 from anpd.kernels.selection import Kernels
 from anpd.model.modes import Mode
 from anpd.model.replay import lowering
@@ -99,10 +99,14 @@ def address_of(tensor: Tensor) -> int:
 
 
 class Capture(Mode):
-    """`weights` holds the addresses of the storages that outlive the call."""
+    """`weights` holds the addresses of the storages that outlive the call.
 
-    def __init__(self, weights: Container[int], kernels: Kernels, allocate: Allocate) -> None:
+    If the plan `is_shared`, the pass has one sequence, and a replay may divide its tokens among several.
+    """
+
+    def __init__(self, weights: Container[int], kernels: Kernels, allocate: Allocate, is_shared: bool = False) -> None:
         super().__init__()
+        self.is_shared = is_shared
         self._obstacle: str | None = None  # why the pass cannot be replayed
         self._weights, self._kernels, self._gave_length = weights, kernels, False
         self._buffers = _Buffers(allocate)
@@ -118,7 +122,9 @@ class Capture(Mode):
         """Run the pass and return its plan, whose result holds the logits, or raise `Uncapturable`."""
         inputs = [self._buffers.like(given.clone()).copy_(given) for given in step.inputs]
         self._masks = len(step.moving)
-        self._descriptors = np.zeros((self._masks + len(step.slots()), 5), np.int64)
+        count = step.inputs[0].shape[-1] if self.is_shared else 1
+        self._table = np.zeros((count, 1 + self._masks + len(step.slots()), 5), np.int64)
+        self._descriptors = self._table[0, 1:]
         for row, mask in enumerate(step.moving):
             self.moves(mask, row)
         try:
@@ -135,7 +141,8 @@ class Capture(Mode):
         self._end_jobs()
         own, held = [self._hold(tensor) for tensor in inputs], self._hold(result)
         buffers, rest = list(self._buffers.blocks.values()), (self._kept, self._outlives_call, self._in_torch.cost())
-        return Plan(own, self._descriptors, self._steps, held, buffers, self._scratch, self._shared, *rest)
+        descriptors = self._table if self.is_shared else self._descriptors
+        return Plan(own, descriptors, self._steps, held, buffers, self._scratch, self._shared, *rest)
 
     def refuse(self, cause: str) -> None:
         self._obstacle = self._obstacle or cause
@@ -162,6 +169,7 @@ class Capture(Mode):
     def launched(self, job: launch.Job) -> None:
         """Record a job. It waits for earlier jobs only if it conflicts with them, so q, k and v run side by side."""
         written, *read = (self._memory_of(operand) for operand in job.operands if hasattr(operand, "data_ptr"))
+        job = self._for_each_sequence(job) if self.is_shared else job
         if job.shared or written in self._read or not self._written.isdisjoint((written, *read)):
             self._after, self._read, self._written = self._pieces, set(), set()
         self._kept += [operand for operand in job.operands if isinstance(operand, np.ndarray)]
@@ -170,6 +178,14 @@ class Capture(Mode):
         self._jobs.append(job.encode(self._after))
         self._pieces += job.pieces
         self._scratch, self._shared = max(self._scratch, job.scratch), max(self._shared, job.shared)
+
+    def _for_each_sequence(self, job: launch.Job) -> launch.Job:
+        tensors = {place: x.tensor for place, x in enumerate(job.operands) if isinstance(x, launch.Described)}
+        if not (moving := {place for place, tensor in tensors.items() if id(tensor) in self._moving}):
+            return job
+        if any((len(x), x.shape[2]) != (1, len(self._table)) for place, x in tensors.items() if place not in moving):
+            self.refuse("the model reads its cache in a way that cannot be divided among requests")
+        return sequences.for_each_sequence(job, self._table, moving)
 
     def _end_jobs(self) -> None:
         if self._jobs:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from anpd.kernels import launch
@@ -33,24 +34,34 @@ class Replay(Capturing):
     def open(self) -> None:
         super().open()
         self._set_key = replace(self._key, shape=(len(self.work.keys_and_values()[0]),))
-        self._set: PlanSet = self._pool.borrow(self._set_key) or PlanSet()
+        self._borrowed: list[PlanSet] = []  # This waits for the first pass, since shared passes do not need it.
 
     def close(self) -> None:
-        self._pool.give_back(self._set_key, self._set)
+        while self._borrowed:
+            self._pool.give_back(self._set_key, self._borrowed.pop())
 
     def _replay(self, step: Pass, key: PlanKey) -> tuple[Tensor, Report]:
-        if (plan := self._set.plans.get(key)) is None:
-            allocate = self._set.allocator(step.inputs[0].shape[1], self.work.widest)
-            plan = self._set.plans[key] = Capture(self._weights, self.work.kernels, allocate).run(self.forward, step)
+        if not self._borrowed:
+            self._borrowed.append(self._pool.borrow(self._set_key) or PlanSet())
+        (own,) = self._borrowed
+        if (plan := own.plans.get(key)) is None:
+            allocate = own.allocator(step.inputs[0].shape[1], self.work.widest)
+            plan = own.plans[key] = Capture(self._weights, self.work.kernels, allocate).run(self.forward, step)
             return plan.result, Report(self.name, False, plan.slowed_by)
 
         # A stand-in only drafts, so its replays need no proof.
         steady = key in self._pool.validated or key.stand_in is not None
-        moving = np.array([launch.describe(tensor) for tensor in step.moving], np.int64)
-        logits = plan.replay(step.inputs, np.concatenate((moving, step.slots())))
+        logits = plan.replay(step.inputs, descriptors_of(step))
         if not steady:  # The inputs are new, so a value that the capture took for a constant would show.
-            wanted = step.run(lowering.Lowered(self.forward, self.work.kernels), *step.inputs)
-            if not (torch.equal(logits, wanted) or torch.equal(logits.nan_to_num(), wanted.nan_to_num())):
+            if not are_equal(logits, step.run(lowering.Lowered(self.forward, self.work.kernels), *step.inputs)):
                 raise Uncapturable("a replay gave other logits than the model's own code")
             self._pool.validated.add(key)
         return logits, Report(self.name, steady, plan.slowed_by)
+
+
+def descriptors_of(step: Pass) -> NDArray[np.int64]:
+    return np.concatenate((np.array([launch.describe(tensor) for tensor in step.moving], np.int64), step.slots()))
+
+
+def are_equal(logits: Tensor, wanted: Tensor) -> bool:
+    return torch.equal(logits, wanted) or torch.equal(logits.nan_to_num(), wanted.nan_to_num())

@@ -20,7 +20,8 @@ class Plan:
     """A plan reads the model's weights by address and keeps none alive, so it is valid for one fingerprint only."""
 
     inputs: list[Tensor]
-    descriptors: NDArray[np.int64]  # [operands, 5]: where the masks and the KV cache's slots are in this pass
+    # Where the masks and the KV cache's slots are in this pass: [operands, 5], or the table of `kernels.sequences`.
+    descriptors: NDArray[np.int64]
     steps: list[bytes | Callable[[], object]]  # Each step is a list of encoded jobs, or one torch operation.
     result: Tensor
     buffers: list[NDArray[np.uint8]]  # all the memory that a pass writes, apart from the KV cache
@@ -34,8 +35,8 @@ class Plan:
         """The result is overwritten by the next replay."""
         for own, given in zip(self.inputs, inputs):
             own.copy_(given)
-        self.descriptors[:] = descriptors
-        scratch = self.scratch + SCRATCH_PER_KEY * int(descriptors[:, 4].max(initial=0))
+        self.descriptors[: len(descriptors)] = descriptors
+        scratch = self.scratch + SCRATCH_PER_KEY * int(descriptors[..., 4].max(initial=0))
         for step in self.steps:
             if isinstance(step, bytes):
                 launch.run(step, torch.get_num_threads(), scratch, self.shared)

@@ -17,6 +17,7 @@ class PlanKey:
     arena: Hashable = None  # the size of the arena, for a graph
     layout: Hashable = None
     stand_in: Hashable = None
+    is_shared: bool = False  # whether several sequences share the pass
     shape: tuple[int, ...] | None = None  # rows and width, or only the rows for a set of plans
 
 

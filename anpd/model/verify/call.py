@@ -10,12 +10,13 @@ from anpd import jit
 from anpd.kernels import launch
 from anpd.kernels.selection import Kernels
 from anpd.model import compat, packed
+from anpd.model.cache import kv_cache
 from anpd.model.cache.checkpoint import Checkpoint
 from anpd.model.compat import Kwargs
 from anpd.model.patch import formats
 from anpd.model.patch.patched import PatchedModel
 from anpd.model.patch.site import Context, WeightsOf
-from anpd.model.prefill.prompt_cache import PromptCache
+from anpd.model.prefill.reader import Chunks
 from anpd.model.replay import lowering
 from anpd.model.replay.backend import Forward, Report, StandIn
 from anpd.model.replay.eager import Eager
@@ -53,6 +54,15 @@ class ModelCall:
         context = self._setup.context
         return "linear" in self.kernels and context.on_kernels > context.in_torch and not context.has_experts
 
+    @property
+    def keeps_state_in_the_model(self) -> bool:
+        """Whether a pass may leave something in the model's modules that another call's pass would disturb."""
+        layers = getattr(kv_cache.decoder_cache(self.cache), "layers", None)
+        is_stateful = getattr(self.model, "_is_stateful", False) and not any(
+            isinstance(layer, compat.RECURRENT_LAYERS) for layer in layers or ()
+        )
+        return not layers or is_stateful or self._setup.limits.dynamic_rope_from is not None
+
     def hidden_states(self, output: Output) -> Tensor | None:
         """What the output layer read in the last pass, [rows, width, hidden], if the call keeps that."""
         hidden = self._setup.hidden
@@ -79,12 +89,10 @@ class ModelCall:
         causes.append(_PROBED_AGAIN if setup.own_verdicts else None)
         return list(dict.fromkeys(filter(None, causes)))
 
-    def prefill(
-        self, ids: Tensor, wanted: int, prompt_cache: PromptCache | None = None, streamer: Any = None
-    ) -> Output:
-        """The logits of up to `wanted` last positions. `streamer` may want to be told of the progress."""
+    def prefill(self, ids: Tensor, wanted: int, reuse: Reuse) -> Chunks[Output]:
+        """Return the logits of up to `wanted` last positions."""
         setup, state = self._setup, self._state(ids)
-        context, model, self.reuse = setup.context, setup.original, Reuse(prompt_cache, streamer)
+        context, model, self.reuse = setup.context, setup.original, reuse
         self._check_kernels(state)
         self._take_checkpoint()
         in_parts = self.reuse.open(setup, state, self._config)
@@ -98,7 +106,7 @@ class ModelCall:
             return lowering.Lowered(forward, self.kernels, at_once=False) if is_lowered else forward
 
         if in_parts:
-            outputs, logits = self.reuse.read(functools.partial(lowered, self.model), wanted)
+            outputs, logits = yield from self.reuse.read(functools.partial(lowered, self.model), wanted)
         else:
             positions = (ids if kwargs.get("inputs_embeds") is None else kwargs["inputs_embeds"]).shape[1]
             outputs, kwargs = self._prefill_whole(lowered(compat.prefill, positions), ids, wanted)

@@ -30,8 +30,5 @@ class PlainVerifier(Verifier):
     def keep(self, paths: NodePaths) -> None:
         """The root is always kept, and the model has already put it in the cache."""
 
-    def settle(self, tokens: int) -> None:
-        """The user's own cache layers drop what they no longer need."""
-
     def close(self, tokens: int | None) -> None:
         """The cache and `kwargs` are always up to date."""

@@ -14,7 +14,7 @@ from torch import Tensor
 from anpd import errors
 from anpd.model.prefill.prompt import FEATURES, MASK, POSITIONS, Prompt
 from anpd.model.prefill.prompt_cache import Entries, PromptCache
-from anpd.model.prefill.reader import Pace, Reader
+from anpd.model.prefill.reader import Pace, Reader, read_all
 from anpd.model.verify import logits, probe
 from anpd.model.verify.setup import Setup
 from anpd.model.verify.verifier import State
@@ -74,7 +74,7 @@ class _Try(NamedTuple):
         forward = self.setup.lowered(self.state)
         reader = Reader(self.setup.model, lambda _: forward, entries, Pace(_LENGTH, _LENGTH, 0))
         with self.setup.patched.trial():
-            return reader.read(self.sample, copy.deepcopy(self.state.cache), _COMPARED)[1].float()
+            return read_all(reader.read(self.sample, copy.deepcopy(self.state.cache), _COMPARED))[1].float()
 
 
 def _sample(prompt: Prompt, tokens: list[int], length: int, pads: list[int]) -> Prompt:

@@ -12,7 +12,7 @@ from anpd.model.compat import UNLIMITED
 from anpd.model.prefill import layers
 from anpd.model.prefill.prompt import MASK, TOKEN_TYPES, Prompt
 from anpd.model.prefill.prompt_cache import TOO_LONG, UNUSED, Entries, PromptCache
-from anpd.model.prefill.reader import ForwardFor, Pace, Reader
+from anpd.model.prefill.reader import Chunks, ForwardFor, Pace, Reader
 from anpd.model.verify import resuming, rules
 from anpd.model.verify.keys import ResumeKey
 from anpd.model.verify.prompt_rules import Refused, prompt_of, switches_passed, why_too_long
@@ -23,11 +23,17 @@ CPU, GPU = Pace(least=256, most=2560, overhead=16), Pace(least=2048, most=4096, 
 
 
 class Reuse:
-    """`cache` may be None. A `streamer` that has `put_progress` is told of each chunk."""
+    """`cache` may be None. A `streamer` that has `put_progress` is told of each chunk.
 
-    def __init__(self, cache: PromptCache | None = None, streamer: Any = None) -> None:
+    `short_chunks` let other calls run in between. Calls that share `digests` take the model's checksum only once.
+    """
+
+    def __init__(
+        self, cache: PromptCache | None = None, streamer: Any = None, short_chunks: bool = False,
+        digests: dict[str, Any] | None = None,
+    ) -> None:  # fmt: skip
         self._cache, self._progress = cache, getattr(streamer, "put_progress", None)
-        self._short_chunks = getattr(streamer, "may_stop_the_prefill", False)
+        self._short_chunks, self._digests = short_chunks, {} if digests is None else digests
         self._entries: Entries | None = None
         self._refusal: str | None = None
         self.cached_tokens = 0
@@ -52,7 +58,7 @@ class Reuse:
         most = min(pace.least if self._short_chunks else pace.most, config.prefill_chunk_size or UNLIMITED)
         self._pace = pace._replace(least=min(pace.least, most), most=most)
         self._end_tokens = compat.end_ids(config)
-        if not (self._cache or (self._progress and state.ids.shape[1] > pace.least)):
+        if not (self._cache or ((self._progress or self._short_chunks) and state.ids.shape[1] > pace.least)):
             return False
         try:
             self._prompt = prompt = prompt_of(setup, state, config)
@@ -68,10 +74,10 @@ class Reuse:
         takes_trees = rules.may_take_trees(state, setup.limits, setup.context.recurrences)
         return self._cache is not None or (verdict.is_exact and on_kernels and takes_trees)
 
-    def read(self, forward_for: ForwardFor, wanted: int) -> tuple[Any, Tensor]:
+    def read(self, forward_for: ForwardFor, wanted: int) -> Chunks[tuple[Any, Tensor]]:
         prompt = self._prompt
         reader = Reader(self._setup.model, forward_for, self._entries, self._pace, self._end_tokens, self.progress)
-        prefilled = reader.read(prompt, compat.cache_in(prompt.kwargs), wanted)
+        prefilled = yield from reader.read(prompt, compat.cache_in(prompt.kwargs), wanted)
         self.cached_tokens = max(0, prompt.ids.numel() - sum(prompt.pads) - reader.tokens)
         return prefilled
 
@@ -102,7 +108,8 @@ class Reuse:
     def _entries_for(self, cache: PromptCache, prompt: Prompt) -> Entries:
         setup = self._setup
         try:
-            model, inputs = digest.of_model(setup.original), digest.of_inputs(prompt.other_inputs)
+            model = self._digests["model"] = self._digests.get("model") or digest.of_model(setup.original)
+            inputs = digest.of_inputs(prompt.other_inputs)
         except digest.Unreadable as error:
             raise Refused(f"some weights are {error}, so a change to them could not be seen") from error
         self._model_key = setup.key

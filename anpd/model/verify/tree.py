@@ -47,7 +47,7 @@ class TreeVerifier(RollbackVerifier):
         if "logits_to_keep" in self._inputs:
             self._inputs["logits_to_keep"] = 0
         cache.open(rows, min(work.slots, work.tokens + work.widest), work.kernels, trees=True, arena=backend.arena)
-        self._layout = _Layout(
+        self.layout = _Layout(
             arguments=tuple(
                 (name, x if isinstance(x, int | float | str) else type(x)) for name, x in self._inputs.items()
             ),
@@ -59,6 +59,11 @@ class TreeVerifier(RollbackVerifier):
         self._static = backend.arena is not None
 
     def run(self, trees: Sequence[DraftTree], width: int) -> Output:
+        logits, report = self.backend.run(self.prepare(trees, width))
+        return Output.of_rows(logits, [*map(len, trees)], report)
+
+    def prepare(self, trees: Sequence[DraftTree], width: int) -> Pass:
+        """Get the cache ready for a pass, and build its inputs. The result is valid until the next call."""
         cache, extent, key = self._cache, self._cache.extent, self._state.key
         tokens, positions, visible, moves, lineage = upload(
             self._device,
@@ -87,8 +92,7 @@ class TreeVerifier(RollbackVerifier):
             return forward(**inputs, return_dict=True).logits
 
         inputs, moving = [*arguments.values(), *ours.values()], [*by_type.values(), *cache.constants]
-        logits, report = self.backend.run(Pass(run, inputs, moving, lambda: cache.describe(width), self._layout))
-        return Output.of_rows(logits, [*map(len, trees)], report)
+        return Pass(run, inputs, moving, lambda: cache.describe(width), self.layout)
 
     def keep(self, paths: NodePaths) -> None:
         self._cache.keep(paths)
@@ -104,7 +108,7 @@ class TreeVerifier(RollbackVerifier):
 
 def _lineage(trees: Sequence[DraftTree], lengths: Sequence[int], width: int) -> list[list[int]]:
     """The trees in the form that `kernels.recurrence` describes."""
-    return [[*filled(tree.parents.tolist(), width), max(lengths) - length] for tree, length in zip(trees, lengths)]
+    return [filled([n - max(lengths) - 1, *tree.parents.tolist()[1:]], width) for tree, n in zip(trees, lengths)]
 
 
 def upload(device: torch.device, *values: Any) -> list[Tensor]:

@@ -76,16 +76,11 @@ class Output(NamedTuple):
         return self.logits[self.spans[row]]
 
 
-class Verifier(Protocol):
-    """Runs the passes of one segment, on an open back end. Tokens are counted from the segment's start."""
+class Passes(Protocol):
+    """What a step needs of a verifier."""
 
     mode: str  # "tree", "chain" or "plain": the most that a draft may be
     backend: Backend
-    kwargs: Kwargs  # After `close`, these are the arguments with which `generate` would go on.
-
-    @property
-    def is_intact(self) -> bool:
-        """Whether `close` can still leave the cache right. It cannot if an update of the cache was interrupted."""
 
     def run(self, trees: Sequence[DraftTree], width: int) -> Output:
         """One pass over a tree for each row. No tree has more than `width` nodes, and filler may bring it to that."""
@@ -99,10 +94,21 @@ class Verifier(Protocol):
 
     def settle(self, tokens: int) -> None:
         """Promise that no row will be rewound to fewer than `tokens`, so that a window may drop what is older."""
+        return
 
     def rewind(self, row: int, tokens: int) -> None:
         """Cut `row` back to its first `tokens`."""
         raise TypeError(f"A row cannot be rewound in {self.mode} mode.")
+
+
+class Verifier(Passes, Protocol):
+    """Runs the passes of one segment, on an open back end. Tokens are counted from the segment's start."""
+
+    kwargs: Kwargs  # After `close`, these are the arguments with which `generate` would go on.
+
+    @property
+    def is_intact(self) -> bool:
+        """Whether `close` can still leave the cache right. It cannot if an update of the cache was interrupted."""
 
     def branch(self, stand_in: StandIn) -> AbstractContextManager["Verifier"]:
         """A verifier that goes on from here with `stand_in`. What it keeps is forgotten when the context ends."""

@@ -1,0 +1,1 @@
+"""Continuous batching: many requests decode together, and each gets the answer that it would get alone."""
