@@ -18,7 +18,7 @@ import transformers
 
 from anpd import __version__
 from anpd.atomic import write_atomically
-from anpd.cli import contenders, conversation, llama_server, memories, report
+from anpd.cli import clients, contenders, conversation, llama_server, memories, report
 from anpd.cli.contenders import PLAIN, Answer, Contender
 from anpd.cli.conversation import Conversation
 from anpd.cli.difference import first_difference
@@ -37,6 +37,7 @@ _Call = dict[str, Any]  # arguments for `generate`
 
 def bench(args: Namespace) -> None:
     _check_conversation(args)
+    _check_clients(args)
     prompts = read_prompts(args.prompts or BUILT_IN, args.per_category)
     source = models.source_of(args.model, args.bits, args.gguf_file)
     own = [models.path_of(source)] if source.is_gguf else []
@@ -63,6 +64,10 @@ def bench(args: Namespace) -> None:
     talk = Conversation(loaded, args) if args.conversation else None
     batches = [] if talk else [prompts[at : at + args.batch_size] for at in range(0, len(prompts), args.batch_size)]
     calls = [loaded.inputs([p.text for p in batch], args.max_new_tokens) | options for batch in batches]
+    if args.clients:
+        if loaded.model.config.is_encoder_decoder:
+            raise UserError(f"{args.model} is an encoder-decoder, which cannot be served. Leave out --clients.")
+        return _report(clients, _setup(args, loaded), clients.run(args, loaded.model, calls, servers), args.json)
     lineup = contenders.in_process(loaded, names, sizes, args.draft_bits)
     draft = drafts[0] if drafts else None
     with shown_to_user(ValueError, OSError):
@@ -82,17 +87,28 @@ def bench(args: Namespace) -> None:
         _warm_up(lineup, loaded.inputs([warm_up] * min(args.batch_size, len(prompts)), 1) | options)
         if args.memory:  # The memory joins after the warm-up, so that it does not learn the warm-up's text.
             lineup["memory"] = contenders.with_memory(loaded, saved, sizes[-1])
-        runs, form = list[Any](), conversation if talk else report
-        try:
-            for finished in (
-                talk.run(lineup) if talk else _measure(lineup, setup["reference"], batches, calls, args.seed)
-            ):
-                runs += finished
-        finally:  # The runs that finished before a Ctrl-C are still reported.
-            if runs:
-                form.show(setup, runs)
-            if runs and args.json:
-                _save(args.json, setup, form.summary(runs), runs)
+        parts = talk.run(lineup) if talk else _measure(lineup, setup["reference"], batches, calls, args.seed)
+        _report(conversation if talk else report, setup, parts, args.json)
+
+
+def _report(form: Any, setup: dict[str, Any], parts: Iterator[list[Any]], path: Path | None) -> None:
+    """Gather the runs, and have the module `form` sum them up. Those that ended before a Ctrl-C are still reported."""
+    runs = list[Any]()
+    try:
+        for finished in parts:
+            runs += finished
+    finally:
+        if runs:
+            form.show(setup, runs)
+        if runs and path:
+            _save(path, setup, form.summary(runs), runs)
+
+
+def _check_clients(args: Namespace) -> None:
+    others = "conversation", "only", "memory", "draft_bits", "draft_model", "layer_skip", "heads"
+    given = [name for name in others if getattr(args, name) is not None] + ["batch_size"] * (args.batch_size > 1)
+    if args.clients and given:
+        raise UserError(f"--clients has contenders of its own. Leave out --{given[0].replace('_', '-')}.")
 
 
 def _check_conversation(args: Namespace) -> None:
@@ -166,6 +182,7 @@ def _setup(args: Namespace, loaded: models.Loaded) -> dict[str, Any]:
         "temperature": args.temperature,
         "batch_size": args.batch_size,
         "conversation": args.conversation,
+        "clients": args.clients,
         "kernels": selection.setting(),
         "versions": {
             "anpd": __version__,

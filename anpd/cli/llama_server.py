@@ -40,17 +40,26 @@ def commands(server: Path | None, ggufs: list[Path], extra: str) -> dict[str, li
     if len(set(names)) < len(names):
         raise UserError("Two --gguf files have the same name, so their results would be confused. Rename one.")
     with explained("--llama-args cannot be split into arguments", "Check its quotes.", ValueError):
-        return {name: [program, "--model", str(gguf), *shlex.split(extra)] for name, gguf in zip(names, ggufs)}
+        return {name: [str(program), "--model", str(gguf), *shlex.split(extra)] for name, gguf in zip(names, ggufs)}
+
+
+def without_drafts(command: list[str]) -> list[str]:
+    """The command line without its `--spec-` flags and their values."""
+    drafting = [word.startswith("--spec-") for word in command]
+    values = [after_flag and word[:1] != "-" for after_flag, word in zip([False, *drafting], command)]
+    return [word for word, is_flag, is_value in zip(command, drafting, values) if not (is_flag or is_value)]
 
 
 @contextlib.contextmanager
-def serve(start: list[str], context: int, top_k: int, keeps_prompts: bool = False) -> Iterator[Contender]:
+def serve(
+    start: list[str], context: int, top_k: int, keeps_prompts: bool = False, slots: int = 1
+) -> Iterator[Contender]:
     """Start the server, wait until it answers, and yield a contender that calls it. Kill the server afterwards."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     url = f"http://127.0.0.1:{port}"
-    settings = f"--host 127.0.0.1 --port {port} --ctx-size {context} --parallel 1"
+    settings = f"--host 127.0.0.1 --port {port} --ctx-size {context * slots} --parallel {slots}"
     if not ({"-t", "--threads"} & set(start) or os.environ.get("LLAMA_ARG_THREADS")):
         settings += f" --threads {torch.get_num_threads()}"
 

@@ -14,7 +14,9 @@ import torch
 
 from anpd import __version__, machine
 from anpd.assistants import BITS, MOST_DRAFT_TOKENS
+from anpd.batching.scheduler import PARALLEL
 from anpd.cli import (
+    batch,
     bench,
     chat,
     check_gpu,
@@ -28,6 +30,7 @@ from anpd.cli import (
 )
 from anpd.cli.contenders import NAMES, NO_CACHE
 from anpd.cli.terminal import harmless, say
+from anpd.decode import sharing
 from anpd.errors import UserError
 from anpd.kernels.lowbit import formats
 from anpd.model.prefill.prompt_cache import MEGABYTES
@@ -58,7 +61,7 @@ def _bits(text: str) -> object:
 
 
 _COUNT, _DRAFT_TOKENS, _MEGABYTES = _number(int, 1), _number(int, 0, MOST_DRAFT_TOKENS, "auto"), _number(int, 1, 2**20)
-_THREADS = _number(int, 1, 1024)
+_THREADS, _ANSWERS = _number(int, 1, 1024), _number(int, 1, sharing.MOST)
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
 _Run = Callable[[argparse.Namespace], None]
 
@@ -101,8 +104,11 @@ def _model_command(commands: Any, run: _Run, summary: str, new_tokens: int | Non
     else:
         what = "also time drafting" if run is bench.bench else "on a CPU, draft"
         add("--draft-bits", type=_bits, metavar="BITS", help=f"{what} with a copy of the model: auto, 4, 6 or 8")
-    if run in (generate.generate, chat.chat, serve.serve):
+    if run in (generate.generate, chat.chat, serve.serve, batch.batch):
         add("--draft-tokens", type=_DRAFT_TOKENS, default="auto", help="the most drafted tokens in one pass")
+    if run in (serve.serve, batch.batch):
+        add("--parallel", type=_ANSWERS, default=PARALLEL, help="the most answers under way at once")
+    if run in (generate.generate, chat.chat, serve.serve):
         add("--memory", type=Path, help="a memory to start from, if it exists, and to update")
     return add
 
@@ -130,6 +136,19 @@ def _parser() -> argparse.ArgumentParser:
     add("--prompt-cache", action="store_true", help="keep conversations in RAM, so that a later turn starts sooner")
     add("--prompt-cache-megabytes", type=_MEGABYTES, help=f"the prompt cache's limit; default: {MEGABYTES}")
 
+    add = _model_command(commands, batch.batch, "answer a file of requests together; run it again to go on")
+    add("requests", type=Path, help="OpenAI's batch format, or one prompt on each line")
+    add("-o", "--output", type=Path, required=True, help="the results, in OpenAI's batch format")
+    add("--system", metavar="TEXT", help="a system message for each prompt")
+    add("--schema", type=Path, help="a JSON schema that the answer to each prompt must fit")
+    add("--max-new-tokens", type=_COUNT, help="for a request that sets no limit; default: to the model's last position")
+    add(
+        "--temperature",
+        type=_number(float, 0, 2),
+        metavar="T",
+        help="for a request that has none; default: the model's",
+    )
+
     add = _model_command(commands, learn.learn, "fill a memory from files, or else from the model's answers")
     add("-o", "--output", type=Path, required=True, help="the memory; an existing one is added to")
     add("--tokens", type=_COUNT, default=learn.TOKENS, help="how many to generate if there are no files")
@@ -147,6 +166,7 @@ def _parser() -> argparse.ArgumentParser:
         "--conversation", type=_COUNT, nargs="?", const=conversation.TOKENS,
         help=f"instead, time five turns about a document of N tokens; with no N, {conversation.TOKENS}",
     )  # fmt: skip
+    add("--clients", type=_ANSWERS, help="instead, time N clients at once")
     add("--only", nargs="+", choices=(*NAMES, NO_CACHE), help="the contenders to run beside plain")
     add("--draft-tokens", type=_DRAFT_TOKENS, action="append", help="also time drafts of this size")
     add(

@@ -17,14 +17,15 @@ from anpd.errors import UserError, explained, first_line
 from anpd.frontend import models
 from anpd.model.prefill.prompt_cache import MEGABYTES
 
-_EXTRA = ("accelerate", "fastapi", "llguidance", "openai", "uvicorn")
+_EXTRA = ("accelerate", "fastapi", "llguidance", "openai", "prometheus_client", "uvicorn")
 
 
-def serve(args: Namespace) -> None:
+def check_extra() -> None:
+    """Refuse to go on unless the server's modules can be imported."""
     if missing := [name for name in _EXTRA if importlib.util.find_spec(name) is None]:
-        raise UserError(f'Serving needs {", ".join(missing)}. In anpd\'s folder, run: pip install ".[serve]"')
+        raise UserError(f'This command needs {", ".join(missing)}. In anpd\'s folder, run: pip install ".[serve]"')
     try:
-        from anpd.serving import server, worker
+        importlib.import_module("anpd.serving.server")
     except ImportError as error:
         # An ImportError's message ends with a file's path in brackets, which is left out.
         cause = str(error).split(" (/")[0]
@@ -33,10 +34,15 @@ def serve(args: Namespace) -> None:
             "Run: pip install transformers==5.27.1. anpd's other commands are not affected."
         ) from error
 
+
+def serve(args: Namespace) -> None:
+    check_extra()
+    from anpd.serving import server, worker
+
     if args.prompt_cache_megabytes and not args.prompt_cache:
         raise UserError("--prompt-cache-megabytes sizes a cache that is off. Add --prompt-cache.")
     megabytes = (args.prompt_cache_megabytes or MEGABYTES) if args.prompt_cache else 0
-    settings = worker.Settings(args.draft_tokens, args.draft_bits, megabytes)
+    settings = worker.Settings(args.draft_tokens, args.draft_bits, megabytes, args.parallel)
     key = os.environ.get("ANPD_API_KEY") if args.api_key is None else args.api_key
     if key is not None and not (key and key.isascii() and key.isprintable() and " " not in key):
         raise UserError(

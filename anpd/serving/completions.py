@@ -44,7 +44,7 @@ class _Choices:
         yield "[DONE]"
 
     def whole(self) -> Json:
-        choices = [self._choice(delta, None, "message") for delta in self._sent.values()]
+        choices = [self._choice(delta, None, "message") for _, delta in sorted(self._sent.items())]
         return self._common | {"object": self.whole_type, "choices": choices, "usage": self._usage()}
 
     def _choice(self, delta: Delta, before: Delta | None, field: str) -> Json:

@@ -40,10 +40,10 @@ class Server:
         key: str | None,
         hosts: Sequence[str] = (),
     ) -> None:
-        self._file, self._tasks = file, app.Tasks()
-        worker = Worker(loaded, settings, None if file is None else file.memory)
+        self._file, self._orders = file, app.Orders()
+        self._worker = worker = Worker(loaded, settings, None if file is None else file.memory)
         history = History(_HISTORY_BYTES if settings.prompt_cache_megabytes else 0)
-        routes = app.build(name, Planner(loaded, worker.positions), worker, self._tasks, history)
+        routes = app.build(name, Planner(loaded, worker.positions), self._orders, history, worker.metrics)
         # A web page does not know the key, so a server that has one answers to any name.
         gate = Gate(routes, key, Hosts(hosts if key is None else ["*"]))
         options: dict[str, Any] = {"http": Connection, "lifespan": "off", "ws": "none", "log_level": "warning"}
@@ -64,9 +64,15 @@ class Server:
             if self._file is not None:
                 threading.Thread(target=_save_periodically, args=(self._file, thread), daemon=True).start()
             ready()
-            while thread.is_alive():
-                with contextlib.suppress(queue.Empty):
-                    self._tasks.get(timeout=0.1)()
+            with contextlib.closing(self._worker):
+                while thread.is_alive():
+                    self._work()
+
+    def _work(self) -> None:
+        with contextlib.suppress(queue.Empty):
+            while True:
+                self._worker.submit(self._orders.get(block=not self._worker.is_busy, timeout=0.1))
+        self._worker.advance()
 
 
 def _save_periodically(file: SharedFile, web_thread: threading.Thread) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 from starlette.responses import Response
 
 MOST_NESTING = 256  # Deeper values could exhaust Python's stack wherever they are copied or encoded.
+_RETRY_SECONDS = 5
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -47,8 +48,14 @@ def reply(value: Any, status: int = 200) -> Response:
     return Response(dumps(value), status, media_type="application/json")
 
 
+def error(status: int, message: str) -> dict[str, Any]:
+    """An error in OpenAI's form."""
+    category, code = "invalid_request_error" if status < 500 else "server_error", "invalid_api_key" * (status == 401)
+    return {"error": {"message": message, "type": category, "param": None, "code": code or None}}
+
+
 def refusal(status: int, message: str) -> Response:
-    """An error response in OpenAI's form."""
-    category = "invalid_request_error" if status < 500 else "server_error"
-    error = {"message": message, "type": category, "param": None, "code": "invalid_api_key" if status == 401 else None}
-    return reply({"error": error}, status)
+    response = reply(error(status, message), status)
+    if status == 429:
+        response.headers["Retry-After"] = str(_RETRY_SECONDS)
+    return response

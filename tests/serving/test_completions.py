@@ -7,6 +7,8 @@ import pytest
 import torch
 from served import END, POSITIONS, PROMPT, ask, both_ways, slowly, text, turns
 
+from anpd.batching.task import seed_for
+
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # of the older completions
 
 
@@ -42,8 +44,7 @@ def test_a_stop_string_is_left_out_and_a_near_miss_is_not(client, stream):
 @both_ways
 def test_n_gives_that_many_draws(client, model, stream):
     answer = ask(client, stream, n=3, temperature=1, seed=2)
-    torch.manual_seed(2)
-    expected = [(i, slowly(model, temperature=1)[0]) for i in range(3)]
+    expected = [(i, torch.manual_seed(seed_for(2, i)) and slowly(model, temperature=1)[0]) for i in range(3)]
     assert [(choice.index, choice.message.content) for choice in answer.choices] == expected
     assert (answer.usage.prompt_tokens, answer.usage.completion_tokens) == (len(PROMPT), 90)
     assert answer.usage.prompt_tokens_details.cached_tokens == 0

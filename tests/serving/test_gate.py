@@ -41,4 +41,7 @@ def test_open_requests_are_limited_and_a_closed_one_frees_its_share(client, monk
     with client.chat.completions.create(model="m", messages=turns("a"), n=128, stream=True):
         assert "Ask again later" in refused(client, CHAT, body, 429)
         assert send(client, "/health")[0] == 200
+        with pytest.raises(openai.RateLimitError) as refusal:
+            ask(client)
+        assert int(refusal.value.response.headers["Retry-After"]) > 0
     assert any(send(client, CHAT, body)[0] == 200 for _ in range(1000))

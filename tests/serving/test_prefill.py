@@ -13,7 +13,7 @@ from anpd.frontend.models import Loaded
 from anpd.model.verify import reuse
 from anpd.serving import worker as workers
 from anpd.serving.job import Job
-from anpd.serving.worker import Abandoned, Settings, Worker
+from anpd.serving.worker import Order, Settings, Worker
 
 CHUNK = reuse.CPU.least
 PROMPT = random.Random(0).choices(range(32, 127), k=3 * CHUNK + 40)
@@ -27,13 +27,17 @@ def worker_of(model, megabytes=8):
 def answer(worker, gone=None, **changes):
     """A seeded sample with its exact log-probabilities, and the number of cached tokens."""
     job, deltas = Job([PROMPT], 1, 12, {"do_sample": True}, 7, [], {}, 0, 0, None, top_logprobs=2, **changes), []
-    worker.run(job, deltas.append, gone or threading.Event())
+    worker.submit(
+        Order(job, deltas.append, lambda error: error and pytest.fail(repr(error)), gone or threading.Event())
+    )
+    while worker.is_busy:
+        worker.advance()
     return (job.answers, [score for delta in deltas for score in delta.scores]), job.cached_tokens
 
 
 def hang_up(worker, monkeypatch, after, **changes):
     """Hang up once `after` tokens are read. Return how many had been read when the work stopped."""
-    gone, seen, put_progress = threading.Event(), [], workers._PrefillWatcher.put_progress
+    gone, seen, put_progress = threading.Event(), [], workers._PrefillLog.put_progress
 
     def watch(self, read, total):
         seen.append(read)
@@ -41,10 +45,10 @@ def hang_up(worker, monkeypatch, after, **changes):
         if read >= after:
             gone.set()
 
-    with monkeypatch.context() as patch, pytest.raises(Abandoned):
-        patch.setattr(workers._PrefillWatcher, "put_progress", watch)
+    with monkeypatch.context() as patch:
+        patch.setattr(workers._PrefillLog, "put_progress", watch)
         answer(worker, gone, **changes)
-    return seen[-1]
+    return min(seen[-1] + CHUNK, len(PROMPT))
 
 
 @functools.cache

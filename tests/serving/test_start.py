@@ -26,7 +26,7 @@ def test_what_cannot_start_says_why(folder, tmp_path, capfd):
     assert "Add --prompt-cache" in failure(capfd, folder, "--prompt-cache-megabytes", 5)
     assert "API key is empty" in failure(capfd, folder, "--api-key", "")
     assert "no scheme or port" in failure(capfd, folder, "--allow-host", "https://a.example")
-    assert "no model folder" in failure(capfd, tmp_path / "nothing")
+    assert "no model at" in failure(capfd, tmp_path / "nothing")
     assert "encoder-decoder" in failure(capfd, save_model(tmp_path / "bart", "bart"))
     (tmp_path / "notes").write_text("not a memory")
     assert str(tmp_path / "notes") in failure(capfd, folder, "--memory", tmp_path / "notes")

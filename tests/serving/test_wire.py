@@ -37,7 +37,7 @@ def test_a_model_that_gives_nan_still_gives_numbers_as_logprobs():
 
 @pytest.mark.parametrize(
     ("place", "error"),
-    [("completions.Chat.whole", KeyError), ("worker.Worker.run", type("PanicException", (BaseException,), {}))],
+    [("completions.Chat.whole", KeyError), ("reading.Reader.read", type("PanicException", (BaseException,), {}))],
 )
 def test_an_unforeseen_error_is_a_500_in_json_and_the_server_goes_on(client, monkeypatch, place, error):
     def fail(*_):

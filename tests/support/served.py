@@ -61,11 +61,11 @@ def build(name="llama"):
 
 
 @contextlib.contextmanager
-def serving(model, megabytes=0, key=None, file=None, **options):
+def serving(model, megabytes=0, key=None, file=None, parallel=16, **options):
     pytest.importorskip("anpd.serving.reading", exc_type=ImportError, reason="this transformers cannot serve")
     from anpd.serving import server, worker
 
-    settings = worker.Settings(8, None, megabytes)
+    settings = worker.Settings(8, None, megabytes, parallel)
     service = server.Server("m", Loaded(model, byte_tokenizer()), settings, file, key, **options)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         ready, url = threading.Event(), f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
