@@ -130,6 +130,23 @@ def with_prompt_cache(model: Any, single: tiny_models.Inputs, batch: tiny_models
     return {"result": used, "reason": " ".join(notes)}
 
 
+def together(model: Any) -> Result | None:
+    """Answer three texts at once with `generate_batch`. None if plain generate fails on a text."""
+    ids, assistant = tiny_models.text(1)["input_ids"], anpd.NGramAssistant(draft_tokens=3)
+    prompts = [ids, ids.flip(1)[:, 2:], ids[:, 5:]]
+    try:
+        wanted = [generate(model, {"input_ids": prompt}, 16)[0][0, -16:].tolist() for prompt in prompts]
+    except Exception:
+        return None
+    options = {"max_new_tokens": 16, "do_sample": False, "num_beams": 1, "assistant": assistant}
+    results = model.generate_batch([prompt[0].tolist() for prompt in prompts], **options).values()
+    if error := next(filter(None, (result.error for result in results)), None):
+        return {"result": "raises", "reason": error}
+    if [result.generated_tokens for result in results] != wanted:
+        return {"result": "differs", "reason": "other tokens"}
+    return {"result": "turns" if "take turns" in " ".join(assistant.stats.slowed_by) else "shared", "reason": ""}
+
+
 def longer(inputs: tiny_models.Inputs, answer: torch.Tensor) -> tiny_models.Inputs:
     """The prompt with `answer` and three more words after it."""
     more = torch.cat((answer, torch.tensor([list(tiny_models.WORDS[:3])])), dim=1)
@@ -170,6 +187,7 @@ def check(name: str) -> Result:
         tiny_models.enliven(model, tiny_models.GAINS[0])
     results = {"lanes": compare(model, single, "lanes")}
     cached = with_prompt_cache(model, single, batch)
+    results["together"] = None if model.config.is_encoder_decoder else together(model)
     results["float64"] = compare(model.double(), single, "torch")
     if results["float64"] is None:
         results["float32"] = compare(model.float(), single, "torch")

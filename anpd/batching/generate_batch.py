@@ -44,12 +44,14 @@ class Call:
     progress_bar: bool = False
     persistent_manager: bool = False  # We have no manager to keep, and nothing to warm up.
     warmup: bool = True
-    options: dict[str, Any] = dataclasses.field(default_factory=dict)
+    options: dict[str, Any] = dataclasses.field(default_factory=dict, init=False)  # its other keywords
 
     @classmethod
     def of(cls, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Call":
         named = {name: value for name, value in kwargs.items() if name in cls.__dataclass_fields__}
-        return cls(*args, **named | {"options": {name: value for name, value in kwargs.items() if name not in named}})
+        call = cls(*args, **named)
+        call.options = {name: value for name, value in kwargs.items() if name not in named}
+        return call
 
     def setting(self, model: Any, name: str) -> Any:
         configs = self.generation_config, model.generation_config

@@ -23,7 +23,9 @@ from anpd.cli.contenders import Answer, Contender
 from anpd.cli.terminal import Progress, console, say
 
 ALONE = "anpd, one client"
-_ROUNDS, _PROMPTS_EACH = 2, 2  # Each client sends at least this many prompts in a round.
+_ROUNDS = 2
+# A round ends with idle clients, so it has at least this many prompts for each client, and this many more.
+_PROMPTS_EACH, _MORE = 2, 8
 _Call = dict[str, Any]  # arguments for `generate`
 _Load = Callable[[list[_Call]], list[Answer]]
 
@@ -43,7 +45,7 @@ class Round:
 
 def run(args: Namespace, model: Any, calls: list[_Call], servers: dict[str, list[str]]) -> Iterator[list[Round]]:
     count, size = args.clients, (args.draft_tokens or ["auto"])[-1]
-    calls = list(itertools.islice(itertools.cycle(calls), max(len(calls), _PROMPTS_EACH * count)))
+    calls = list(itertools.islice(itertools.cycle(calls), max(len(calls), _PROMPTS_EACH * count + _MORE)))
     lineup: dict[str, _Load] = {
         name: functools.partial(_scheduled, model, clients, drafts, args.seed)
         for name, clients, drafts in ((ALONE, 1, size), ("anpd", count, size), ("anpd, no drafts", count, 0))
@@ -58,7 +60,10 @@ def run(args: Namespace, model: Any, calls: list[_Call], servers: dict[str, list
         say("Warming up.", "dim", stderr=True)
         for name, load in lineup.items():
             load(
-                [call | {"max_new_tokens": 8 + 2 * i} for i, call in enumerate(calls[: 2 if name == ALONE else count])]
+                [
+                    call | {"max_new_tokens": min(24 + i, args.max_new_tokens)}
+                    for i, call in enumerate(calls[: 2 if name == ALONE else count])
+                ]
             )
         with Progress("runs", _ROUNDS * len(lineup)) as progress:
             for number in range(_ROUNDS):

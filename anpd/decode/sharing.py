@@ -21,6 +21,7 @@ from anpd.model.verify.verifier import Output, Passes
 
 MOST = 128  # The most calls that may share a pass.
 _SHARES = 4  # A call is asked for this many times its equal share of the spare lanes.
+_REST = 3  # After a pass that had no room for any draft, this many more go without asking for one.
 
 
 class Sharing:
@@ -31,6 +32,7 @@ class Sharing:
         self.widths, knee = list(SHARED_WIDTHS), None
         if call.reads_all_weights:
             self.widths, knee = sizer.widths_for(1, costs.free, costs.fewest, SHARED_WIDTHS), costs.knee
+        self.rests = 0
         self.sizer = Sizer(self.widths, call.runner.costs.setdefault(key.plans, {}), knee=knee)
 
     def step(self, turns: Sequence[Turn]) -> dict[int, BaseException]:
@@ -63,7 +65,8 @@ class _SharedStep:
         sharing, rows = self._sharing, len(self._turns)
         ceiling = sharing.sizer.ceiling(wanted.context) if self._is_sized else sharing.widths[-1]
         widest = sharing.width_for(max(ceiling, rows + 8))
-        each = 1 + min(widest - rows, -(-_SHARES * (widest - rows) // rows))
+        is_resting = sharing.rests > 0 and sharing.width_for(rows) == rows
+        each = 1 if is_resting else 1 + min(widest - rows, -(-_SHARES * (widest - rows) // rows))
         trees = [DraftTree.chain(0)] * rows
         for row, turn in enumerate(self._turns):
             with self._guarding(row):
@@ -71,6 +74,7 @@ class _SharedStep:
         width = (
             sharing.sizer.choose_shared(trees, widest) if self._is_sized else sharing.width_for(sum(map(len, trees)))
         )
+        sharing.rests = sharing.rests - 1 if is_resting else _REST * (width == rows)
         return _likeliest(trees, width), width
 
     def score(self, output: Output) -> Scores:

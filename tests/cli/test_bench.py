@@ -72,10 +72,27 @@ def test_bench_with_a_llama_server_reports_where_it_differs(folder, prompts, tmp
     assert run["logit_gap"] > 0
     summary = bench(str(gguf_files.path("llama")), prompts, tmp_path, "--max-new-tokens", "8", *flags[:2])
     assert [summary[name]["same"] for name in ("no-draft", "anpd", "llama.cpp")] == [2, 2, 0]
-    assert main(["bench", folder, "--prompts", prompts, "--clients", "3", "--json", str(saved), *flags]) == 0
+    assert (
+        main(
+            [
+                "bench",
+                folder,
+                "--prompts",
+                prompts,
+                "--clients",
+                "3",
+                "--max-new-tokens",
+                "9",
+                "--json",
+                str(saved),
+                *flags,
+            ]
+        )
+        == 0
+    )
     same = {name: (x["same"], x["runs"]) for name, x in json.loads(saved.read_text())["summary"].items()}
     ours, theirs = ("anpd, one client", "anpd", "anpd, no drafts"), ("llama.cpp", "llama.cpp, no drafts")
-    assert same == dict.fromkeys(ours, (12, 12)) | dict.fromkeys(theirs, (0, 12))
+    assert same == dict.fromkeys(ours, (28, 28)) | dict.fromkeys(theirs, (0, 28))
     server.write_text("#!/bin/sh\necho unknown flag; exit 1\n")
     assert main(["bench", folder, *flags]) == 2
     assert "unknown flag" in capsys.readouterr().err
