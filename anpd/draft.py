@@ -1,7 +1,7 @@
 """What drafters and the verify step say to each other."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
@@ -115,6 +115,9 @@ class Context:
     features: Any = None  # an encoder's input if it is not text, as a batch of one
     generation_config: Any = None
     encoder_output: Any = None  # what the model's encoder made of its input, as a batch of one
+    # All answers to one prompt in a call are given the same dictionary, in which their drafters may share things.
+    siblings: dict[Any, Any] = field(default_factory=dict)
+    may_draw: bool = True  # If this is False, drafts drawn at random would let other requests change a seed's tokens.
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

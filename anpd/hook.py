@@ -1,8 +1,8 @@
 """Teach `generate` the argument `assistant=`, which for an enabled model has a default.
 
 `generate` prepares inputs, cache, processors and criteria as ever, and chooses a decoding method. Only if
-that is `_sample`, the loop for greedy decoding and sampling, do we take over. So every other method, and
-every call without an assistant, runs transformers' own code.
+that is `_sample`, the loop for greedy decoding and sampling, do we take over; `_beam_search` is given our passes. So
+every other method, and every call without an assistant, runs transformers' own code.
 """
 
 import contextlib
@@ -45,6 +45,7 @@ def install(request_for: Callable[[object], Request]) -> None:
         (GenerationMixin, "generate", _wrap_generate),
         (GenerationMixin, "generate_batch", _wrap_batch),
         (GenerationMixin, "_sample", _wrap_sample),
+        (GenerationMixin, "_beam_search", _wrap_beam_search),
         (GenerationMixin, "_validate_model_kwargs", _wrap_validation),
     ]
     with contextlib.suppress(ImportError):
@@ -210,6 +211,21 @@ def _wrap_sample(_: object, stock: Any) -> Any:
         return _load_sample()(request, functools.partial(stock, self), args, kwargs)
 
     return _sample
+
+
+def _wrap_beam_search(_: object, stock: Any) -> Any:
+    @functools.wraps(stock)
+    def _beam_search(self: Any, *args: Any, **kwargs: Any) -> Any:
+        request = None if torch.compiler.is_compiling() else _waiting.get()
+        if request is None or request.model is not self:
+            return stock(self, *args, **kwargs)
+        _waiting.set(None)
+        with IMPORTING, uninterrupted():
+            from anpd.decode import beams
+
+        return beams.search(request, stock, args, kwargs)
+
+    return _beam_search
 
 
 def _other_method(kwargs: dict[str, Any], settings: list[Any]) -> str:

@@ -1,7 +1,6 @@
 """transformers' `generate_batch`, on our scheduler."""
 
 import contextlib
-import copy
 import dataclasses
 import operator
 import time
@@ -126,8 +125,9 @@ class _Batch:
         if seed is None and call.setting(model, "do_sample"):
             seed = int(torch.randint(1 << 31, ()))  # `torch.manual_seed` then repeats the batch.
         cache = self._request.prompt_cache or (PromptCache() if self._copies > 1 else None)
-        options = call.options | {"generation_config": copy.deepcopy(call.generation_config)}
+        options = _settings_of(call.generation_config) | call.options
         for row, prompt in enumerate(self._prompts):
+            siblings: dict[Any, Any] = {}
             for number, ending in enumerate([*(f"__child#{n}" for n in range(self._copies - 1)), ""]):
                 result = GenerationOutput(
                     f"req_{row}{ending}", prompt, timestamps=[] if call.record_timestamps else None
@@ -143,10 +143,11 @@ class _Batch:
                 task = Task(
                     request, prompt, most, options, seed_for(seed, row * self._copies + number), observer.finish
                 )
-                task.row, task.rows, task.streamer = row, len(self._prompts), observer
+                task.row, task.rows, task.siblings, task.streamer = row, len(self._prompts), siblings, observer
                 task.last_processor = observer if self.manager.return_logprobs else None
                 if not is_checked:  # A wrong setting raises here, and does not fail every request in turn.
-                    is_checked = bool(prepared(model, task))
+                    prepared(model, task)
+                    is_checked = True
                 yield task
 
     def _most_tokens(self, prompt: list[int]) -> int:
@@ -159,6 +160,13 @@ class _Batch:
         if most is None and (most := (self._call.setting(model, "max_length") or positions) - len(prompt)) < 1:
             raise ValueError(f"The prompt's {len(prompt)} tokens leave no room for an answer. Give max_new_tokens.")
         return most
+
+
+def _settings_of(config: Any) -> dict[str, Any]:
+    """A generation config as keywords, since transformers deprecates giving both. The length is worked out apart."""
+    known = vars(transformers.GenerationConfig()).keys() - {"transformers_version", "max_length"}
+    given = {} if config is None else vars(config)
+    return {name: x for name, x in given.items() if name in known and name[0] != "_" and x is not None}
 
 
 def _ids(prompt: Any) -> list[int]:

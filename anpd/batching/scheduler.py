@@ -48,6 +48,8 @@ class Scheduler:
     """Runs up to `parallel` answers on a model that does not change meanwhile. One thread must make all calls."""
 
     def __init__(self, model: Any, parallel: int = PARALLEL, room: Room | None = None) -> None:
+        if parallel < 1:
+            raise ValueError(f"At most {parallel} requests may run at once. Give a number of 1 or more.")
         self._model, self._room = model, room or Room(model.device)
         self.parallel, self.passes = parallel, 0
         self.why_apart: str | None = None  # why answers have lately not shared their passes
@@ -68,7 +70,7 @@ class Scheduler:
     def running(self) -> int:
         return len(self._answers)
 
-    def add(self, tasks: Iterator[Task], is_gone: Callable[[], bool] = bool) -> None:
+    def add(self, tasks: Iterator[Task], is_gone: Callable[[], bool] = lambda: False) -> None:
         """Queue one client's tasks, which are taken only as they begin. All are dropped once it `is_gone`."""
         self._groups.append(_Group(tasks, is_gone))
 
@@ -99,18 +101,25 @@ class Scheduler:
 
     def _admit(self) -> None:
         """The client with the fewest answers under way goes first, so that a large request does not hold up others."""
-        while self._groups and len(self._answers) < self.parallel:
+        while self._groups:
             running = Counter(answer.group for answer in self._answers)
             group = min(self._groups, key=lambda group: (running[group], group.next is None))
+            # A client's first answer begins even if the places are filled by fewer clients' many answers.
+            if (len(self._answers) if running[group] else len(running)) >= self.parallel:
+                return
             if (task := group.next or next(group.tasks, None)) is None:
                 self._groups.remove(group)
                 continue
-            answer = _Answer(task, group, tasks.decode(self._model, task, self._digests), len(task.prompt))
+            turns = tasks.decode(self._model, task, self._digests, self._run_one_at_a_time)
+            answer = _Answer(task, group, turns, len(task.prompt))
             if not self._room.reserve(answer, len(task.prompt) + min(task.most_tokens, AHEAD)):
                 group.next = task
                 return
             group.next = None
             self._answers.append(answer)
+
+    def _run_one_at_a_time(self, reason: str) -> None:
+        self.parallel, self.why_apart = 1, reason
 
     def _read_prompts(self) -> None:
         read = 0
@@ -203,8 +212,8 @@ class Scheduler:
         answer.turn = turn
         if not self._room.is_measured:  # Until now this has been the only answer.
             self._room.measure(turn.call.cache)
-            if turn.call.keeps_state_in_the_model:
-                self.parallel, self.why_apart = 1, "the model keeps a text's state in its own modules"
+            if turn.call.keeps_state_in_the_model(turn.verifier.mode):
+                self._run_one_at_a_time("the model keeps a text's state in its own modules")
 
     def _end(self, answer: _Answer, result: list[int] | BaseException | None) -> None:
         """A `result` of None cancels the answer."""

@@ -25,8 +25,9 @@ class Task:
     end: Callable[[list[int] | BaseException], None]  # This gets the new tokens or the error, unless it is cancelled.
     streamer: Any = None  # It is not given the prompt.
     last_processor: Any = None  # a logits processor that runs after all others, those for sampling too
-    row: int = 0  # As in `Scheduled`.
+    row: int = 0  # These three are as in `Scheduled`.
     rows: int = 1
+    siblings: dict[Any, Any] = dataclasses.field(default_factory=dict)
 
 
 def seed_for(seed: int | None, number: int) -> int:
@@ -51,14 +52,18 @@ def prepared(model: Any, task: Task) -> tuple[tuple[Any, ...], dict[str, Any]]:
     return args, kwargs | {"streamer": task.streamer}
 
 
-def decode(model: Any, task: Task, digests: dict[str, Any]) -> Turns:
-    """Yield the task's turns, and return its new tokens. However it ends, the request's stats are reported."""
+def decode(model: Any, task: Task, digests: dict[str, Any], cannot_pause: Callable[[str], None]) -> Turns:
+    """Yield the task's turns, and return its new tokens. However it ends, the request's stats are reported.
+
+    If the task must run transformers' own loop, which has no turns, `cannot_pause` is told why.
+    """
     request, generator = task.request, torch.Generator(model.device).manual_seed(task.seed)
     request.model, request.tokenizer, request.began = model, task.options.get("tokenizer"), time.perf_counter()
-    request.scheduled = Scheduled(generator, task.row, task.rows, digests)
+    request.scheduled = Scheduled(generator, task.row, task.rows, digests, task.siblings)
     try:
         args, kwargs = prepared(model, task)
-        if isinstance(turns := sample.begin(request, args, kwargs), str):  # transformers' own loop cannot pause.
+        if isinstance(turns := sample.begin(request, args, kwargs), str):
+            cannot_pause(turns)
             with _seeded(model.device, task.seed):
                 ids = sample.plainly(request, model._sample, args, kwargs, turns)
         else:

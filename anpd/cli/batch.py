@@ -24,14 +24,28 @@ def batch(args: Namespace) -> None:
     if not are_prompts and (args.system is not None or schema is not None):
         raise UserError("--system and --schema are for a file of prompts. Put them in each request's body instead.")
     name = os.path.realpath(args.model) if os.path.exists(args.model) else args.model
-    settings = name, args.gguf_file, args.bits, args.system, schema, args.max_new_tokens, args.temperature, args.seed
+    settings = (
+        name,
+        args.gguf_file,
+        args.bits,
+        args.dtype,
+        args.system,
+        schema,
+        args.max_new_tokens,
+        args.temperature,
+        args.seed,
+    )
     requests = {line.id(settings): line for line in lines}
     with open_results(args.output, set(requests)) as results:
         left = {key: line for key, line in requests.items() if key not in results.done}
         form = "prompts, one on each line" if are_prompts else "requests in OpenAI's batch format"
         say(f"{args.requests} has {len(requests):,} {form}; {len(results.done):,} are done.", stderr=True)
         if left:
-            failed = Run(args, schema, results).answer(left)
+            try:
+                failed = Run(args, schema, results).answer(left)
+            except KeyboardInterrupt:
+                say("\nRun the same command again to go on.", stderr=True, end="")
+                raise
             errors = f", and {failed:,} failed; their results say why" if failed else ""
             say(f"{len(requests) - failed:,} are answered in {args.output}{errors}.", stderr=True)
 

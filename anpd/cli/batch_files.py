@@ -13,9 +13,9 @@ from filelock import FileLock, Timeout
 from anpd import signals
 from anpd.atomic import write_atomically
 from anpd.cli.files import check_writable, read_text
-from anpd.errors import UserError
+from anpd.errors import UserError, explained
 
-_ID = "batch_req_"
+_ID = "batch_req_anpd_"
 _START = f'{{"id": "{_ID}'.encode()  # Every line of results begins so.
 
 
@@ -38,7 +38,9 @@ def read_requests(path: Path, paths: tuple[str, ...]) -> list[Line]:
     if not lines:
         raise UserError(f"{path} has no requests. Put one on each line.")
     records = {number: _parsed(text) for number, text in lines.items()}
-    if not any(isinstance(x, dict) and "custom_id" in x and {"url", "body"} & x.keys() for x in records.values()):
+    if not any(
+        isinstance(x, dict) and len({"custom_id", "method", "url", "body"} & x.keys()) > 2 for x in records.values()
+    ):
         return [Line(f"line-{number}", None, text) for number, text in lines.items()]
     requests, seen = [], dict[str, int]()
     for number, record in records.items():
@@ -77,7 +79,12 @@ class Results:
         self._path, self.done = path, done
 
     def add(self, line: str) -> None:
-        with signals.uninterrupted(), self._path.open("ab") as file:
+        cure = "Make room, and run the same command again to go on."
+        with (
+            explained(f"Cannot write {self._path}", cure, OSError),
+            signals.uninterrupted(),
+            self._path.open("ab") as file,
+        ):
             file.write(line.encode() + b"\n")
 
 

@@ -51,16 +51,19 @@ def bench(args: Namespace) -> None:
     sizes = args.draft_tokens or ["auto"]
     if args.heads and not (args.heads.count("/") == 1 or Path(args.heads).expanduser().exists()):
         raise UserError(f"There are no heads at {args.heads}. `anpd train-heads` makes some.")
-    if servers and args.batch_size > 1:
-        raise UserError("llama.cpp is timed one prompt at a time. Leave out --batch-size.")
+    if args.samples > 1 and args.temperature < models.LEAST_TEMPERATURE:
+        raise UserError("Greedy answers to one prompt are all the same. Give --samples a --temperature, such as 0.7.")
+    if (is_batch := args.batch_size * args.samples > 1) and servers:
+        raise UserError("llama.cpp is timed one answer at a time. Leave out --batch-size and --samples.")
     names = args.only or list(contenders.IN_CONVERSATION if args.conversation else contenders.NAMES)
-    if args.batch_size > 1 and "lookup" in names:
+    if is_batch and "lookup" in names:
         say("Stock prompt lookup takes no batches, and is left out.", "dim", stderr=True)
         names = [name for name in names if name != "lookup"]
 
     sources = [source, models.source_of(args.draft_model)] if args.draft_model else [source]
     loaded, *drafts = models.load_together(sources, args.dtype, args.device, on_cpu="float32")
     options = loaded.options(args.max_new_tokens, args.temperature)
+    options |= {"num_return_sequences": args.samples} if args.samples > 1 else {}
     talk = Conversation(loaded, args) if args.conversation else None
     batches = [] if talk else [prompts[at : at + args.batch_size] for at in range(0, len(prompts), args.batch_size)]
     calls = [loaded.inputs([p.text for p in batch], args.max_new_tokens) | options for batch in batches]
@@ -106,7 +109,9 @@ def _report(form: Any, setup: dict[str, Any], parts: Iterator[list[Any]], path: 
 
 def _check_clients(args: Namespace) -> None:
     others = "conversation", "only", "memory", "draft_bits", "draft_model", "layer_skip", "heads"
-    given = [name for name in others if getattr(args, name) is not None] + ["batch_size"] * (args.batch_size > 1)
+    given = [name for name in others if getattr(args, name) is not None] + [
+        name for name in ("batch_size", "samples") if getattr(args, name) > 1
+    ]
     if args.clients and given:
         raise UserError(f"--clients has contenders of its own. Leave out --{given[0].replace('_', '-')}.")
 
@@ -115,7 +120,7 @@ def _check_conversation(args: Namespace) -> None:
     if not args.conversation and contenders.NO_CACHE in (args.only or ()):
         raise UserError("no-cache differs from anpd only in a conversation. Add --conversation.")
     given = {"--prompts": args.prompts, "--per-category": args.per_category, "--memory": args.memory}
-    for flag, value in (given | {"--batch-size": args.batch_size > 1}).items():
+    for flag, value in (given | {"--batch-size": args.batch_size > 1, "--samples": args.samples > 1}).items():
         if args.conversation and value:
             raise UserError(f"--conversation has one text of its own. Leave out {flag}.")
 
@@ -155,6 +160,7 @@ def _compare(batch: list[Prompt], name: str, answer: Answer, plain: Answer, refe
         category="+".join(dict.fromkeys(prompt.category for prompt in batch)),
         contender=name,
         tokens=tokens,
+        longest=max(map(len, answer.rows)),
         passes=answer.passes,
         seconds=answer.seconds,
         speed_up=(max(tokens, 1) / answer.seconds) / (plain_tokens / plain.seconds),
@@ -181,6 +187,7 @@ def _setup(args: Namespace, loaded: models.Loaded) -> dict[str, Any]:
         "max_new_tokens": args.max_new_tokens,
         "temperature": args.temperature,
         "batch_size": args.batch_size,
+        "samples": args.samples,
         "conversation": args.conversation,
         "clients": args.clients,
         "kernels": selection.setting(),

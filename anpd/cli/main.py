@@ -177,6 +177,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--layer-skip", type=_number(int, 0), nargs="*", help="also time skipping these layers; with no N, anpd picks")
     add("--heads", metavar="DIR", help="also time these Medusa heads")
     add("--batch-size", type=_COUNT, default=1, help="prompts in one call")
+    add("--samples", type=_COUNT, default=1, help="answers to each prompt in one call; needs --temperature")
     add("--json", type=Path, help="save every measurement")
     add("--llama-server", type=Path, metavar="PATH", help="also time this llama.cpp server")
     add("--gguf", type=Path, action="append", help="llama.cpp's weights, if not MODEL's file; may be repeated")

@@ -25,6 +25,7 @@ class Run:
     category: str
     contender: str
     tokens: int
+    longest: int  # the tokens of the longest row, for which plain decoding makes as many passes
     passes: int
     seconds: float
     speed_up: float  # tokens a second, divided by those of plain decoding on the same prompt
@@ -39,7 +40,7 @@ def _figures(runs: Sequence[Run]) -> dict[str, float]:
         "speed_up": geometric_mean(run.speed_up for run in runs),
         "worst_speed_up": min(run.speed_up for run in runs),
         "tokens_per_second": geometric_mean(max(run.tokens, 1) / run.seconds for run in runs),
-        "tokens_per_pass": geometric_mean(max(run.tokens, 1) / run.passes for run in runs),
+        "tokens_per_pass": geometric_mean(max(run.longest, 1) / run.passes for run in runs),
         "same": sum(run.first_difference is None for run in runs),
         "runs": len(runs),
     }

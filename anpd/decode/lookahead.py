@@ -4,7 +4,6 @@ import contextlib
 import math
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from anpd.decode.sampler import Sampler
@@ -37,7 +36,6 @@ class Lookahead:
         self.takes_trees, self.rows = verifier.mode == "tree", len(sampler.live)
         self.steady = True  # This is False if the last step did one-time work, such as a capture.
         self._verifier, self._score = verifier, score
-        self._noises: list[Tensor] = []
         self._open = contextlib.ExitStack()
         self._branch: Verifier | None = None
 
@@ -62,19 +60,10 @@ class Lookahead:
             margin = math.log(max(chances[0], 1e-30) / max(chances[-1], 1e-30))
         else:
             if self.sampler.sampling:
-                likely -= self._log_noise(len(chain), len(likely))[row]
+                likely -= self.sampler.noise.after(len(self.ahead[row] + chain), len(likely))[row].log()
             best, ids = (values.tolist() for values in likely.topk(min(2, len(likely))))
             margin = best[0] - best[-1]
         return Choice(ids[0], ids[-1], margin if margin >= 0 else 0.0)  # A margin of NaN becomes 0.
 
     def close(self) -> None:
         self._open.close()
-
-    def _log_noise(self, column: int, vocabulary: int) -> Tensor:
-        """`torch.multinomial` takes the largest p / noise. A clone of the random state shows the noise to come."""
-        if not self._noises:
-            self._generator = torch.default_generator.clone_state()
-        while len(self._noises) <= column:
-            noise = torch.empty((self.rows, vocabulary), dtype=torch.float32, device="cpu")
-            self._noises.append(noise.exponential_(generator=self._generator).log_())
-        return self._noises[column]

@@ -110,7 +110,8 @@ class _Loop:
         self._changes = 0  # how often the user's callbacks have changed the model
         self._hooks_are_new = True
         self._is_replayed = True  # whether all passes so far were replayed, or rounded as if they were
-        self._foreseeable = len(sequences) > 1 and not sampler.sampling
+        draws = any(sequence.costly and sequence.costly.samples for sequence in sequences)
+        self._foreseeable = len(sequences) > 1 and (not sampler.sampling or (sampler.noise.is_known and not draws))
         guesses = max(sequence.top_guesses for sequence in sequences)
         self._score = functools.partial(score, call, guesses, sequences[0].context.temperature)
         self._passes = self._drafted = self._accepted = 0
@@ -219,7 +220,7 @@ class _Loop:
         least = min(_NARROW, segment.verifier.backend.work.widest + 1)
         lead = min(_LEAD, max(least, self._spare_positions)) if sampler.needs_logits else _LEAD
         lead = min(lead, _STATE_LEAD) if segment.verifier.backend.work.has_recurrent_layers else lead
-        pads_matter = self._cache_is_seen or sampler.needs_logits or segment.tokens < sampler.left
+        pads_matter = self._cache_is_seen or not sampler.is_foreseen or segment.tokens < sampler.left
         return RunAhead(sampler, self._sequences, segment.tokens, lead, pads_matter)
 
     def _score_pass(self, output: Output) -> Scores:
@@ -237,7 +238,9 @@ class _Loop:
             *earlier, last = (column[row] for column in self._sampler.columns)
             prompt = np.concatenate((old.context.prompt, np.array(earlier, np.int64)))
             old.close()
-            self._sequences[row] = new = Sequence(self._request, dataclasses.replace(old.context, prompt=prompt))
+            self._sequences[row] = new = Sequence(
+                self._request, dataclasses.replace(old.context, prompt=prompt, siblings={})
+            )
             new.observed = len(earlier)
             nothing = np.zeros((1, new.top_guesses), np.float32)
             new.observe_prompt(last, Guesses(nothing.astype(np.int64), nothing))

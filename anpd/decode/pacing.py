@@ -83,7 +83,7 @@ class _Foreseen(NamedTuple):
 
 
 class RunAhead(InStep):
-    """Each row of a greedy batch queues up to `lead` picks that it foresees. A column is emitted when all have one.
+    """Each row of a batch queues up to `lead` picks that it foresees. A column is emitted when all have one.
 
     If a processor makes the sampler pick another token than was foreseen, or changes the model, the segment ends as
     `overruled`. Unless `pads_matter`, a row that has ended is fed no more padding.
@@ -126,8 +126,8 @@ class RunAhead(InStep):
             token, logits = scores.best(row, nodes[0]), None
             if sampler.needs_logits:
                 logits = scores.logits[row][nodes[0]].clone()
-                likely = sampler.foresee(row, [entry.token for entry in queue], logits)
-                token = token if likely is None else int(likely.argmax())
+                likely = sampler.foresee_pick(row, [entry.token for entry in queue], logits)
+                token = token if likely is None else likely
             token = sampler.pad if sampler.pad is not None and sampler.is_padding(row) else token
             queue.append(_Foreseen(token, logits, nodes[0] > 0 and row in self._wanted.depths))
             return [token]
@@ -140,8 +140,13 @@ class RunAhead(InStep):
         entries = {row: self._queues[row].popleft() for row in self._needed()}
         live = [row for row in entries if not sampler.is_padding(row)]
         picks = [entries[row].token if row in entries else 0 for row in self._rows]
-        logits = [entry.logits for entry in entries.values() if entry.logits is not None]
-        column = sampler.emit(sampler.pick(torch.stack(logits)) if logits else picks)
+        logits = {row: entry.logits for row, entry in entries.items() if entry.logits is not None}
+        if logits and not sampler.takes_foreseen():  # A row that is not needed has ended, and may have any logits.
+            column = sampler.emit(
+                sampler.pick(torch.stack([logits.get(row, logits[min(logits)]) for row in self._rows]))
+            )
+        else:
+            column = sampler.emit(picks)
         self.accepted += sum(entry.was_drafted for entry in entries.values())
         self.overruled = sampler.model_changed or any(column[row] != picks[row] for row in entries)
         for row in filter(sampler.is_padding, live):

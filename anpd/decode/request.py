@@ -20,6 +20,7 @@ class Scheduled:
     row: int  # its place among `rows` prompts, for a drafter that has a prediction for each
     rows: int
     digests: dict[str, Any]  # The model does not change, so its checksum for the prompt cache is kept here.
+    siblings: dict[Any, Any]  # as in `Context`
 
 
 @dataclasses.dataclass
@@ -43,10 +44,10 @@ class Request:
     def note_a_token(self) -> None:
         self.first_token = self.first_token or time.perf_counter()
 
-    def note_plain(self, stats: Stats) -> None:
+    def note_plain(self, stats: Stats, *slowed_by: str) -> None:
         """Record the stats of a call that runs transformers' own loop."""
         unused = (UNUSED.format("this call runs transformers' own loop"),) if self.prompt_cache else ()
-        self.stats = dataclasses.replace(stats, slowed_by=unused)
+        self.stats = dataclasses.replace(stats, slowed_by=(*unused, *slowed_by))
 
     def completed(self, stats: Stats) -> Stats:
         """`stats` with the prompt's length and the call's times, now that it ends."""

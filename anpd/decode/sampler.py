@@ -14,6 +14,7 @@ from torch import Tensor
 from anpd.decode.accept import Proposal, after_proposal
 from anpd.decode.callbacks import Callbacks
 from anpd.decode.grammar import Grammar
+from anpd.decode.noise import Noise
 from anpd.model import compat
 
 # The result of these processors depends only on one row's tokens, so a row may run them ahead of time.
@@ -49,6 +50,9 @@ class Sampler:
         self._scores: Any = () if config.return_dict_in_generate and config.output_scores else None
         self._logits: Any = () if config.return_dict_in_generate and config.output_logits else None
         self.needs_logits = bool(self.sampling or processors or self._scores is not None or self._logits is not None)
+        self.noise = Noise(generator, ids.device, len(ids))
+        # While this is True, what `foresee` gives is what `pick` would work out, and nobody is shown that work.
+        self.is_foreseen = all(map(_is_pure, processors)) and self._scores is None and self._logits is None
         self._pure = [[_for_row(p, row) for p in processors if _is_pure(p)] for row in range(len(ids))]
         # Rows that have ended are padded only if there is an end-of-text token.
         self.pad = compat.pad_id(config) if any(hasattr(c, "eos_token_id") for c in criteria) else None
@@ -109,6 +113,19 @@ class Sampler:
             scores = processor(ids, scores)
         return scores[0]
 
+    def foresee_pick(self, row: int, ahead: list[int], logits: Tensor) -> int | None:
+        """The token that a row will likely get after `ahead`, or None if that is the logits' own best."""
+        if (scores := self.foresee(row, ahead, logits)) is None or not self.sampling:
+            return None if scores is None else int(scores.argmax())
+        best, token = (scores.softmax(-1) / self.noise.after(len(ahead), len(scores))[row]).max(-1)
+        self.is_foreseen &= not best.isnan()  # `pick` then raises torch's own error, if the column is ever reached.
+        return int(token)
+
+    def takes_foreseen(self) -> bool:
+        """Whether the next column's foreseen tokens stand with no `pick`. If so, its random numbers are spent."""
+        self.is_foreseen = self.is_foreseen and (not self.sampling or self.noise.spend())
+        return self.is_foreseen
+
     def pick(self, logits: Tensor, proposals: Sequence[Proposal | None] = ()) -> list[int]:
         """The tokens for these logits, [rows, vocabulary], given what each row's drafter drew."""
         ids, self.steps = self.ids, len(self.columns) + 1
@@ -123,7 +140,9 @@ class Sampler:
             for row, proposal in enumerate(proposals):
                 if proposal is not None:
                     chances[row] = after_proposal(chances[row], proposal)
-            return torch.multinomial(chances, num_samples=1, generator=self._generator)[:, 0].tolist()
+            picks = torch.multinomial(chances, num_samples=1, generator=self._generator)
+            self.noise.follow_a_draw()
+            return picks[:, 0].tolist()
         return scores.argmax(-1).tolist()
 
     def emit(self, picks: Sequence[int], drafted: bool = False) -> list[int]:

@@ -31,14 +31,18 @@ def contexts(request: Request, ids: Tensor, config: Any, kwargs: dict[str, Any])
     temperature = float(config.temperature or 1) if config.do_sample else 0.0
     shared = {"model": request.model, "tokenizer": request.tokenizer, "generation_config": config}
     first, rows = (request.scheduled.row, request.scheduled.rows) if request.scheduled else (0, len(ids) // copies)
-    shared |= {"temperature": temperature, "rows": rows}
+    shared |= {"temperature": temperature, "rows": rows, "may_draw": request.scheduled is None}
     features = source.repeat_interleave(copies, dim=0).split(1) if has_features else [None] * len(ids)
     encoded = kwargs["encoder_outputs"][0] if kwargs.get("encoder_outputs") is not None else None
     outputs = encoded.split(1) if isinstance(encoded, Tensor) and len(encoded) == len(ids) else [None] * len(ids)
-    return [
-        Context(prompt=prompt, source=text, features=heard, encoder_output=output, row=first + row // copies, **shared)
-        for row, (prompt, text, heard, output) in enumerate(zip(prompts, sources, features, outputs))
-    ]
+    made, siblings = [], dict[tuple[bytes, bytes], dict[Any, Any]]()
+    for row, (prompt, text, heard, output) in enumerate(zip(prompts, sources, features, outputs)):
+        own = {"prompt": prompt, "source": text, "features": heard, "encoder_output": output}
+        alike = siblings.setdefault(
+            (prompt.tobytes(), text.tobytes()), request.scheduled.siblings if request.scheduled else {}
+        )
+        made.append(Context(**own, **shared, row=first + row // copies, siblings=alike))
+    return made
 
 
 def _unpadded(ids: Tensor, mask: Tensor | None) -> list[Ids]:

@@ -27,9 +27,16 @@ class Stats:
     def tokens_per_pass(self) -> float:
         return self.tokens / self.passes if self.passes else 0.0
 
+    @property
+    def tokens_per_row_pass(self) -> float:
+        """What a row gets from a pass that it takes part in. Without drafts that is 1, however many rows there are."""
+        return self.tokens / max(self.tokens - self.accepted, 1)
+
     def __str__(self) -> str:
+        is_batch = self.tokens - self.accepted > self.passes
+        gain = f"{self.tokens_per_row_pass:.2f} a pass for a row" if is_batch else f"{self.tokens_per_pass:.2f} a pass"
         return (
-            f"{self.tokens} tokens in {self.passes} passes ({self.tokens_per_pass:.2f} a pass), "
+            f"{self.tokens} tokens in {self.passes} passes ({gain}), "
             f"{self.accepted} of {self.drafted} drafted tokens accepted, {self.mode} mode"
             + (f": {self.reason}" if self.reason else "")
             + (f"; {self._timing()}" if self.passes else "")

@@ -36,7 +36,7 @@ class DraftModelDrafter(StepwiseDrafter):
         self._text, self._own_text = context.prompt.tolist(), list[int]()
         size = _weights if self._model.device.type == "cpu" else _launches
         self.step_cost = _OVERHEAD + min(1.0, size(self._model) / size(context.model))
-        self.samples = context.temperature > 0 and self._translator is None
+        self.samples = context.temperature > 0 and context.may_draw and self._translator is None
         if self.samples:
             # Earlier calls must not change a seed's tokens.
             self._calibration, self._warpers = Calibration(), _warpers(context)

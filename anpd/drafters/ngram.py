@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 from anpd.draft import Context, DraftTree, Verified
 from anpd.ngram.evidence import ORDER
 from anpd.ngram.guesses import GUESSES
+from anpd.ngram.knowledge import Knowledge
 from anpd.ngram.memory import Memory, corpus_of
 from anpd.ngram.text import Texts
 from anpd.ngram.tree import NgramTable
@@ -28,7 +29,9 @@ class NGramDrafter:
             corpus = corpus_of(self._memory)
             corpus.bind(tokenizer)
             tokenizer = corpus.tokenizer if tokenizer is None else tokenizer
-        self._table = NgramTable(context.prompt, context.source, self._expected(context, tokenizer), self._memory)
+        expected = np.asarray(self._expected(context, tokenizer), np.int64)
+        known = context.siblings.setdefault((Knowledge, expected.tobytes()), Knowledge())
+        self._table = NgramTable(context.prompt, context.source, expected, self._memory, known)
         self._has_text = len(context.prompt) > 0
 
     def observe(self, result: Verified) -> None:

@@ -79,6 +79,11 @@ def end_ids(config: Any) -> list[int]:
     return [] if config._eos_token_tensor is None else config._eos_token_tensor.flatten().tolist()
 
 
+def takes_position_ids(model: Any) -> bool:
+    name = "decoder_position_ids" if model.config.is_encoder_decoder else "position_ids"
+    return name in inspect.signature(type(model).forward).parameters
+
+
 def attention_name(model: Any) -> str:
     return str(model.config.get_text_config(decoder=True)._attn_implementation)
 

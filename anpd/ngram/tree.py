@@ -6,14 +6,15 @@ from numpy.typing import ArrayLike, NDArray
 from anpd.draft import DraftTree
 from anpd.jit import as_int, entry
 from anpd.ngram.corpus import NO_TABLE
-from anpd.ngram.counts import BREAK, COUNTED, ENTRY, Entries, claim, count, extend, find, key_of, rehash, slot_of
+from anpd.ngram.counts import BREAK, COUNTED, Entries, claim, count, extend, find, key_of, slot_of
 from anpd.ngram.cursor import CURSOR, advance, push
 from anpd.ngram.evidence import ORDER, gather_for_tree
-from anpd.ngram.guesses import GUESS, KEYS, SPAN, USE, USES, as_entries, rehash_guesses, store
+from anpd.ngram.guesses import KEYS, SPAN, USES, as_entries, store
 from anpd.ngram.index import LEVELS, LONGEST, MATCHES, Heads, Links, Tokens, index
+from anpd.ngram.knowledge import Knowledge
 from anpd.ngram.memory import Memory, corpus_of
 from anpd.ngram.network import EVERY, UNITS, Network, Units, learn, rate
-from anpd.ngram.scorer import CANDIDATES, EVIDENCE, PRIORS, likeliest
+from anpd.ngram.scorer import CANDIDATES, EVIDENCE, likeliest
 
 Ids = NDArray[np.int64]
 _State = tuple[
@@ -26,7 +27,8 @@ class NgramTable:
     """Holds a text, its index, its counts for contexts of up to ORDER tokens, and the model's earlier guesses.
 
     Adding a token takes constant time on average. Drafts can also copy from `source` and `prediction`. If there is a
-    prediction, the first draft copies from its start.
+    prediction, the first draft copies from its start. Tables that are given one `known` must have the same prompt,
+    source and prediction.
     """
 
     def __init__(
@@ -35,11 +37,11 @@ class NgramTable:
         source: ArrayLike = (),
         prediction: ArrayLike = (),
         memory: Memory | None = None,
+        known: Knowledge | None = None,
     ) -> None:
         self._corpus = None if memory is None else corpus_of(memory)
-        self.weights = PRIORS["tree"].copy()
-        self._entries, self._used = np.zeros(4096, ENTRY), 0
-        self._guesses, self._guessed, self._uses = np.zeros(1, GUESS), 0, np.zeros(USES, USE)
+        self._known = known = known or Knowledge()
+        self.weights, known.tables = known.weights, known.tables + 1
         # The text begins with SPAN breaks, so that reading a context never needs a bounds check.
         self._text, self._length, self._indexed = np.full(SPAN, BREAK, np.int32), SPAN, 0
         # Each node of a draft has a cursor and candidates. The first cursor stays at the end of the committed text.
@@ -49,7 +51,9 @@ class NgramTable:
         self._units = np.zeros((EVERY + 1, UNITS), np.float32)
 
         source, prediction, prompt = (np.asarray(ids, np.int64) for ids in (source, prediction, prompt))
-        self._add(np.concatenate((source, [BREAK], prediction, [BREAK], prompt)), generated=False)
+        self._add(
+            np.concatenate((source, [BREAK], prediction, [BREAK], prompt)), generated=False, counts=not known.used
+        )
         self._prompt_start = self._length - len(prompt)
         if len(prediction):
             start = SPAN + len(source) + 1
@@ -71,15 +75,12 @@ class NgramTable:
         end, after = self._length - behind, np.asarray(after, np.int64)
         if not (ids.shape == top.shape and ids.shape[:-1] == (len(tree),) and SPAN < end <= self._length):
             raise ValueError(f"Guesses of shape {ids.shape} do not fit {len(tree)} nodes, {behind} tokens back.")
-        if (needed := self._guessed + KEYS * len(tree)) > 0.7 * len(self._guesses):
-            larger = np.zeros(max(3 * needed, 4096), GUESS)
-            rehash_guesses(self._guesses, larger)
-            self._guesses = larger
+        (known := self._known).reserve_guesses(KEYS * len(tree))
         contexts = np.empty((len(tree), SPAN), np.int32)
         contexts[0] = np.concatenate((self._text[end - SPAN : end], after))[-SPAN:]
         ids, top = np.require(ids, np.int64, ["C", "W"]), np.require(top, np.float32, ["C", "W"])
         nodes = tree.tokens, tree.parents, tree.chances.copy()
-        self._guessed += store(self._guesses, self._uses, contexts, end + len(after), *nodes, ids, top)
+        known.guessed += store(known.guesses, known.uses, contexts, end + len(after), *nodes, ids, top)
 
     def grow(self, budget: int, branching: bool = True, after: ArrayLike = ()) -> DraftTree:
         """Draft a tree of up to `budget` tokens, with the likeliest nodes first.
@@ -96,7 +97,7 @@ class NgramTable:
 
     def followers(self, context: ArrayLike) -> tuple[dict[int, int], int]:
         """The commonest followers of `context` (up to ORDER tokens) with their counts, and the total count."""
-        found = self._entries[_locate(self._entries, np.array(context, np.int64))]
+        found = self._known.entries[_locate(self._known.entries, np.array(context, np.int64))]
         kept = zip(found["ids"].tolist(), found["weights"].tolist())
         return {token: int(times) for token, times in kept if times}, int(found["total"])
 
@@ -105,18 +106,21 @@ class NgramTable:
 
         The last `retracted` tokens are left out, and so is every guess for their positions or later ones.
         """
+        known, end = self._known, max(self._length - retracted, self._prompt_start)
+        known.tables, known.horizon = known.tables - 1, min(known.horizon, end) if retracted else known.horizon
         if self._corpus is not None:
-            end, guessed_for = max(self._length - retracted, self._prompt_start), self._guesses["guessed_for"]
-            kept = (guessed_for > 0) & (guessed_for < end) if retracted else guessed_for > 0
-            self._corpus.learn(self._text[self._prompt_start : end], as_entries(self._guesses[kept]))
+            guesses = known.guesses[: 0 if known.tables else None]  # Of tables that share them, the last adds them.
+            kept = (guesses["guessed_for"] > 0) & (guesses["guessed_for"] < np.int64(known.horizon))
+            self._corpus.learn(self._text[self._prompt_start : end], as_entries(guesses[kept]))
 
     def _state(self) -> _State:
         """The leading arguments of the compiled functions `_add` and `_grow`."""
         remembered = NO_TABLE if self._corpus is None else self._corpus.table
         scratch = self._cursors, self._matches, self.candidates, self.evidence, self._units
-        return self._entries, self._guesses, self._uses, self._heads, self._links, *remembered, self.weights, *scratch
+        known = self._known
+        return known.entries, known.guesses, known.uses, self._heads, self._links, *remembered, self.weights, *scratch
 
-    def _add(self, tokens: Ids, generated: bool, learns: bool = False) -> None:
+    def _add(self, tokens: Ids, generated: bool, learns: bool = False, counts: bool = True) -> None:
         if self._length + len(tokens) > len(self._text):
             # The index is a ring buffer whose size is a power of two, so it is rebuilt when the text outgrows it.
             size = max(1 << (self._length + len(tokens)).bit_length(), 256)
@@ -124,17 +128,11 @@ class NgramTable:
             self._heads, self._links = np.zeros((LEVELS, size), np.int32), np.zeros((size, LEVELS), np.int32)
         for start in range(0, len(tokens), _SEGMENT):
             segment = tokens[start : start + _SEGMENT]
-            self._reserve(2 * (ORDER + 1) * len(segment))
+            self._known.reserve_entries(2 * (ORDER + 1) * len(segment))
             text = self._text[: self._length + len(segment)]
             text[self._length :] = segment
-            self._used += _add(*self._state(), text, self._indexed, self._length, generated, learns)
+            self._known.used += _add(*self._state(), text, self._indexed, self._length, generated, learns, counts)
             self._length = self._indexed = len(text)
-
-    def _reserve(self, slots: int) -> None:
-        if self._used + slots > 0.7 * len(self._entries):
-            larger = np.zeros(3 * (self._used + slots), ENTRY)
-            rehash(self._entries, larger)
-            self._entries = larger
 
 
 @entry
@@ -142,9 +140,9 @@ def _add(
     entries: Entries, guesses: Entries, uses: Entries, heads: Heads, links: Links,
     buckets: Entries, remembered: Entries, weights: Network,
     cursors: Entries, matches: Entries, candidates: Entries, evidence: Entries, units: Units,
-    text: Tokens, indexed: int, start: int, generated: bool, learns: bool,
+    text: Tokens, indexed: int, start: int, generated: bool, learns: bool, counts: bool,
 ) -> int:  # fmt: skip
-    """Count and index text[start:]. Return how many free slots of `entries` that used."""
+    """Index text[start:], and count it if `counts`. Return how many free slots of `entries` that used."""
     used, cursor = 0, cursors[0]
     for at in range(start, len(text)):
         token = as_int(text[at])
@@ -152,10 +150,10 @@ def _add(
             known = entries, guesses, uses, buckets, remembered
             gather_for_tree(*known, text[:at], cursor, as_int(0), candidates[0], evidence[0])
             learn(weights, units, candidates[0], evidence[0], token)
-        if token != BREAK:
+        if counts and token != BREAK:
             uses[token & USES - 1].said += 1
             uses[token & USES - 1].said_at = at
-        for order in range(ORDER + 1 if token != BREAK else 0):
+        for order in range(ORDER + 1 if counts and token != BREAK else 0):
             key = key_of(as_int(COUNTED), cursor.recent, as_int(LONGEST), order)
             seen = find(entries, key)
             used += claim(seen, key)

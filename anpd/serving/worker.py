@@ -109,10 +109,12 @@ class Worker:
             for prompt in job.prompts:
                 # Even with no prompt cache, the choices of one request share the work on their prompt.
                 cache = self._cache or (PromptCache(math.inf) if self._can_cache and job.n > 1 else None)
+                siblings: dict[Any, Any] = {}
                 for number in range(job.n):
                     # Only the first choice is kept, since a large `n` would push all other requests out of the cache.
                     keeps = not number and (job.may_cache or cache is not self._cache)
-                    yield self._task(order, prompt, number, cache and view_of(cache, job.cache_key, keeps))
+                    task = self._task(order, prompt, number, cache and view_of(cache, job.cache_key, keeps))
+                    yield dataclasses.replace(task, siblings=siblings)
         except GeneratorExit:
             raise
         except BaseException as error:

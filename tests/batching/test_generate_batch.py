@@ -68,6 +68,7 @@ def test_a_bad_prompt_fails_alone(warned):
 @pytest.mark.parametrize(("inputs", "options", "words"), [
     (["text"], {}, "lists of token ids"), ([1, 2], {}, "lists of token ids"), (PROMPTS, {"num_beams": 2}, "no beam"),
     (PROMPTS, {"streamer": print}, "share one streamer"), (PROMPTS, {"max_new_token": 3}, "max_new_token"),
+    (PROMPTS, {"continuous_batching_config": ContinuousBatchingConfig(max_requests_per_batch=-1)}, "1 or more"),
 ])  # fmt: skip
 def test_a_wrong_argument_is_refused(inputs, options, words):
     with pytest.raises((TypeError, ValueError), match=words):

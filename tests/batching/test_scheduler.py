@@ -163,11 +163,10 @@ def test_a_model_with_a_state_of_its_own_answers_one_request_at_a_time():
 
 
 def test_a_model_with_a_hook_runs_transformers_loop_with_each_seed():
-    model, clients, state = zoo.build(), some_clients(), torch.get_rng_state()
+    model, clients = zoo.build(), some_clients()
     model.lm_head.register_forward_hook(lambda *_: None)
     state = torch.get_rng_state()
-    run(model, clients)
-    assert torch.equal(torch.get_rng_state(), state) and "hook" in clients[0].assistant.stats.reason
+    assert "hook" in run(model, clients).why_apart and torch.equal(torch.get_rng_state(), state)
     for client in clients:
         client.check(model)
 
@@ -182,7 +181,7 @@ def test_texts_on_either_side_of_a_rope_switch_keep_their_bits():
 @pytest.mark.parametrize("kind", ["copy", "draft model"])
 def test_costly_drafters_rest_in_a_shared_pass_and_work_alone(kind):
     model = zoo.build(hidden_size=64, intermediate_size=96)
-    draft, clients = zoo.blurred(model), [Client(9, tokens, tokens) for tokens in (20, 21, 70)]
+    draft, clients = zoo.blurred(model), [Client(9, tokens, tokens, SAMPLED) for tokens in (20, 21, 70)]
     make = QuantizedAssistant if kind == "copy" else functools.partial(DraftModelAssistant, draft)
     assert_shared(run(model, clients, lambda: make(draft_tokens=6)), clients)
     assert clients[-1].assistant.stats.accepted > 30
@@ -247,13 +246,12 @@ def test_a_short_question_overtakes_a_long_prompt_and_answers_go_on_meanwhile():
 
 
 def test_a_large_request_does_not_hold_up_a_later_one():
-    own, many, late = Scheduler(model_of("llama"), 3), [Client(9, 4 + i) for i in range(12)], Client(9, 2)
+    own, many, late = Scheduler(model_of("llama"), 3), [Client(9, 40 + i) for i in range(12)], Client(9, 2)
     own.add(Task(request_for(NGramAssistant()), x.prompt, x.tokens, {}, 0, x.results.append) for x in many)
     own.advance()
     late.join(own, NGramAssistant())
-    while not late.results:
-        own.advance()
-    assert sum(bool(client.results) for client in many) < 6
+    own.advance()
+    assert late.scores and not any(client.results for client in many)
     own.close()
 
 

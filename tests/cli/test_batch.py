@@ -122,10 +122,12 @@ def test_no_file_is_overwritten(run, tmp_path, capsys):
     run(PROMPTS[:2])
     refused("from another request", PROMPTS[1:3])
     refused("from another request", PROMPTS[:2], "--system", "Be brief.")
+    refused("from another request", PROMPTS[:2], "--dtype", "bfloat16")
     refused("has no requests", ["", " "])
     refused("are for a file of prompts", [request("a")], "--system", "Be brief.")
     refused("would overwrite", PROMPTS, "-o", str(tmp_path / "in"))
     with FileLock(tmp_path / ".out.lock"):
         refused("Another run", PROMPTS)
-    out.write_text("my notes")
-    refused("something other than results", PROMPTS)
+    for content in ("my notes", '{"id": "batch_req_123", "custom_id": "a", "error": {"code": "x"}}\n'):
+        out.write_text(content)
+        refused("something other than results", PROMPTS)

@@ -142,6 +142,19 @@ class KVCache:
             self.pending += [move for move in moves if move[1] != move[2]]
             self.lengths[row] += len(path)
 
+    @_update
+    def reorder(self, rows: Tensor, tokens: int) -> None:
+        """Give row i the last `tokens` slots and the states of `rows[i]`. All rows must be of one length."""
+        self._move(None)
+        targets = (rows != torch.arange(len(rows), device=rows.device)).nonzero()[:, 0]
+        sources, end = rows[targets], self.lengths[0]
+        for buffer, offset in self._buffers:
+            slots = buffer[:, :, max(0, end - tokens - offset) : end - offset]
+            slots[targets] = slots[sources]
+        for layer in self.states.values():
+            if layer.state is not None:
+                layer.state[targets] = layer.state[sources]
+
     def settle(self, length: int) -> None:
         """Promise that no row will be cut to below `length`. A shorter row has ended, so its slots no longer matter."""
         self.extent.settled = length

@@ -22,6 +22,7 @@ class Extent:
     end: int  # the length of the longest row, which is where the pass writes
     static_slots: Tensor | None = None  # With static shapes a pass writes here, since an int would be compiled in.
     lineage: Tensor | None = None  # the trees, as `kernels.recurrence` reads them
+    offsets: Tensor | None = None  # what a model that takes no position ids is given as the cache's length
 
     def start(self, window: int) -> int:
         """The first slot that any node can see."""
@@ -58,6 +59,8 @@ class Slots:
         return visible
 
     def get_seq_length(self) -> Any:
+        if self._extent.offsets is not None:
+            return self._extent.offsets
         if self._extent.static_slots is not None:
             return self._extent.static_slots[0]
         recorder = capture.capturing()

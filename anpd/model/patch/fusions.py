@@ -14,7 +14,7 @@ from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from anpd.model.code import LIBRARIES, copy_of
-from anpd.model.patch import attention, experts, formats, modules, recurrence
+from anpd.model.patch import attention, experts, formats, modules, positions, recurrence
 from anpd.model.patch.site import Context, Fused, Site
 from anpd.model.replay.backend import Forward
 
@@ -55,6 +55,10 @@ class Fuser:
         context.has_transposed |= formats.is_transposed_layer(module)
         # A module without children runs on the user's own object, so that any state that it keeps stays there.
         site = Site(context, module, copy, types.MethodType(cls.forward, copy if module._modules else module))
+        if context.counts_positions and context.runs_library_code(module):
+            positions.add_relative(site)
+            if embed := positions.absolute(site):
+                return embed
         if not context.kernels.why_none and context.runs_library_code(module) and (fused := _fuse("forward", site)):
             return fused
         context.in_torch += any(weight is not None and weight.dim() > 1 for weight in module._parameters.values())

@@ -18,6 +18,7 @@ from anpd import signals
 from anpd.model import compat
 from anpd.model.patch.fusions import Fuser
 from anpd.model.patch.site import Context, has_hooks
+from anpd.model.patch.wrappers import Wrappers
 from anpd.model.replay import lowering
 from anpd.model.replay.backend import Forward
 from anpd.model.snapshot import Snapshot
@@ -155,6 +156,9 @@ class PatchedModel:
             return module  # An encoder runs only once, so it is not worth patching.
         # A forward that is set on the module, as offloading does, is bound to the original and would ignore a copy.
         wrapped = "forward" in vars(module) and not _has_compiled_forward(module)
+        # On a GPU, autocast is what makes a training run's passes fast, so its wrapper stays.
+        wrappers = Wrappers(module) if wrapped and module is self._original and module.device.type == "cpu" else None
+        wrapped &= not (wrappers and wrappers.are_known)
         wrapped |= type(module).__name__ == "ParamWrapper"  # This class of peft's rebuilds its layer in every pass.
         if not self.foreign and (wrapped or not self.context.runs_library_code(module)):
             self.foreign = f"the {'wrapped' if wrapped else 'custom'} forward of {self._name(module)}"
@@ -172,6 +176,7 @@ class PatchedModel:
             state[name] = _LiveHooks(state[name], self, module)
         forward = self._fuser.forward_for(module, copy)
         forward = _activating(forward) if module is self._decoder else forward
+        forward = wrappers.around(forward, copy) if wrappers else forward
         state["forward"] = self._wrap(module, forward) if self._wrap else forward
         self._copies[id(module)] = _Copied(module, copy, dict(state))
         return copy

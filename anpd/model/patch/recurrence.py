@@ -22,7 +22,7 @@ from anpd.model.replay import lowering
 def convolution(site: Site) -> Fused:
     kernels = site.context.kernels
     kernels.check("recurrence")  # This compiles the kernel now, and not in the middle of a pass.
-    site.context.recurrences.add(CONVOLUTION)
+    site.context.fused.add(CONVOLUTION)
 
     def convolve(conv1d: Any, x: Tensor, cache: Any, layer_idx: int, activation: Any = None, **kwargs: Any) -> Any:
         layer, (rows, _, width) = None if cache is None else cache.layers[layer_idx], x.shape
@@ -44,7 +44,7 @@ def convolution(site: Site) -> Fused:
 
 def delta_rule(site: Site) -> Fused:
     kernels = site.context.kernels
-    site.context.recurrences.add(DELTA_RULE)
+    site.context.fused.add(DELTA_RULE)
 
     def scan(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Any] | None:
         """The operands are [rows, width, heads, size], and the keywords `g` and `beta` are [rows, width, heads]."""

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from anpd.kernels.selection import Kernels
+from anpd.model import compat
 from anpd.model.code import LIBRARIES, Code
 from anpd.model.patch import formats, quantization
 from anpd.model.replay.fingerprint import Fingerprinter
@@ -35,7 +36,8 @@ class Context:
         self.enabled = True  # While this is False, every fusion leaves its calls to the model's own code.
         self.prefilling = False
         self.unread: set[str] = set()  # the types of weight that no kernel reads
-        self.recurrences: set[str] = set()  # the operations of `StateLayer` that were fused
+        self.fused: set[str] = set()  # the fusions that trees depend on: the operations of `StateLayer`, and OFFSETS
+        self.counts_positions = not compat.takes_position_ids(model)
         self.has_experts = False
         self.has_transposed = False  # whether a layer other than the experts stores its weights [inputs, outputs]
         self.on_kernels = self.in_torch = 0  # how many matrices our kernels multiply by, and how many they do not

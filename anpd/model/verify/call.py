@@ -16,6 +16,7 @@ from anpd.model.compat import Kwargs
 from anpd.model.patch import formats
 from anpd.model.patch.patched import PatchedModel
 from anpd.model.patch.site import Context, WeightsOf
+from anpd.model.prefill.equal_rows import EqualRows
 from anpd.model.prefill.reader import Chunks
 from anpd.model.replay import lowering
 from anpd.model.replay.backend import Forward, Report, StandIn
@@ -23,7 +24,7 @@ from anpd.model.replay.eager import Eager
 from anpd.model.users_code import Findings
 from anpd.model.verify import choice, probe
 from anpd.model.verify.choice import Segment
-from anpd.model.verify.reuse import Reuse
+from anpd.model.verify.reuse import Reuse, can_resume
 from anpd.model.verify.setup import Setup
 from anpd.model.verify.verifier import Output, State
 
@@ -54,14 +55,17 @@ class ModelCall:
         context = self._setup.context
         return "linear" in self.kernels and context.on_kernels > context.in_torch and not context.has_experts
 
-    @property
-    def keeps_state_in_the_model(self) -> bool:
-        """Whether a pass may leave something in the model's modules that another call's pass would disturb."""
-        layers = getattr(kv_cache.decoder_cache(self.cache), "layers", None)
-        is_stateful = getattr(self.model, "_is_stateful", False) and not any(
-            isinstance(layer, compat.RECURRENT_LAYERS) for layer in layers or ()
-        )
-        return not layers or is_stateful or self._setup.limits.dynamic_rope_from is not None
+    def keeps_state_in_the_model(self, mode: str) -> bool:
+        """Whether a pass may leave something in the model's modules that another call's pass would disturb.
+
+        In tree or chain mode, the probe has shown that rolling the cache back undoes a pass.
+        """
+        if self._setup.limits.dynamic_rope_from is not None or mode != "plain":
+            return self._setup.limits.dynamic_rope_from is not None
+        self._setup.patched.sync()
+        held = (x for module in self._setup.patched.python_modules() for x in vars(module).values())
+        is_held = any(isinstance(x, Tensor) and x.dim() > 1 and x.is_floating_point() for x in held)
+        return is_held or not getattr(kv_cache.decoder_cache(self.cache), "layers", None)
 
     def hidden_states(self, output: Output) -> Tensor | None:
         """What the output layer read in the last pass, [rows, width, hidden], if the call keeps that."""
@@ -95,6 +99,10 @@ class ModelCall:
         context, model, self.reuse = setup.context, setup.original, reuse
         self._check_kernels(state)
         self._take_checkpoint()
+        whole, equal = self._kwargs, self._equal_rows(state)
+        if equal:
+            ids, self._kwargs, reuse.rows = equal.ids, equal.kwargs, equal.rows
+            state = self._state(ids)
         in_parts = self.reuse.open(setup, state, self._config)
         if setup.hidden:
             setup.hidden.open()
@@ -113,7 +121,10 @@ class ModelCall:
             logits = outputs.logits[:, -wanted:]
         context.prefilling, context.enabled, setup.patched.prefilled = False, True, True
         setup.patched.sync()
-        self._kwargs = compat.one_token_on(model, kwargs, outputs)
+        self._kwargs = compat.one_token_on(model, whole if equal else kwargs, outputs)
+        if equal:
+            equal.spread(self.cache)
+            logits = logits[equal.rows]
         self._take_checkpoint()
         setup.vocabulary = min(logits.shape[-1], setup.vocabulary)
         return Output.of_rows(logits, [logits.shape[1]] * len(logits), Report(Eager.name))
@@ -167,6 +178,16 @@ class ModelCall:
         for patched in (self._setup.patched, *self._stand_ins.values()):
             patched.close()
         launch.release_scratch()
+
+    def _equal_rows(self, state: State) -> EqualRows | None:
+        """Equal prompts are read once if no code would notice, and if the cache holds all that the prefill leaves."""
+        setup = self._setup
+        if setup.hidden or self._config.prefill_chunk_size or not (equal := EqualRows.of(state.ids, state.kwargs)):
+            return None
+        if not self.model.config.is_encoder_decoder:
+            return equal if can_resume(setup, state, self._config) else None
+        is_plain = setup.is_stable and not (self.has_hooks or setup.patched.rounds_activations or self.model.training)
+        return equal if is_plain and not setup.prefill_verdict else None
 
     def _prefill_whole(self, prefill: Forward, ids: Tensor, wanted: int) -> tuple[Any, Kwargs]:
         """The outputs of transformers' own prefill, and the arguments as it leaves them."""

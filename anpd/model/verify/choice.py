@@ -69,7 +69,7 @@ def fastest(setup: Setup, state: State, left: int, max_length: int) -> Segment:
         return plain(setup, state, left, _ROUNDS_ACTIVATIONS)
     if reason := kv_cache.why_no_rollback(state.cache, state.is_padded):
         return plain(setup, state, left, reason)
-    rules = Rules(state, setup.limits, setup.context.recurrences, max_length)
+    rules = Rules(state, setup.limits, setup.context.fused, max_length)
     room, limit = rules.room
     if room < 2 or left < 2:  # Single steps take the text past a limit, unless the limit lasts to the end.
         return plain(setup, state, left if room == -UNLIMITED else 1, limit if room < 2 else TOO_SHORT)
@@ -147,6 +147,11 @@ class _Judge:
             forward = setup.lowered(self._state) if backend.uses_kernels else setup.model
             verdicts[key] = self._probe.why_not(way, dataclasses.replace(work, compiled=None), width, forward)
         verdict = verdicts[key]
+        if verdict is None and setup.kernels.packed:  # The probe's passes may have fallen back to the model's Python.
+            pool, own, _ = self._plans()
+            return next(
+                (cause for key, cause in pool.obstacles.items() if dataclasses.replace(key, layout=None) == own), None
+            )
         return f"on the {backend.name} back end, {verdict}" if verdict and way.backend is not Eager else verdict
 
     def blames_kernels(self) -> bool:

@@ -22,6 +22,7 @@ from anpd.model.cache.checkpoint import Checkpoint
 from anpd.model.cache.kv_cache import KVCache
 from anpd.model.modes import Mode
 from anpd.model.patch.patched import PatchedModel
+from anpd.model.patch.wrappers import Wrappers
 from anpd.model.replay.backend import Backend, Forward, Unavailable, Workload
 from anpd.model.replay.eager import Eager
 from anpd.model.snapshot import Undoing
@@ -309,5 +310,7 @@ def precision(model: Any) -> torch.dtype:
         return torch.bfloat16
     if device != "meta" and torch.is_autocast_enabled(device):
         return torch.get_autocast_dtype(device)
+    if "forward" in vars(model) and (autocast := Wrappers(model).autocast):
+        return autocast
     reduced = model.dtype is torch.float32 and device == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
     return torch.float16 if reduced else model.dtype

@@ -37,6 +37,7 @@ class Reuse:
         self._entries: Entries | None = None
         self._refusal: str | None = None
         self.cached_tokens = 0
+        self.rows: list[int] | None = None  # If equal prompts are read once, this has each row's place among those.
 
     @property
     def keeps(self) -> bool:
@@ -62,7 +63,7 @@ class Reuse:
             return False
         try:
             self._prompt = prompt = prompt_of(setup, state, config)
-            verdict = self._verdict(state, prompt)
+            verdict = _verdict(setup, state, prompt)
             if verdict.why_not:
                 raise Refused(verdict.why_not)
             if self._cache:
@@ -71,7 +72,7 @@ class Reuse:
             self._refusal = str(refusal)
             return False
         on_kernels = not (setup.kernels.why_none or setup.prefill_verdict or setup.context.torch_prefills)
-        takes_trees = rules.may_take_trees(state, setup.limits, setup.context.recurrences)
+        takes_trees = rules.may_take_trees(state, setup.limits, setup.context.fused)
         return self._cache is not None or (verdict.is_exact and on_kernels and takes_trees)
 
     def read(self, forward_for: ForwardFor, wanted: int) -> Chunks[tuple[Any, Tensor]]:
@@ -92,18 +93,12 @@ class Reuse:
         for row, (pad, count) in enumerate(zip(read.pads, tokens)):
             end = self._prompt.length + count - 1
             # A processor may have written to the prompt's ids. A recurrent state has gone past a row that ended early.
-            is_intact = np.array_equal(read.labels[row][: self._prompt.length - pad], self._prompt.labels[row])
+            is_intact = np.array_equal(
+                read.labels[row][: self._prompt.length - pad], self._prompt.labels[self.rows[row] if self.rows else row]
+            )
             if is_intact and (end == read.length or not layers.is_recurrent(state.cache)):
                 runs = layers.runs_of(state.cache, row, pad, end, len(tokens))
                 self._entries.keep(read.labels[row], runs, layers.reach_of(state.cache))
-
-    def _verdict(self, state: State, prompt: Prompt) -> resuming.Verdict:
-        setup = self._setup
-        types = tuple((name, int(x.flatten()[-1])) for name, x in prompt.per_token.items() if name in TOKEN_TYPES)
-        key = ResumeKey(setup.key, frozenset(prompt.per_token) - {MASK}, types, prompt.is_batch)
-        if key not in setup.runner.resumes:
-            setup.runner.resumes[key] = resuming.judge(setup, state, prompt)
-        return setup.runner.resumes[key]
 
     def _entries_for(self, cache: PromptCache, prompt: Prompt) -> Entries:
         setup = self._setup
@@ -122,6 +117,22 @@ class Reuse:
             passed=switches_passed(prompt, setup.limits),
         )
         return Entries(cache, setup.original, model.values, key)
+
+
+def can_resume(setup: Setup, state: State, config: Any) -> bool:
+    """Whether the rules and the proof allow this call's prompts to be read in parts, or by single rows."""
+    try:
+        return _verdict(setup, state, prompt_of(setup, state, config)).why_not is None
+    except Refused:
+        return False
+
+
+def _verdict(setup: Setup, state: State, prompt: Prompt) -> resuming.Verdict:
+    types = tuple((name, int(x.flatten()[-1])) for name, x in prompt.per_token.items() if name in TOKEN_TYPES)
+    key = ResumeKey(setup.key, frozenset(prompt.per_token) - {MASK}, types, prompt.is_batch)
+    if key not in setup.runner.resumes:
+        setup.runner.resumes[key] = resuming.judge(setup, state, prompt)
+    return setup.runner.resumes[key]
 
 
 class _Key(NamedTuple):

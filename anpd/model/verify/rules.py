@@ -3,7 +3,6 @@
 These rules cover what a short probe cannot see. The probe checks the rest.
 """
 
-import inspect
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -13,6 +12,7 @@ from anpd.model.cache.kv_cache import KVCache
 from anpd.model.cache.state_layer import CONVOLUTION, DELTA_RULE, StateLayer
 from anpd.model.code import is_from_a_library
 from anpd.model.compat import UNLIMITED
+from anpd.model.patch.positions import OFFSETS
 from anpd.model.verify import probe
 from anpd.model.verify.limits import Limits
 from anpd.model.verify.verifier import State
@@ -27,10 +27,10 @@ class Room(NamedTuple):
 
 
 class Rules:
-    """The rules for the segment that begins at `state`. `recurrences` holds the fused operations of `StateLayer`."""
+    """The rules for the segment that begins at `state`. `fused` is that of the patched model's `Context`."""
 
-    def __init__(self, state: State, limits: Limits, recurrences: set[str], max_length: int) -> None:
-        self._state, self._limits, self._recurrences = state, limits, recurrences
+    def __init__(self, state: State, limits: Limits, fused: set[str], max_length: int) -> None:
+        self._state, self._limits, self._fused = state, limits, fused
         self.cache = cache = KVCache(state.cache)
         self.length = int(state.cache.get_seq_length()) if cache.attention else state.ids.shape[1] - 1
         self.room = self._room(max_length)
@@ -68,12 +68,12 @@ class Rules:
     def _why_no_tree(self) -> str | None:
         state, cache, layer_types = self._state, self.cache, self._limits.layer_types
         for other in cache.recurrent.values():
-            if not (cache.attention and (needs := StateLayer.needs(other.real)) and needs <= self._recurrences):
+            if not (cache.attention and (needs := StateLayer.needs(other.real)) and needs <= self._fused):
                 return other.why_no_tree
         mask = state.kwargs.get(state.key("attention_mask"))
         if isinstance(mask, Tensor) and mask.shape[-1] != self.length + 1:
             return "the attention mask and the cache differ in length"
-        if cause := _why_model_takes_no_tree(state):
+        if cause := _why_model_takes_no_tree(state, self._fused):
             return cause
         if layer_types and max((*cache.attention, *cache.recurrent), default=0) >= len(layer_types):
             return "the cache has more layers than the config has layer types"  # The model runs some layers twice.
@@ -97,16 +97,16 @@ class Rules:
         return f"past {self._horizon} tokens the model's {setting} rules out a tree mask" if near else None
 
 
-def may_take_trees(state: State, limits: Limits, recurrences: set[str]) -> bool:
+def may_take_trees(state: State, limits: Limits, fused: set[str]) -> bool:
     """Whether trees are possible, as far as can be told before the prefill has filled the cache."""
     unmasked = [layer_type for layer_type, window in limits.windows.items() if window is None]
-    return not _why_model_takes_no_tree(state) and all(_RECURRENCES.get(name) in recurrences for name in unmasked)
+    return not _why_model_takes_no_tree(state, fused) and all(_RECURRENCES.get(name) in fused for name in unmasked)
 
 
-def _why_model_takes_no_tree(state: State) -> str | None:
+def _why_model_takes_no_tree(state: State, fused: set[str]) -> str | None:
     if not is_from_a_library(state.model.prepare_inputs_for_generation):
         return "the model prepares the inputs of each pass in a way of its own"
-    if state.key("position_ids") not in inspect.signature(type(state.model).forward).parameters:
+    if not (compat.takes_position_ids(state.model) or OFFSETS in fused):
         return "the model takes no position ids"
     name = compat.attention_name(state.model)
     return None if name in ("sdpa", "eager") else f"{name} attention takes no tree mask"

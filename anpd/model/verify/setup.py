@@ -90,7 +90,7 @@ class Setup:
             return False
         if self.key in self.runner.needs_no_lowering:  # Lowering costs some 30 microseconds for every torch call.
             return False
-        return not self.users_code() and rules.may_take_trees(state, self.limits, self.context.recurrences)
+        return not self.users_code() and rules.may_take_trees(state, self.limits, self.context.fused)
 
     def lowered(self, state: State) -> Forward:
         return lowering.Lowered(self.model, self.kernels) if self.lowers(state) else self.model

@@ -44,6 +44,8 @@ class TreeVerifier(RollbackVerifier):
         first = self._inputs.get(state.key("position_ids"))
         self._shift = 0 if first is None else first - cache.start
         self._per_token = [name for name, value in self._inputs.items() if "token_type" in name and value is not None]
+        self._counts_positions = not compat.takes_position_ids(state.model)
+        self._source_mask = self._take_source_mask(state) if self._counts_positions else []
         if "logits_to_keep" in self._inputs:
             self._inputs["logits_to_keep"] = 0
         cache.open(rows, min(work.slots, work.tokens + work.widest), work.kernels, trees=True, arena=backend.arena)
@@ -78,6 +80,8 @@ class TreeVerifier(RollbackVerifier):
         arguments = {key("input_ids"): tokens, key("position_ids"): positions + self._shift}
         arguments |= {name: self._inputs[name][:, -1:].expand(tokens.shape) for name in self._per_token}
         ours = {"lineage": lineage} if cache.states else {}
+        if self._counts_positions:
+            ours["offsets"] = arguments.pop(key("position_ids")) - torch.arange(width, device=self._device)
         if self._static:
             extent.static_slots = ours["slots"] = torch.arange(extent.end, extent.end + width, device=self._device)
             arguments[key("input_ids")] = tokens.clone()  # A view's offset would be compiled in.
@@ -87,11 +91,18 @@ class TreeVerifier(RollbackVerifier):
         def run(forward: Forward, *tensors: Tensor) -> Tensor:
             given = by_type | dict(zip(ours, tensors[len(arguments) :]))
             extent.lineage, extent.static_slots = given.pop("lineage", None), given.pop("slots", None)
+            extent.offsets = given.pop("offsets", None)
             mask = given | self._unmasked if len(given) > 1 else next(iter(given.values()))
             inputs = self._inputs | dict(zip(arguments, tensors)) | {key("attention_mask"): mask}
-            return forward(**inputs, return_dict=True).logits
+            try:
+                return forward(**inputs, return_dict=True).logits
+            finally:
+                extent.offsets = None
 
-        inputs, moving = [*arguments.values(), *ours.values()], [*by_type.values(), *cache.constants]
+        inputs, moving = (
+            [*arguments.values(), *ours.values()],
+            [*by_type.values(), *cache.constants, *self._source_mask],
+        )
         return Pass(run, inputs, moving, lambda: cache.describe(width), self.layout)
 
     def keep(self, paths: NodePaths) -> None:
@@ -100,10 +111,23 @@ class TreeVerifier(RollbackVerifier):
     def rewind(self, row: int, tokens: int) -> None:
         self._cache.lengths[row] = min(self._cache.lengths[row], self._cache.start + tokens)
 
+    def reorder(self, rows: Tensor, tokens: int) -> None:
+        self._cache.reorder(rows, tokens)
+
     def close(self, tokens: int | None) -> None:
         self._cache.close(None if tokens is None else self._cache.start + tokens)
         for _ in range(tokens or 0):
             self.kwargs = compat.one_token_on(self._state.model, self.kwargs)
+
+    def _take_source_mask(self, state: State) -> list[Tensor]:
+        """Put the mask for an encoder's output in its final form, since building that reads its values in each pass."""
+        mask = self._inputs.get("attention_mask")
+        if not (state.model.config.is_encoder_decoder and isinstance(mask, Tensor) and mask.dim() == 2):
+            return []
+        dtype, is_hidden = state.model.dtype, mask[:, None, None] == 0
+        added = torch.zeros_like(is_hidden, dtype=dtype).masked_fill_(is_hidden, torch.finfo(dtype).min)
+        self._inputs["attention_mask"] = added if is_hidden.any() else None
+        return [added] if is_hidden.any() else []
 
 
 def _lineage(trees: Sequence[DraftTree], lengths: Sequence[int], width: int) -> list[list[int]]:

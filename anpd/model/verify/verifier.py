@@ -110,6 +110,10 @@ class Verifier(Passes, Protocol):
     def is_intact(self) -> bool:
         """Whether `close` can still leave the cache right. It cannot if an update of the cache was interrupted."""
 
+    def reorder(self, rows: Tensor, tokens: int) -> None:
+        """Give row i the text of `rows[i]`, from which it differs in at most its last `tokens`."""
+        raise TypeError(f"Rows cannot be reordered in {self.mode} mode.")
+
     def branch(self, stand_in: StandIn) -> AbstractContextManager["Verifier"]:
         """A verifier that goes on from here with `stand_in`. What it keeps is forgotten when the context ends."""
         raise TypeError(f"A pass cannot be undone in {self.mode} mode.")
