@@ -169,7 +169,9 @@ class _Search:
                 head = head.func
             package = package_of(home := home_of(head))
             if package in _WRAPPERS or package in _QUANTISERS or home.startswith(_TORCHS_HOOKS):
-                self.foreign([hook])
+                known = len(self.codes)
+                if not self.foreign([hook]) and package == "transformers":
+                    del self.codes[known:]  # These change no value, and a trainer adds one more at every step.
             else:
                 self.found.append(hook)
         return len(self.found) > before

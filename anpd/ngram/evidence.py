@@ -139,7 +139,7 @@ def gather_for_tree(
         use = uses[candidates.ids[candidate] & USES - 1]
         if use.said:
             support(evidence, candidate, as_int(_USE), 2 / (1.0 + use.said))
-            support(evidence, candidate, as_int(_USE + 1), 32 / (32 + abs(here - use.said_at)))
+            support(evidence, candidate, as_int(_USE + 1), 32 / (32 + here - use.said_at))
         if use.wanted_at:
             support(evidence, candidate, as_int(_USE + 2), 1 / (1.0 + use.wanted))
             support(evidence, candidate, as_int(_USE + 3), 1 / math.sqrt(1 + max(here - use.wanted_at, 0)))

@@ -3,7 +3,7 @@
 import numpy as np
 
 from anpd.ngram.counts import ENTRY, rehash
-from anpd.ngram.guesses import GUESS, USE, USES, rehash_guesses
+from anpd.ngram.guesses import GUESS, rehash_guesses
 from anpd.ngram.scorer import PRIORS
 
 
@@ -11,7 +11,7 @@ class Knowledge:
     def __init__(self) -> None:
         self.weights = PRIORS["tree"].copy()
         self.entries, self.used = np.zeros(4096, ENTRY), 0
-        self.guesses, self.guessed, self.uses = np.zeros(1, GUESS), 0, np.zeros(USES, USE)
+        self.guesses, self.guessed = np.zeros(1, GUESS), 0
         self.tables = 0  # how many have used this, and not yet handed their text to a memory
         self.horizon = 1 << 31  # Guesses for this position or later may follow tokens that were never emitted.
 

@@ -9,7 +9,7 @@ from anpd.ngram.corpus import NO_TABLE
 from anpd.ngram.counts import BREAK, COUNTED, Entries, claim, count, extend, find, key_of, slot_of
 from anpd.ngram.cursor import CURSOR, advance, push
 from anpd.ngram.evidence import ORDER, gather_for_tree
-from anpd.ngram.guesses import KEYS, SPAN, USES, as_entries, store
+from anpd.ngram.guesses import KEYS, SPAN, USE, USES, as_entries, store
 from anpd.ngram.index import LEVELS, LONGEST, MATCHES, Heads, Links, Tokens, index
 from anpd.ngram.knowledge import Knowledge
 from anpd.ngram.memory import Memory, corpus_of
@@ -41,6 +41,8 @@ class NgramTable:
     ) -> None:
         self._corpus = None if memory is None else corpus_of(memory)
         self._known = known = known or Knowledge()
+        # A pass reaches the first table first. A later one would learn from a sibling's view of the very same tokens.
+        self._learns, self._uses = not known.tables, np.zeros(USES, USE)
         self.weights, known.tables = known.weights, known.tables + 1
         # The text begins with SPAN breaks, so that reading a context never needs a bounds check.
         self._text, self._length, self._indexed = np.full(SPAN, BREAK, np.int32), SPAN, 0
@@ -64,7 +66,7 @@ class NgramTable:
 
     def extend(self, tokens: ArrayLike, learns: bool = True) -> None:
         """Append generated tokens. If `learns` is true, the network also learns from its chance for each of them."""
-        self._add(np.array(tokens, np.int64), generated=True, learns=learns)
+        self._add(np.array(tokens, np.int64), generated=True, learns=learns and self._learns)
 
     def recycle(self, tree: DraftTree, behind: int, ids: Ids, top: NDArray[np.float32], after: ArrayLike = ()) -> None:
         """Store the model's guesses at each node of `tree`: the tokens `ids`, and their probabilities `top`.
@@ -80,7 +82,7 @@ class NgramTable:
         contexts[0] = np.concatenate((self._text[end - SPAN : end], after))[-SPAN:]
         ids, top = np.require(ids, np.int64, ["C", "W"]), np.require(top, np.float32, ["C", "W"])
         nodes = tree.tokens, tree.parents, tree.chances.copy()
-        known.guessed += store(known.guesses, known.uses, contexts, end + len(after), *nodes, ids, top)
+        known.guessed += store(known.guesses, self._uses, contexts, end + len(after), *nodes, ids, top)
 
     def grow(self, budget: int, branching: bool = True, after: ArrayLike = ()) -> DraftTree:
         """Draft a tree of up to `budget` tokens, with the likeliest nodes first.
@@ -118,7 +120,7 @@ class NgramTable:
         remembered = NO_TABLE if self._corpus is None else self._corpus.table
         scratch = self._cursors, self._matches, self.candidates, self.evidence, self._units
         known = self._known
-        return known.entries, known.guesses, known.uses, self._heads, self._links, *remembered, self.weights, *scratch
+        return known.entries, known.guesses, self._uses, self._heads, self._links, *remembered, self.weights, *scratch
 
     def _add(self, tokens: Ids, generated: bool, learns: bool = False, counts: bool = True) -> None:
         if self._length + len(tokens) > len(self._text):
@@ -150,7 +152,7 @@ def _add(
             known = entries, guesses, uses, buckets, remembered
             gather_for_tree(*known, text[:at], cursor, as_int(0), candidates[0], evidence[0])
             learn(weights, units, candidates[0], evidence[0], token)
-        if counts and token != BREAK:
+        if token != BREAK:
             uses[token & USES - 1].said += 1
             uses[token & USES - 1].said_at = at
         for order in range(ORDER + 1 if counts and token != BREAK else 0):

@@ -64,7 +64,7 @@ class PatchedModel:
         self.has_wrapper = False  # This becomes True if some forward is wrapped, other than for offloading.
         self.rounds_activations = self.prefilled = False
         self.observing = True  # While this is True, a hook's tensors are copied, to see whether it changes them.
-        self._original, self._muted, self._wrap, self._fuser = original, muted, wrap, Fuser(context)
+        self.original, self._muted, self._wrap, self._fuser = original, muted, wrap, Fuser(context)
         self._hooks: list[dict[int, Forward]] = [*GLOBAL_HOOKS]
         self._decoder, self._has_compiled_part = original.get_decoder(), False
         self._copies: dict[int, _Copied] = {}
@@ -114,7 +114,7 @@ class PatchedModel:
         """
         self.context.enabled = False
         try:
-            yield self.model if self._has_compiled_part or (self._muted and self.hook()) else self._original
+            yield self.model if self._has_compiled_part or (self._muted and self.hook()) else self.original
         finally:
             self.context.enabled = True
 
@@ -123,13 +123,13 @@ class PatchedModel:
         copies, self._copies, self.modules, self._hooks = self._copies, {}, [], []
         for copied in copies.values():
             vars(copied.copy).clear()
-        self.model = self._original = self._decoder = self._wrap = None
+        self.model = self.original = self._decoder = self._wrap = None
 
     def python_modules(self) -> list[Any]:
         return [module for module in self.modules if not isinstance(module, torch.jit.ScriptModule)]
 
     def _name(self, module: nn.Module) -> str:
-        return next((name for name, other in self._original.named_modules() if other is module), "") or "the model"
+        return next((name for name, other in self.original.named_modules() if other is module), "") or "the model"
 
     def _watch(self, module: nn.Module) -> None:
         self.modules.append(module)
@@ -157,7 +157,7 @@ class PatchedModel:
         # A forward that is set on the module, as offloading does, is bound to the original and would ignore a copy.
         wrapped = "forward" in vars(module) and not _has_compiled_forward(module)
         # On a GPU, autocast is what makes a training run's passes fast, so its wrapper stays.
-        wrappers = Wrappers(module) if wrapped and module is self._original and module.device.type == "cpu" else None
+        wrappers = Wrappers(module) if wrapped and module is self.original and module.device.type == "cpu" else None
         wrapped &= not (wrappers and wrappers.are_known)
         wrapped |= type(module).__name__ == "ParamWrapper"  # This class of peft's rebuilds its layer in every pass.
         if not self.foreign and (wrapped or not self.context.runs_library_code(module)):

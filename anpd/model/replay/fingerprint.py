@@ -14,8 +14,9 @@ from anpd.kernels.launch import PLAIN
 
 _SCALARS = {int, float, bool, str, type(None), torch.dtype, torch.device}
 # These attributes are left out. Hooks are looked for before every pass, child modules get summaries of their own,
-# and the generation config never reaches a pass.
+# and neither the generation config nor the handles that a trainer renews at every step reach a pass.
 _SKIPPED = vars(nn.Module()).keys() - {"training", "_parameters", "_buffers"} | {"generation_config"}
+_SKIPPED |= {"_require_grads_hook", "_require_grads_hooks"}
 SKIPPED_WITH_TENSORS = _SKIPPED | {"_parameters", "_buffers"}
 _DEPTH = 5  # Containers and objects within an attribute are followed this many levels down.
 _LARGEST = 4096  # A container with more items than this is summarised by its identity.

@@ -83,7 +83,7 @@ def why_no_kernels(state: State, patched: PatchedModel, forward: Forward, sample
                 continue
             with patched.trial():
                 found = forward(**inputs).logits
-            return None if is_rounding(found, wanted, precision(state.model), users) else WRONG_KERNELS
+            return None if is_rounding(found, wanted, precision(patched.original), users) else WRONG_KERNELS
         except Exception as error:  # The model needs more than text, or draws random numbers, or a kernel raised.
             errors.raise_if_out_of_memory(error)
             return UNPROVED if wanted is None else f"our kernels fail ({errors.summary(error)}), and are not used"
@@ -116,7 +116,7 @@ class Probe:
 
     def __init__(self, state: State, patched: PatchedModel, samples: list[list[int]]) -> None:
         self._state, self._patched, self._samples = state, patched, samples
-        self._precision = precision(state.model)
+        self._precision = precision(patched.original)
         self._references: dict[tuple[int, ...], Tensor] = {}  # by the tokens that were fed
 
     def why_not(self, way: Way, work: Workload, width: int, forward: Forward) -> str | None:
