@@ -147,6 +147,35 @@ def together(model: Any) -> Result | None:
     return {"result": "turns" if "take turns" in " ".join(assistant.stats.slowed_by) else "shared", "reason": ""}
 
 
+def several(model: Any, inputs: tiny_models.Inputs) -> Result | None:
+    """Sample three answers to one prompt, and search with two beams. None if plain generate fails at both."""
+    result = None
+    for options in (
+        {"do_sample": True, "num_return_sequences": 3, "num_beams": 1},
+        {"do_sample": False, "num_beams": 2},
+    ):
+
+        def run(assistant: Any, options: dict[str, Any] = options) -> Any:
+            torch.manual_seed(0)
+            given = {name: x.to(model.dtype) if x.is_floating_point() else x.clone() for name, x in inputs.items()}
+            return model.generate(
+                **given, max_new_tokens=10, **options, return_dict_in_generate=True, assistant=assistant
+            )
+
+        try:
+            wanted = run(None).sequences
+        except Exception:
+            continue
+        try:
+            if not torch.equal(run(anpd.NGramAssistant(draft_tokens=3)).sequences, wanted):
+                return {"result": "differs", "reason": f"other tokens with {options}"}
+        except Exception as error:
+            traceback.print_exc(limit=-4)
+            return {"result": "raises", "reason": describe(error)}
+        result = {"result": "same", "reason": ""}
+    return result
+
+
 def longer(inputs: tiny_models.Inputs, answer: torch.Tensor) -> tiny_models.Inputs:
     """The prompt with `answer` and three more words after it."""
     more = torch.cat((answer, torch.tensor([list(tiny_models.WORDS[:3])])), dim=1)
@@ -188,6 +217,7 @@ def check(name: str) -> Result:
     results = {"lanes": compare(model, single, "lanes")}
     cached = with_prompt_cache(model, single, batch)
     results["together"] = None if model.config.is_encoder_decoder else together(model)
+    results["several"] = several(model, single)
     results["float64"] = compare(model.double(), single, "torch")
     if results["float64"] is None:
         results["float32"] = compare(model.float(), single, "torch")

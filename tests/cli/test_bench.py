@@ -12,7 +12,10 @@ from anpd.cli import contenders
 from anpd.cli.main import main
 
 
-@pytest.mark.parametrize("extra", [[], ["--temperature", "0.3", "--only", "anpd"], ["--batch-size", "2"]])
+@pytest.mark.parametrize(
+    "extra",
+    [[], ["--temperature", "0.3", "--only", "anpd"], ["--batch-size", "2"], ["--samples", "3", "--temperature", "0.3"]],
+)
 def test_bench(folder, prompts, tmp_path, capsys, extra):
     saved = tmp_path / "out.json"
     assert main(["bench", folder, "--prompts", prompts, "--json", str(saved), "--draft-tokens", "9", *extra]) == 0

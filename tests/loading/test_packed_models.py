@@ -77,7 +77,7 @@ def test_a_checkpoint_with_no_bits_is_loaded_as_it_is_and_enabled(tmp_path):
     assert hook.ENABLED[model].stats.drafted
 
 
-@pytest.mark.parametrize("name", ["t5", "bloom", "hooked"])
+@pytest.mark.parametrize("name", ["t5", "bloom", "llama4_text", "hooked"])
 def test_a_model_that_cannot_be_replayed_decodes_plainly_and_says_why(name, tmp_path):
     model, assistant = rounded(tmp_path, name.replace("hooked", "llama"), 8)[0], NGramAssistant(trust_hooks=True)
     if name == "hooked":

@@ -88,11 +88,11 @@ ZOO = {
         SIZES | {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "num_experts_per_tok": 1}
         | {"use_mamba_kernels": False, "mamba_d_state": 4},
     ),
-    "t5": ("chain", _SEQ2SEQ | {"d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4}),
-    "bart": ("chain", _TWO_STACKS),
+    "t5": ("tree", _SEQ2SEQ | {"d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4}),
+    "bart": ("tree", _TWO_STACKS),
     "m2m_100": ("chain", _TWO_STACKS),
     "whisper": (
-        "chain",
+        "tree",
         _TWO_STACKS | {"num_mel_bins": 8, "max_source_positions": 10, "begin_suppress_tokens": None},
     ),
 }  # fmt: skip
@@ -211,8 +211,8 @@ def assert_speculated(stats):
 def assert_backend(model, stats):
     """A model of the zoo runs on our kernels and is replayed if it takes trees. float64 has only the eager path."""
     name = model.config.get_text_config(decoder=True).model_type
-    # Llama 4 computes with the cache's length in Python, so its passes cannot be captured.
-    replayed = stats.mode == "tree" and model.dtype is not torch.float64 and name != "llama4_text"
+    # Llama 4 computes with the cache's length in Python, and T5 adds a bias to the mask, so neither is captured.
+    replayed = stats.mode == "tree" and model.dtype is not torch.float64 and name not in ("llama4_text", "t5")
     # In transformers 5.17, LongRoPE branches on a tensor's value.
     replayed &= transformers.__version__ != "5.17.0" or "longrope" not in str(model.config)
     assert stats.backend == ("replay" if replayed else "eager"), stats
