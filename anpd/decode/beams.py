@@ -82,8 +82,8 @@ class _Searcher:
         output = read_all(self._call.prefill(input_ids, 1, Reuse(self._request.prompt_cache)))
         self._request.note_a_token()
         self._watched.after_a_pass()
-        # For each beam and each token that it has been fed, this holds the row in which that token was computed.
-        self._origins = np.zeros((len(input_ids), 0), np.int64)
+        # For each beam, this holds the row that computed its prompt, and then the row that computed each later token.
+        self._origins = np.arange(len(input_ids))[:, None]
         return SimpleNamespace(logits=output.logits[:, None])
 
     def _update_model_kwargs_for_generation(self, outputs: Any, kwargs: dict[str, Any], **_: Any) -> dict[str, Any]:

@@ -60,8 +60,9 @@ def why_cache_is_used(request: Request, kwargs: dict[str, Any], ranks: Ranks) ->
 
 
 def why_too_short(request: Request, findings: Findings, ids: Tensor, config: Any) -> str | None:
-    """The user's code is probed in every call, which a short answer does not repay. Sampled rows gain least."""
-    least = _WORTH_A_PROBE * (len(ids) if config.do_sample else 1)
-    if findings.is_stable or request.draft_tokens is not None or config.max_length - ids.shape[1] >= least:
+    """The user's code is probed in every call, which a short answer does not repay."""
+    if findings.is_stable or request.draft_tokens is not None or config.max_length - ids.shape[1] >= _WORTH_A_PROBE:
         return None
-    return f"an answer of under {least} tokens does not repay a probe of your code; give a number as draft_tokens"
+    return (
+        f"an answer of under {_WORTH_A_PROBE} tokens does not repay a probe of your code; give a number as draft_tokens"
+    )

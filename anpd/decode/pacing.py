@@ -141,7 +141,7 @@ class RunAhead(InStep):
         live = [row for row in entries if not sampler.is_padding(row)]
         picks = [entries[row].token if row in entries else 0 for row in self._rows]
         logits = {row: entry.logits for row, entry in entries.items() if entry.logits is not None}
-        if logits and not sampler.takes_foreseen():  # A row that is not needed has ended, and may have any logits.
+        if logits and not sampler.skip_pick():  # A row that is not needed has ended, and may have any logits.
             column = sampler.emit(
                 sampler.pick(torch.stack([logits.get(row, logits[min(logits)]) for row in self._rows]))
             )

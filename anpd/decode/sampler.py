@@ -121,8 +121,8 @@ class Sampler:
         self.is_foreseen &= not best.isnan()  # `pick` then raises torch's own error, if the column is ever reached.
         return int(token)
 
-    def takes_foreseen(self) -> bool:
-        """Whether the next column's foreseen tokens stand with no `pick`. If so, its random numbers are spent."""
+    def skip_pick(self) -> bool:
+        """Spend the next column's random numbers, if its foreseen tokens stand with no `pick`. Return whether so."""
         self.is_foreseen = self.is_foreseen and (not self.sampling or self.noise.spend())
         return self.is_foreseen
 

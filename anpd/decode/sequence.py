@@ -1,5 +1,6 @@
 """One row of the batch: its context, and its drafter."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from anpd.decode.sampler import Sampler
 from anpd.decode.scores import Guesses
 from anpd.decode.spelling import Spelling
 from anpd.draft import Context, DraftTree, Verified
+from anpd.model.prefill.prompt import FEATURES
 
 Ids = NDArray[np.int64]
 _NONE = np.zeros(0, np.int64)
@@ -35,12 +37,12 @@ def contexts(request: Request, ids: Tensor, config: Any, kwargs: dict[str, Any])
     features = source.repeat_interleave(copies, dim=0).split(1) if has_features else [None] * len(ids)
     encoded = kwargs["encoder_outputs"][0] if kwargs.get("encoder_outputs") is not None else None
     outputs = encoded.split(1) if isinstance(encoded, Tensor) and len(encoded) == len(ids) else [None] * len(ids)
-    made, siblings = [], dict[tuple[bytes, bytes], dict[Any, Any]]()
+    made, siblings = [], dict[Hashable, dict[Any, Any]]()
+    is_all_text = not has_features and all(kwargs.get(name) is None for name in ("inputs_embeds", FEATURES))
     for row, (prompt, text, heard, output) in enumerate(zip(prompts, sources, features, outputs)):
-        own = {"prompt": prompt, "source": text, "features": heard, "encoder_output": output}
-        alike = siblings.setdefault(
-            (prompt.tobytes(), text.tobytes()), request.scheduled.siblings if request.scheduled else {}
-        )
+        key = (prompt.tobytes(), text.tobytes()) if is_all_text else row // copies
+        alike = request.scheduled.siblings if request.scheduled else siblings.setdefault(key, {})
+        own: dict[str, Any] = {"prompt": prompt, "source": text, "features": heard, "encoder_output": output}
         made.append(Context(**own, **shared, row=first + row // copies, siblings=alike))
     return made
 

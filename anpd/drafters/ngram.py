@@ -30,7 +30,8 @@ class NGramDrafter:
             corpus.bind(tokenizer)
             tokenizer = corpus.tokenizer if tokenizer is None else tokenizer
         expected = np.asarray(self._expected(context, tokenizer), np.int64)
-        known = context.siblings.setdefault((Knowledge, expected.tobytes()), Knowledge())
+        key = Knowledge, expected.tobytes()
+        known = context.siblings[key] = context.siblings.get(key) or Knowledge()
         self._table = NgramTable(context.prompt, context.source, expected, self._memory, known)
         self._has_text = len(context.prompt) > 0
 

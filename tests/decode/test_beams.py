@@ -42,7 +42,12 @@ def test_the_searchs_settings_are_followed(options):
 
 def test_beams_cross_a_rope_switch(tmp_path):
     model = load_model(gguf_files.rewritten("phi3", tmp_path, matrices=gguf_files.F32), dtype=torch.float32)
-    assert check(model, eos_token_id=None)[2].backend == "replay"
+    assert check(model, eos_token_id=None)[2].passes == 30
+
+
+@pytest.mark.parametrize("name", ["gpt2", "bart"])
+def test_beams_with_dropout_keep_their_own_prefill(name):
+    check(zoo.build(name).train())
 
 
 @pytest.mark.parametrize(("name", "options", "words"), [

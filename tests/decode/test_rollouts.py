@@ -124,6 +124,9 @@ def test_only_the_rows_of_one_prompt_in_one_call_are_siblings():
     for _ in range(2):
         zoo.shared().generate(**zoo.prompt((9, 7)), **SAMPLED, num_return_sequences=2, assistant=assistant)
     assert [list(map(id, shared)).index(id(own)) for own in shared] == [0, 0, 2, 2, 4, 4, 6, 6]
+    whisper = zoo.shared("whisper")
+    whisper.generate(**zoo.inputs_for(whisper, (1, 1)), max_new_tokens=3, assistant=assistant)
+    assert shared[-1] is not shared[-2]  # Two clips have the same first tokens.
 
 
 def test_a_memory_learns_every_sampled_answer():
@@ -139,7 +142,7 @@ def test_a_memory_learns_every_sampled_answer():
 def read(monkeypatch):
     """How many rows each shared prefill has read."""
     counts, spread = [], EqualRows.spread
-    monkeypatch.setattr(EqualRows, "spread", lambda own, cache: counts.append(len(own.ids)) or spread(own, cache))
+    monkeypatch.setattr(EqualRows, "spread", lambda own, *args: counts.append(len(own.ids)) or spread(own, *args))
     return counts
 
 

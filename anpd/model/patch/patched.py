@@ -158,7 +158,7 @@ class PatchedModel:
         wrapped = "forward" in vars(module) and not _has_compiled_forward(module)
         # On a GPU, autocast is what makes a training run's passes fast, so its wrapper stays.
         wrappers = Wrappers(module) if wrapped and module is self.original and module.device.type == "cpu" else None
-        wrapped &= not (wrappers and wrappers.are_known)
+        wrapped &= not (wrappers and wrappers.are_trls)
         wrapped |= type(module).__name__ == "ParamWrapper"  # This class of peft's rebuilds its layer in every pass.
         if not self.foreign and (wrapped or not self.context.runs_library_code(module)):
             self.foreign = f"the {'wrapped' if wrapped else 'custom'} forward of {self._name(module)}"

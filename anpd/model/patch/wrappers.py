@@ -23,8 +23,8 @@ class Wrappers:
             self._chain.append(function)
             inner = list(_inner(function)) if len(self._chain) < 9 else []
             function = inner[0] if len(inner) == 1 else None
-        # This is False if there is no wrapper, or one whose effect is unknown.
-        self.are_known = bool(self._chain) and function is not None
+        # This is False if TRL has not wrapped the forward, or if some wrapper's effect is unknown.
+        self.are_trls = function is not None and any(_home(wrapper).startswith("trl.") for wrapper in self._chain)
 
     @property
     def autocast(self) -> torch.dtype | None:

@@ -34,10 +34,10 @@ class EqualRows:
             rows.append(place)
         return cls(ids, kwargs, firsts, rows) if len(firsts) < len(ids) else None
 
-    def spread(self, cache: Any) -> None:
-        """Give each original row its copy in the filled cache. An encoder's keys and values are only ever read."""
+    def spread(self, cache: Any, is_returned: bool) -> None:
+        """Give each original row its copy in the filled cache. Passes only read an encoder's part, so rows share it."""
         rows = torch.tensor(self.rows, device=self.ids.device)
-        if not isinstance(cache, EncoderDecoderCache) or len(self.ids) > 1:
+        if not isinstance(cache, EncoderDecoderCache) or len(self.ids) > 1 or is_returned:
             return cache.reorder_cache(rows)
         cache.self_attention_cache.reorder_cache(rows)
         for layer in filter(lambda layer: layer.is_initialized, cache.cross_attention_cache.layers):

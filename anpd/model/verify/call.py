@@ -123,7 +123,7 @@ class ModelCall:
         setup.patched.sync()
         self._kwargs = compat.one_token_on(model, whole if equal else kwargs, outputs)
         if equal:
-            equal.spread(self.cache)
+            equal.spread(self.cache, bool(self._config.return_dict_in_generate))
             logits = logits[equal.rows]
         self._take_checkpoint()
         setup.vocabulary = min(logits.shape[-1], setup.vocabulary)

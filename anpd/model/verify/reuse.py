@@ -79,7 +79,8 @@ class Reuse:
         prompt = self._prompt
         reader = Reader(self._setup.model, forward_for, self._entries, self._pace, self._end_tokens, self.progress)
         prefilled = yield from reader.read(prompt, compat.cache_in(prompt.kwargs), wanted)
-        self.cached_tokens = max(0, prompt.ids.numel() - sum(prompt.pads) - reader.tokens)
+        rows = self.rows if self.rows and self._entries else range(len(prompt.ids))
+        self.cached_tokens = max(0, sum(prompt.length - prompt.pads[row] for row in rows) - reader.tokens)
         return prefilled
 
     def keep_answer(self, state: State, tokens: list[int]) -> None:
