@@ -139,7 +139,11 @@ def together(model: Any) -> Result | None:
     except Exception:
         return None
     options = {"max_new_tokens": 16, "do_sample": False, "num_beams": 1, "assistant": assistant}
-    results = model.generate_batch([prompt[0].tolist() for prompt in prompts], **options).values()
+    try:
+        results = model.generate_batch([prompt[0].tolist() for prompt in prompts], **options).values()
+    except Exception as error:
+        traceback.print_exc(limit=-4)
+        return {"result": "raises", "reason": describe(error)}
     if error := next(filter(None, (result.error for result in results)), None):
         return {"result": "raises", "reason": error}
     if [result.generated_tokens for result in results] != wanted:

@@ -37,19 +37,19 @@ def seed_for(seed: int | None, number: int) -> int:
     return random.Random(None if seed is None else f"{seed} {number}").getrandbits(63)
 
 
-def prepared(model: Any, task: Task) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The arguments that `generate` would give its decoding loop."""
+def prepared(model: Any, task: Task) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+    """The model and the arguments that `generate` would give its decoding loop. The model may be a part of `model`."""
 
     def arguments(model: Any, input_ids: Any, tokenizer: Any = None, **kwargs: Any) -> Any:
-        return (input_ids,), kwargs
+        return model, (input_ids,), kwargs
 
     ids = torch.tensor([task.prompt], device=model.device)
     # transformers keeps one static cache on the model, which two answers at a time would both write to.
     ours = {"attention_mask": torch.ones_like(ids), "max_new_tokens": task.most_tokens, "cache_implementation": None}
     ours |= {"num_return_sequences": 1, "return_dict_in_generate": False, "assistant": None}
-    args, kwargs = model.generate(ids, **task.options | ours, custom_generate=arguments)
+    decoder, args, kwargs = model.generate(input_ids=ids, **task.options | ours, custom_generate=arguments)
     kwargs["logits_processor"] += filter(None, [task.last_processor])
-    return args, kwargs | {"streamer": task.streamer}
+    return decoder, args, kwargs | {"streamer": task.streamer}
 
 
 def decode(model: Any, task: Task, digests: dict[str, Any], cannot_pause: Callable[[str], None]) -> Turns:
@@ -61,11 +61,11 @@ def decode(model: Any, task: Task, digests: dict[str, Any], cannot_pause: Callab
     request.model, request.tokenizer, request.began = model, task.options.get("tokenizer"), time.perf_counter()
     request.scheduled = Scheduled(generator, task.row, task.rows, digests, task.siblings)
     try:
-        args, kwargs = prepared(model, task)
+        request.model, args, kwargs = prepared(model, task)
         if isinstance(turns := sample.begin(request, args, kwargs), str):
             cannot_pause(turns)
             with _seeded(model.device, task.seed):
-                ids = sample.plainly(request, model._sample, args, kwargs, turns)
+                ids = sample.plainly(request, request.model._sample, args, kwargs, turns)
         else:
             ids = yield from turns
     finally:

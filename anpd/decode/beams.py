@@ -22,6 +22,7 @@ from anpd.model.prefill.reader import read_all
 from anpd.model.ranks import Ranks
 from anpd.model.replay.backend import Report
 from anpd.model.users_code import Findings, inspect_model
+from anpd.model.verify import probe
 from anpd.model.verify.call import ModelCall
 from anpd.model.verify.choice import Segment
 from anpd.model.verify.reuse import Reuse
@@ -137,7 +138,8 @@ class _Searcher:
         segment = self._call.open(ids, self._config.max_length - ids.shape[1])
         if segment.verifier.mode == "tree" or segment.tokens == 1:
             return segment
-        self._takes_trees, self._slowed_by = False, [f"passes are not replayed, as {segment.reason}"]
+        if segment.tokens > probe.ROOM:  # A shorter segment only leads up to a limit, and trees may follow that.
+            self._takes_trees, self._slowed_by = False, [f"passes are not replayed, as {segment.reason}"]
         self._call.end(segment, 0)
         return self._call.open_single_step(ids)
 

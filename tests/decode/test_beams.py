@@ -42,7 +42,8 @@ def test_the_searchs_settings_are_followed(options):
 
 def test_beams_cross_a_rope_switch(tmp_path):
     model = load_model(gguf_files.rewritten("phi3", tmp_path, matrices=gguf_files.F32), dtype=torch.float32)
-    assert check(model, eos_token_id=None)[2].passes == 30
+    stats = check(model, eos_token_id=None)[2]
+    assert (stats.passes, stats.backend) == (30, "replay")
 
 
 @pytest.mark.parametrize("name", ["gpt2", "bart"])

@@ -54,8 +54,9 @@ KINDS = "streamer", "processor", "criterion", "drawing processor", "drawing crit
 
 @settings(max_examples=40)
 @given(
-    st.sampled_from(["llama", "mistral", "t5"]), st.lists(st.integers(2, 20), min_size=1, max_size=2), st.integers(2, 4),
-    st.integers(0, 2**16), st.sampled_from([*KINDS, "processor across rows"]), st.sampled_from([None, 5, [5, 6, 7]]),
+    st.sampled_from(["llama", "mistral", "t5"]), st.lists(st.integers(2, 20), min_size=1, max_size=2),
+    st.integers(2, 4), st.integers(0, 2**16), st.sampled_from([*KINDS, "processor across rows"]),
+    st.sampled_from([None, 5, [5, 6, 7]]),
     st.sampled_from([{}, {"top_p": 0.8, "repetition_penalty": 1.2}, {"top_k": 0, "min_new_tokens": 6}]), st.booleans(),
 )  # fmt: skip
 def test_sampled_rows_give_plains_tokens_and_random_state(name, lengths, copies, seed, kind, ends, more, whole):
