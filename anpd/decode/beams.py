@@ -128,7 +128,9 @@ class _Searcher:
     def stats(self, tokens: int) -> Stats:
         backend, reuse = max(self._backends, key=self._backends.__getitem__, default="eager"), self._call.reuse
         slowed_by, passes = (*reuse.slowed_by, *self._slowed_by), 1 + self._backends.total()
-        return Stats(tokens, passes, 0, 0, "plain", NO_DRAFTS, backend, slowed_by, cached_tokens=reuse.cached_tokens)
+        # `prompt_tokens` counts each prompt once, so the copies for the other beams do not count as cached.
+        cached = max(0, reuse.cached_tokens - (self._config.num_beams - 1) * self._request.prompt_tokens)
+        return Stats(tokens, passes, 0, 0, "plain", NO_DRAFTS, backend, slowed_by, cached_tokens=cached)
 
     def _open(self, ids: Tensor) -> Segment:
         if self._has_changed:

@@ -8,7 +8,7 @@ from anpd.cli.main import main
 @pytest.mark.parametrize(
     ("command", "words"),
     [
-        (["generate", "./nowhere", "hi"], "no model folder"),
+        (["generate", "./nowhere", "hi"], "no model at ./nowhere"),
         (["generate", "word " * 99, "hi"], "Cannot load"),
         (["generate", "{empty}", "hi"], "Cannot load"),
         (["generate", "{model}", " "], "prompt is empty"),

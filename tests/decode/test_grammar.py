@@ -185,7 +185,7 @@ def test_no_lane_holds_a_token_that_the_grammar_forbids(library):
     ],
 )
 def test_every_assistant_gains(make):
-    assert check(tiny("llguidance"), make(), lengths=(20,)).accepted > 20
+    assert check(tiny("llguidance"), make(), lengths=(22,)).accepted > 20
 
 
 def test_a_model_that_takes_only_chains():

@@ -215,7 +215,7 @@ def test_token_types():
     ("options", "word"),
     [
         ({"use_cache": False}, "use_cache"),
-        ({"num_beams": 3}, "beam search"),
+        ({"num_beams": 3, "cache_implementation": "static"}, "beam search"),
         (RETURNED | {"output_hidden_states": True}, "hidden states"),
     ],
 )

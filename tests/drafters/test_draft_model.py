@@ -30,7 +30,7 @@ def every_outcome(monkeypatch, generate):
     while waiting:
         script, made, chance = waiting.pop(), [], [1.0]
 
-        def draw(chances, num_samples, script=script, made=made, chance=chance):
+        def draw(chances, num_samples, generator=None, script=script, made=made, chance=chance):
             for row in chances.reshape(-1, chances.shape[-1]):
                 if len(made) == len(script):
                     first, *others = (row > 1e-6).nonzero()[:, 0].tolist()

@@ -183,10 +183,10 @@ def test_ctrl_c_leaves_the_model_usable(method, monkeypatch):
     model, calls, original = build(), iter(range(8)), getattr(LowBit, method)
     check(build(), fixed())  # The kernel's own check uses these methods too.
 
-    def interrupted(*args):
+    def interrupted(*args, **kwargs):
         if next(calls, None) is None:
             raise KeyboardInterrupt
-        return original(*args)
+        return original(*args, **kwargs)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(LowBit, method, interrupted)

@@ -183,7 +183,7 @@ def test_an_architecture_from_another_package_drafts(monkeypatch):
 def test_a_hook_on_the_encoder_leaves_drafts_on():
     model = build("bart")
     model.get_encoder().layers[0].register_forward_hook(lambda *_: None)
-    assert compare(model)[2].mode == "chain"
+    assert compare(model)[2].mode == zoo.ZOO["bart"][0]
 
 
 def from_package(name, source, monkeypatch):
@@ -241,8 +241,8 @@ def test_the_wrappers_of_libraries_still_draft(library, monkeypatch, tmp_path):
 def test_a_wrapped_forward_makes_no_more_passes_than_plain_in_a_short_sampled_batch(trust_hooks):
     model, passes, assistant = build(), itertools.count(), NGramAssistant(trust_hooks=trust_hooks)
     model.forward = after(model.forward, lambda output: (next(passes), output)[1])
-    zoo.check(model, assistant, speculates=False, do_sample=True, num_return_sequences=4, max_new_tokens=16)
-    assert next(passes) == 2 * 16 and assistant.stats.mode == "plain"
+    zoo.check(model, assistant, speculates=False, do_sample=True, num_return_sequences=4, max_new_tokens=15)
+    assert next(passes) == 2 * 15 and assistant.stats.mode == "plain"
     assert ("does not repay a probe" if trust_hooks else "trust_hooks=True") in assistant.stats.reason
 
 

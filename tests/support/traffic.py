@@ -6,7 +6,7 @@ from collections import Counter
 import torch
 from torch.overrides import TorchFunctionMode
 
-from anpd.decode import loop
+from anpd.decode import turn
 from anpd.model import modes
 
 WAITS = {"cpu", "item", "tolist", "nonzero", "equal", "__bool__", "__int__", "__index__", "__float__"}
@@ -26,14 +26,14 @@ class Traffic(TorchFunctionMode):
 
     def __init__(self, monkeypatch):
         super().__init__()
-        self.passes, self._counts, step = [], Counter(), loop.step
+        self.passes, self._counts, step = [], Counter(), turn.step
 
         def counted(*args):
             self._counts = Counter()
             step(*args)
             self.passes.append(self._counts.copy())
 
-        monkeypatch.setattr(loop, "step", counted)
+        monkeypatch.setattr(turn, "step", counted)
         # A mode of the user's would rule drafts out.
         monkeypatch.setattr(modes, "active", lambda active=modes.active: [x for x in active() if x is not self])
 

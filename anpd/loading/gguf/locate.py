@@ -1,6 +1,7 @@
 """Find the parts of the GGUF file that a path or a repository stands for."""
 
 import contextlib
+import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -17,9 +18,9 @@ _SHOWN = 12  # An error lists at most this many files.
 def is_gguf(name: str, gguf_file: str | None) -> bool:
     """Whether a source stands for a file and not for a checkpoint. A file need not end in .gguf, as Ollama's do not."""
     path = Path(name)
-    if path.is_dir():
+    if os.path.isdir(name):  # Unlike Path's tests, those of os.path do not raise on a name that is too long.
         return bool(gguf_file) or (not (path / "config.json").exists() and bool(_models_in(path)))
-    return bool(gguf_file) or path.exists() or name.lower().endswith(".gguf")
+    return bool(gguf_file) or os.path.exists(name) or name.lower().endswith(".gguf")
 
 
 def parts(name: str, gguf_file: str | None, hub: dict[str, Any]) -> list[Path]:
@@ -44,11 +45,11 @@ def parts(name: str, gguf_file: str | None, hub: dict[str, Any]) -> list[Path]:
 
 def raise_if_misnamed(name: str, hub: dict[str, Any]) -> None:
     """After a checkpoint has failed to load, say so if the name is at fault, or there are only GGUF files."""
-    if not Path(name).exists() and name.startswith((".", "/")):
+    if not os.path.exists(name) and name.startswith((".", "/")):
         raise NotFound(f"There is no model at {name}. Give a GGUF file, a checkpoint's folder or a name on the Hub.")
-    if not Path(name).exists() and (tagged := re.fullmatch(r"([\w.-]+/[\w.-]+):\w+", name)):
+    if not os.path.exists(name) and (tagged := re.fullmatch(r"([\w.-]+/[\w.-]+):\w+", name)):
         raise LoadError(f"{name} has a tag. Give {tagged[1]}, and its file's name with gguf_file= or --gguf-file.")
-    files = [] if Path(name).exists() else _files_in(name, hub)
+    files = [] if os.path.exists(name) else _files_in(name, hub)
     if "config.json" not in files and (found := _models(files)):
         raise LoadError(_choose(name, found))
 

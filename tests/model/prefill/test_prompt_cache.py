@@ -190,6 +190,8 @@ def test_stats_give_the_prompt_and_the_times():
         assert stats.prompt_tokens == 69 and stats.prefill_seconds > 0 and stats.decode_seconds > 0
         assert f"69 prompt tokens ({stats.cached_tokens} cached), prefill {stats.prefill_seconds:.2f} s" in str(stats)
     model.generate(**inputs, max_new_tokens=5, assistant=assistant, num_beams=2)
+    assert "69 prompt tokens (67 cached)" in str(assistant.stats)  # Each prompt counts once, however many beams it has.
+    model.generate(**inputs, max_new_tokens=5, assistant=assistant, num_beams=2, use_cache=False)
     assert "69 prompt tokens (0 cached)" in str(assistant.stats) and "s in all" in str(assistant.stats)
     model.generate(inputs["input_ids"], max_new_tokens=1, eos_token_id=1, assistant=assistant)
     assert assistant.stats.prompt_tokens == 69  # `generate` infers the mask.

@@ -115,7 +115,7 @@ def test_a_batch_reads_its_common_prefix_once_even_if_the_cache_has_no_room_for_
 
 def test_several_samples_read_their_prompt_once():
     ask = Asker(zoo.shared())
-    assert ask(DOCUMENT, do_sample=True, num_return_sequences=3) == 2 * 59
+    assert ask(DOCUMENT, do_sample=True, num_return_sequences=3) == 2 * 60
     assert ask.stats.prompt_tokens == 3 * 60
 
 

@@ -182,7 +182,7 @@ def bidirectional():
 HOLES = torch.tensor([[1] * 5 + [0] + [1] * 54])
 REFUSED = {
     "static": (zoo.shared, lambda _: {"cache_implementation": "static"}, "cache_implementation=None"),
-    "beams": (zoo.shared, lambda _: {"num_beams": 2}, "transformers' own loop"),
+    "beams": (zoo.shared, lambda _: {"num_beams": 2, "cache_implementation": "static"}, "transformers' own loop"),
     "holes": (zoo.shared, lambda _: {"attention_mask": HOLES}, "on the left"),
     "embeddings": (
         zoo.shared,

@@ -10,7 +10,7 @@ from traffic import Traffic
 from zoo import assert_same, build, compare, prompt
 
 from anpd import NGramAssistant
-from anpd.decode import loop
+from anpd.decode import turn
 from anpd.kernels import attention
 from anpd.model.replay import eager
 from anpd.model.replay.arena import Arena
@@ -82,9 +82,9 @@ def test_where_trees_cannot_be_compiled_the_steps_still_are(positions, sdpa, wor
     if not sdpa:
         monkeypatch.setattr("anpd.model.compat.attention_name", lambda _: "flash")
     options = prompt() | compiling(backend="eager", mode=None) | {"max_new_tokens": 44}
-    plain, step = model.generate(**options), loop.step
+    plain, step = model.generate(**options), turn.step
 
-    monkeypatch.setattr(loop, "step", lambda *args: eager.append(step(*args).report.backend == "eager"))
+    monkeypatch.setattr(turn, "step", lambda *args: eager.append(step(*args).report.backend == "eager"))
     assistant = zoo.oracle(plain[:, 24:])
     assert_same(model.generate(**options, assistant=assistant), plain)
     assert eager and not any(eager) and assistant.stats.backend == "compiled"
@@ -92,7 +92,7 @@ def test_where_trees_cannot_be_compiled_the_steps_still_are(positions, sdpa, wor
 
 
 def test_the_probe_reads_the_newer_precision_setting():
-    model = types.SimpleNamespace(device=torch.device("cuda"), dtype=torch.float32)
+    model = types.SimpleNamespace(device=torch.device("cuda"), dtype=torch.float32, config=None)
     assert probe.precision(model) is torch.float32
     before, torch.backends.cuda.matmul.fp32_precision = torch.backends.cuda.matmul.fp32_precision, "tf32"
     try:

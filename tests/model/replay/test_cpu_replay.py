@@ -8,7 +8,7 @@ import zoo
 from zoo import build, compare, prompt
 
 from anpd import NGramAssistant
-from anpd.decode import loop
+from anpd.decode import turn
 from anpd.kernels.selection import Kernels
 from anpd.model.replay.backend import Pass, Report
 from anpd.model.replay.capture import Capture
@@ -111,8 +111,8 @@ def test_the_users_own_forward_runs_in_every_pass(replays, monkeypatch):
     model.model.layers[0].mlp.act_fn = Counting()
     _, plain, _ = compare(model, trust_hooks=True)
     calls.clear()
-    assistant, step = zoo.oracle(plain[:, 24:], trust_hooks=True), loop.step
-    monkeypatch.setattr(loop, "step", lambda *args: (calls.clear(), step(*args), in_each.append(len(calls))))
+    assistant, step = zoo.oracle(plain[:, 24:], trust_hooks=True), turn.step
+    monkeypatch.setattr(turn, "step", lambda *args: (calls.clear(), step(*args), in_each.append(len(calls))))
     model.generate(**prompt(), max_new_tokens=48, assistant=assistant)
     assert not replays and in_each == [1] * (assistant.stats.passes - 1)
 
