@@ -29,7 +29,7 @@ def test_the_memory_outlives_every_polite_signal_and_keeps_what_others_add(start
     first = start(folder, *flags).up()
     answer = first.text()
     first.text(QUESTIONS[1], prediction=predicted("a secret"))
-    with first.ask(max_tokens=POSITIONS, stream=True, n=8) as chunks:  # These answers outlast the time to finish.
+    with first.ask(max_tokens=POSITIONS, stream=True) as chunks:
         assert any(chunk.choices[0].delta.content for chunk in chunks)
         os.killpg(first.process.pid, signal.SIGINT)  # A terminal signals the whole group.
         with pytest.raises(openai.APIError, match="The server is stopping"):
