@@ -3,6 +3,7 @@
 import gguf_files
 import pytest
 import torch
+import transformers
 import zoo
 
 from anpd import NGramAssistant, load_model
@@ -43,7 +44,8 @@ def test_the_searchs_settings_are_followed(options):
 def test_beams_cross_a_rope_switch(tmp_path):
     model = load_model(gguf_files.rewritten("phi3", tmp_path, matrices=gguf_files.F32), dtype=torch.float32)
     stats = check(model, eos_token_id=None)[2]
-    assert (stats.passes, stats.backend) == (30, "replay")
+    # In transformers 5.17, LongRoPE branches on a tensor's value, so it is not captured.
+    assert (stats.passes, stats.backend) == (30, "eager" if transformers.__version__ == "5.17.0" else "replay")
 
 
 @pytest.mark.parametrize("name", ["gpt2", "bart"])
