@@ -6,8 +6,9 @@ from typing import Any, TypeVar, overload
 import torch
 from transformers import GenerationMixin
 
-from anpd import hook, ignored
+from anpd import hook
 from anpd.assistants import Assistant, NGramAssistant, PromptCacheSetting, request_for
+from anpd.warn import warn_once
 
 _Given = TypeVar("_Given", bound=Assistant)
 
@@ -29,7 +30,7 @@ def enable(model: Any, assistant: Assistant | None = None, *, prompt_cache: Prom
     if prompt_cache is not None:
         assistant.prompt_cache = prompt_cache
     if _holds(assistant, generators):  # The table of enabled models keeps its assistants alive.
-        ignored.warn_once("this assistant refers to its own model, which is not freed before anpd.disable(model)")
+        warn_once("this assistant refers to its own model, which is not freed before anpd.disable(model)")
     hook.ENABLED.update(dict.fromkeys(generators, assistant))
     return assistant
 

@@ -201,13 +201,20 @@ def _wrap_validation(request_for: Callable[[object], Request], stock: Any) -> An
     return _validate_model_kwargs
 
 
+def _take_request(model: Any) -> Request | None:
+    """The request that waits for this model's decoding method, which only one method gets."""
+    request = None if torch.compiler.is_compiling() else _waiting.get()
+    if request is None or request.model is not model:
+        return None
+    _waiting.set(None)
+    return request
+
+
 def _wrap_sample(_: object, stock: Any) -> Any:
     @functools.wraps(stock)
     def _sample(self: Any, *args: Any, **kwargs: Any) -> Any:
-        request = None if torch.compiler.is_compiling() else _waiting.get()
-        if request is None or request.model is not self:
+        if (request := _take_request(self)) is None:
             return stock(self, *args, **kwargs)
-        _waiting.set(None)
         return _load_sample()(request, functools.partial(stock, self), args, kwargs)
 
     return _sample
@@ -216,10 +223,8 @@ def _wrap_sample(_: object, stock: Any) -> Any:
 def _wrap_beam_search(_: object, stock: Any) -> Any:
     @functools.wraps(stock)
     def _beam_search(self: Any, *args: Any, **kwargs: Any) -> Any:
-        request = None if torch.compiler.is_compiling() else _waiting.get()
-        if request is None or request.model is not self:
+        if (request := _take_request(self)) is None:
             return stock(self, *args, **kwargs)
-        _waiting.set(None)
         with IMPORTING, uninterrupted():
             from anpd.decode import beams
 

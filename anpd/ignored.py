@@ -1,15 +1,11 @@
-"""Warn when a setting has no effect.
+"""Warn when a setting has no effect."""
 
-Warnings are logged. `warnings.warn` could be configured to raise, which would stop a program that otherwise works.
-"""
-
-import functools
-import logging
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from anpd.decode.request import Request
 from anpd.decode.stats import Stats
+from anpd.warn import warn_once
 
 IN_CONFIG = (
     "an assistant in a generation config is not used; call anpd.enable(model, assistant) once, "
@@ -47,8 +43,3 @@ def stock_settings(kwargs: dict[str, Any]) -> None:
     for name, cure in _STOCK_SETTINGS.items():
         if kwargs.get(name) is not None:
             warn_once(f"{name}= does nothing with assistant=; {cure}")
-
-
-@functools.cache
-def warn_once(message: str) -> None:
-    logging.getLogger("anpd").warning("anpd: %s.", message)

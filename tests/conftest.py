@@ -29,7 +29,7 @@ def real_thread_limit():
 
 @pytest.fixture
 def warned(caplog):
-    from anpd import ignored  # It loads torch, which must come after the variable above.
+    from anpd.warn import warn_once  # anpd loads torch, which must come after the variable above.
 
-    ignored.warn_once.cache_clear()
+    warn_once.cache_clear()
     return lambda: [record.getMessage() for record in caplog.records if record.name == "anpd"]

@@ -19,9 +19,9 @@ from anpd.batching.task import Task, prepared, seed_for
 from anpd.decode.request import Request
 from anpd.decode.sharing import MOST
 from anpd.decode.stats import Stats, total
-from anpd.ignored import warn_once
 from anpd.model import compat
 from anpd.model.prefill.prompt_cache import PromptCache
+from anpd.warn import warn_once
 
 _FOLLOWED = {"max_requests_per_batch", "return_logprobs", "seed"}  # of a `ContinuousBatchingConfig`
 _FOR_ONE_ANSWER = "logits_processor", "stopping_criteria", "streamer", "prefix_allowed_tokens_fn", compat.CACHE_NAME
@@ -83,9 +83,7 @@ def generate_batch(request: Request, model: Any, call: Call, is_default: bool) -
     scheduler = Scheduler(model, min(MOST, batch.manager.max_requests_per_batch or PARALLEL))
     try:
         with contextlib.closing(scheduler), batch.progress:
-            scheduler.add(batch.tasks())
-            while scheduler.is_busy:
-                scheduler.advance()
+            scheduler.run(batch.tasks())
     finally:
         stats = total(batch.stats) if batch.stats else Stats(reason="the batch had nothing to generate")
         apart = [f"the requests take turns, as {scheduler.why_apart}"] * bool(scheduler.why_apart)

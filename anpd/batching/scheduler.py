@@ -85,6 +85,12 @@ class Scheduler:
         if not self.is_busy:
             self.close()
 
+    def run(self, tasks: Iterator[Task]) -> None:
+        """Answer one client's tasks, and return when all work is done."""
+        self.add(tasks)
+        while self.is_busy:
+            self.advance()
+
     @torch.no_grad()
     def close(self) -> None:
         """Drop all work, and wipe its text from the plans. The scheduler can be used again."""

@@ -11,16 +11,12 @@ from concurrent.futures import ThreadPoolExecutor
 from statistics import median
 from typing import Any
 
-from rich import box
-from rich.table import Table
-from rich.text import Text
-
 from anpd.assistants import NGramAssistant, request_for
 from anpd.batching.scheduler import Scheduler
 from anpd.batching.task import Task
-from anpd.cli import llama_server
+from anpd.cli import llama_server, report
 from anpd.cli.contenders import Answer, Contender
-from anpd.cli.terminal import Progress, console, say
+from anpd.cli.terminal import Progress, say
 
 ALONE = "anpd, one client"
 _ROUNDS = 2
@@ -94,9 +90,7 @@ def _scheduled(model: Any, clients: int, draft_tokens: Any, seed: int, calls: li
         return Task(request, call["input_ids"][0].tolist(), call["max_new_tokens"], options, seed + number, end)
 
     with contextlib.closing(scheduler):
-        scheduler.add(itertools.starmap(task, enumerate(calls)))
-        while scheduler.is_busy:
-            scheduler.advance()
+        scheduler.run(itertools.starmap(task, enumerate(calls)))
     return [answers[number] for number in range(len(calls))]
 
 
@@ -122,7 +116,7 @@ def _round(name: str, answers: list[Answer], seconds: float, alone: list[Answer]
 
 def summary(rounds: list[Round]) -> dict[str, dict[str, Any]]:
     """For each contender, its figures over the rounds."""
-    own = {name: [x for x in rounds if x.contender == name] for name in dict.fromkeys(x.contender for x in rounds)}
+    own = report.by_contender(rounds)
     rates = {name: sum(x.tokens for x in each) / sum(x.seconds for x in each) for name, each in own.items()}
     return {
         name: {
@@ -150,11 +144,5 @@ def show(setup: dict[str, Any], rounds: list[Round]) -> None:
         "bold",
     )
     say(f"{setup['hardware']}. All clients' tokens together, prefill included.\n")
-    table = Table("", box=box.SIMPLE_HEAD, show_edge=False)
-    for title in _COLUMNS:
-        table.add_column(title, justify="right", no_wrap=True)
-    for name, figures in summary(rounds).items():
-        table.add_row(Text(name), *(cell.format(**figures) for cell in _COLUMNS.values()))
-    console().print(table)
-    for cause in dict.fromkeys(cause for each in rounds for cause in each.slowed_by):
-        say(f"anpd was slowed: {cause}", "yellow")
+    report.show_table(_COLUMNS, summary(rounds))
+    report.show_causes(rounds)

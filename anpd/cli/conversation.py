@@ -8,12 +8,10 @@ from statistics import mean
 from typing import Any
 
 import transformers
-from rich import box
-from rich.table import Table
-from rich.text import Text
 
+from anpd.cli import report
 from anpd.cli.contenders import NO_CACHE, PLAIN, Answer, Contender, InProcess
-from anpd.cli.terminal import Progress, console, say
+from anpd.cli.terminal import Progress, say
 from anpd.errors import UserError
 from anpd.frontend.models import Loaded
 from anpd.model.compat import CACHE_NAME
@@ -127,7 +125,7 @@ class _HandingOn:
 
 def summary(turns: list[Turn]) -> dict[str, dict[str, Any]]:
     """For each contender, its figures over the turns."""
-    own = {name: [x for x in turns if x.contender == name] for name in dict.fromkeys(x.contender for x in turns)}
+    own = report.by_contender(turns)
     return {
         name: {
             "first_token_in_first_turn": answers[0].first_token_seconds,
@@ -155,11 +153,5 @@ _COLUMNS = {
 def show(setup: dict[str, Any], turns: list[Turn]) -> None:
     say(f"{setup['model']}, {setup['dtype']}, a first prompt of {turns[0].prompt_tokens} tokens", "bold")
     say(f"{setup['hardware']}. Plain generate is handed its last turn's KV cache.\n")
-    table = Table("", box=box.SIMPLE_HEAD, show_edge=False)
-    for title in _COLUMNS:
-        table.add_column(title, justify="right", no_wrap=True)
-    for name, figures in summary(turns).items():
-        table.add_row(Text(name), *(cell.format(**figures) for cell in _COLUMNS.values()))
-    console().print(table)
-    for cause in dict.fromkeys(cause for turn in turns for cause in turn.slowed_by):
-        say(f"anpd was slowed: {cause}", "yellow")
+    report.show_table(_COLUMNS, summary(turns))
+    report.show_causes(turns)

@@ -1,7 +1,7 @@
 """Sum up a benchmark's runs, and print them."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import geometric_mean
 from typing import Any
@@ -46,11 +46,14 @@ def _figures(runs: Sequence[Run]) -> dict[str, float]:
     }
 
 
+def by_contender(runs: Sequence[Any]) -> dict[str, list[Any]]:
+    return {name: [x for x in runs if x.contender == name] for name in dict.fromkeys(x.contender for x in runs)}
+
+
 def summary(runs: Sequence[Run]) -> dict[str, Any]:
     """For each contender, its figures over all prompts and for each category."""
     result = {}
-    for name in dict.fromkeys(run.contender for run in runs):
-        selected = [run for run in runs if run.contender == name]
+    for name, selected in by_contender(runs).items():
         groups = {run.category: [other for other in selected if other.category == run.category] for run in selected}
         result[name] = {
             **_figures(selected),
@@ -94,5 +97,19 @@ def show(setup: dict[str, Any], runs: Sequence[Run]) -> None:
             )
     for reason in dict.fromkeys(run.reason for run in runs if run.reason):
         say(f"anpd drafted less than it could: {reason}", "yellow")
+    show_causes(runs)
+
+
+def show_table(columns: dict[str, str], figures: dict[str, dict[str, Any]]) -> None:
+    """Print a row for each contender. `columns` gives each column's title, and the format of its cells."""
+    table = Table("", box=box.SIMPLE_HEAD, show_edge=False)
+    for title in columns:
+        table.add_column(title, justify="right", no_wrap=True)
+    for name, own in figures.items():
+        table.add_row(Text(name), *(cell.format(**own) for cell in columns.values()))
+    console().print(table)
+
+
+def show_causes(runs: Iterable[Any]) -> None:
     for cause in dict.fromkeys(cause for run in runs for cause in run.slowed_by):
         say(f"anpd was slowed: {cause}", "yellow")

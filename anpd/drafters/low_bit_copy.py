@@ -20,14 +20,13 @@ from anpd.kernels.lowbit import rounding
 from anpd.kernels.lowbit.formats import ROUNDED
 from anpd.kernels.selection import Kernels
 from anpd.model import compat
-from anpd.model.packed import PackedTensor, is_packed
+from anpd.model.packed import OUTPUT_BITS, SMALLEST, PackedTensor, is_packed
 from anpd.model.patch import experts, formats
 from anpd.model.patch.patched import PatchedModel
 from anpd.model.patch.site import Context
 from anpd.model.ranks import Ranks
 from anpd.model.runner import ModelRunner
 
-_SMALLEST = 32  # A matrix with fewer rows or columns, such as a router or a LoRA, costs little and stays exact.
 _LARGE = 1 << 30  # A model with fewer weights suffers more from rounding, so "auto" gives it 6 bits and not 4.
 _MOST_SHARE = 0.6  # A copy pays only if it has at most this share of the model's bytes.
 _SPARE_MEMORY = 512 << 20  # bytes that must stay free
@@ -48,7 +47,7 @@ class LowBitCopy:
         self.keys, self._packed, tensors = list(map(_key, weights)), dict[Hashable, Any](), list[Tensor]()
         sizes, head = _input_sizes(model, kernels), getattr(model.get_output_embeddings(), "weight", None)
         for weight in tqdm(weights, desc=f"Packing a {bits}-bit copy", leave=False, delay=0.5):
-            own = max(bits, 6) if weight is head else bits  # The output layer's errors go straight into the logits.
+            own = max(bits, OUTPUT_BITS) if weight is head else bits
             dense = weight.dequantize() if type(weight) is PackedTensor else weight
             matrix = rounding.rounded(dense, own, sizes.get(_key(weight)))
             self._packed[_key(weight)] = Experts(matrix, *matrix.data.shape) if weight.dim() == 3 else matrix
@@ -72,7 +71,7 @@ class LowBitCopy:
         bits = bits or (4 if count > _LARGE or is_packed(model) else 6)
         if count * ROUNDED[bits].bits > _MOST_SHARE * 8 * sum(_stored(weight).nbytes for weight in weights):
             raise NoCopy(f"the model is quantised already, and a copy in {bits} bits would be hardly smaller")
-        for name in ("rounding", ROUNDED[bits].name, ROUNDED[max(bits, 6)].name):
+        for name in ("rounding", ROUNDED[bits].name, ROUNDED[max(bits, OUTPUT_BITS)].name):
             if not kernels.check(name):
                 raise NoCopy(kernels.left_out[name])
         with runner.lock:
@@ -141,7 +140,7 @@ def _weights(model: Any) -> list[Tensor]:
         elif type(module) is nn.Linear and "weight" in module._parameters:
             found.append(module.weight)
     found = [weight for weight in found if readable(weight, model.dtype) or type(weight) is PackedTensor]
-    found = [weight for weight in found if min(weight.shape[-2:]) >= _SMALLEST]
+    found = [weight for weight in found if min(weight.shape[-2:]) >= SMALLEST]
     if 2 * sum(weight.numel() for weight in found) < every:
         raise NoCopy("most of the model's weights are quantised by another library, offloaded, or not in linear layers")
     return found

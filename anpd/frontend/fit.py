@@ -15,9 +15,9 @@ import torch
 
 from anpd import machine
 from anpd.errors import UserError
-from anpd.ignored import warn_once
 from anpd.loading.source import is_quantised
 from anpd.machine import Room
+from anpd.warn import warn_once
 
 
 class Checkpoint(NamedTuple):

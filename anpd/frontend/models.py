@@ -13,11 +13,11 @@ import transformers
 
 from anpd.errors import LoadError, UserError, explained, raise_if_out_of_memory, shown_to_user
 from anpd.frontend import fit
-from anpd.ignored import warn_once
 from anpd.kernels import launch, selection
 from anpd.loading.source import Source
 from anpd.model.packed import ONLY_CPU
 from anpd.model.replay import cuda_graph
+from anpd.warn import warn_once
 
 LEAST_TEMPERATURE = 1e-5  # A lower temperature would overflow the logits, so it is treated as greedy.
 # These override the model's generation config, which may ask for beams, extra outputs or transformers' own drafting.

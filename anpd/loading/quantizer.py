@@ -13,10 +13,8 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from anpd.kernels.launch import KINDS
 from anpd.kernels.lowbit import rounding
 from anpd.kernels.lowbit.formats import ROUNDED
-from anpd.model.packed import METHOD, PackedTensor
+from anpd.model.packed import METHOD, OUTPUT_BITS, SMALLEST, PackedTensor
 
-_SMALLEST = 32  # A matrix with fewer rows or columns costs little, and stays exact.
-_VOCABULARY_BITS = 6  # The output layer's errors go straight into the logits, so it has at least this many bits.
 _ROUTERS = "gate", "router"  # A small error in these layers would choose another expert.
 
 
@@ -33,7 +31,7 @@ def bits_for(model: Any, name: str, bits: int) -> int | None:
     path, _, own = name.rpartition(".")
     module = model.get_submodule(path)
     weight = module._parameters.get(own)
-    if weight is None or weight.dim() < 2 or min(weight.shape[-2:]) < _SMALLEST:
+    if weight is None or weight.dim() < 2 or min(weight.shape[-2:]) < SMALLEST:
         return None
     if weight.dim() == 3:
         return bits if "is_transposed" in vars(module) and own in ("gate_up_proj", "up_proj", "down_proj") else None
@@ -41,7 +39,7 @@ def bits_for(model: Any, name: str, bits: int) -> int | None:
         return None
     tokens = getattr(model.get_input_embeddings(), "num_embeddings", None)
     if module is model.get_output_embeddings() or (isinstance(module, nn.Embedding) and len(weight) == tokens):
-        return max(bits, _VOCABULARY_BITS)
+        return max(bits, OUTPUT_BITS)
     return bits if isinstance(module, nn.Linear | Conv1D) else None
 
 

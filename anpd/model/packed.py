@@ -4,7 +4,6 @@ The model keeps its own classes. Products and look-ups run on our kernels, any o
 that moment, and writing is refused. The dtype is that of the activations, so a cast leaves the weights as they are.
 """
 
-import logging
 import re
 from collections.abc import Callable
 from typing import Any
@@ -18,8 +17,11 @@ from anpd.kernels import launch, selection
 from anpd.kernels.lowbit.formats import Format
 from anpd.kernels.lowbit.matrix import LowBit
 from anpd.kernels.simd import LANES
+from anpd.warn import warn_once
 
 METHOD = "anpd"  # the `quant_method` in the config of a model that has such weights
+SMALLEST = 32  # A matrix with fewer rows or columns, such as a router or a LoRA, costs little and is not rounded.
+OUTPUT_BITS = 6  # The output layer's errors go straight into the logits, so it is rounded to at least this many bits.
 ONLY_CPU = "anpd's quantised models run only on the CPU"
 _READ_ONLY = (
     "The model's weights are packed in few bits, and cannot be changed. Keep an adapter unmerged, or make the change "
@@ -27,7 +29,6 @@ _READ_ONLY = (
 )
 _IN_PLACE = re.compile(r"(?!requires_grad).*[^_]_|__(setitem|iadd|isub|imul|idiv|itruediv|ipow)__")  # names of methods
 _aten = torch.ops.aten
-_warned: set[str] = set()
 
 
 def is_packed(model: Any) -> bool:
@@ -87,9 +88,8 @@ class PackedTensor(Tensor):
         return dense.T if self.is_transposed else dense
 
     def _has_kernel(self, dtype: torch.dtype) -> bool:
-        if (cause := selection.why_unusable(self.format.name, dtype)) and cause not in _warned:
-            _warned.add(cause)
-            logging.getLogger("anpd").warning(f"anpd: packed weights are expanded for every product, as {cause}.")
+        if cause := selection.why_unusable(self.format.name, dtype):
+            warn_once(f"packed weights are expanded for every product, as {cause}")
         return cause is None
 
     def _as(self, dtype: torch.dtype) -> "PackedTensor":

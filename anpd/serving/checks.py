@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
-from anpd.ignored import warn_once
 from anpd.serving import wire
+from anpd.warn import warn_once
 
 _LARGEST = 1e30  # A larger number could overflow a logit.
 _MOST_MESSAGES = 16_384

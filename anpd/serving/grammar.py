@@ -10,9 +10,9 @@ from llguidance import LLMatcher
 from torch import Tensor
 
 from anpd.errors import first_line
-from anpd.ignored import warn_once
 from anpd.serving import trial
 from anpd.serving.schemas import Schema, any_of, check_limits
+from anpd.warn import warn_once
 
 
 class Grammars:

@@ -5,13 +5,13 @@ import json
 from typing import Any
 
 from anpd.frontend.models import LEAST_TEMPERATURE, Loaded, as_list
-from anpd.ignored import warn_once
 from anpd.serving import tools
 from anpd.serving.grammar import Grammars
 from anpd.serving.job import Job
 from anpd.serving.schemas import Schema
 from anpd.serving.strict import StrictCalls
 from anpd.serving.template import Template
+from anpd.warn import warn_once
 
 _PIECE = 1 << 15  # characters that are counted at a time
 _LIMITS = "max_completion_tokens", "max_output_tokens", "max_tokens"

@@ -10,11 +10,11 @@ from typing import Any
 
 from openai.types.responses.response_create_params import ResponseCreateParamsStreaming
 
-from anpd.ignored import warn_once
 from anpd.serving import checks
 from anpd.serving.completions import Json, logprob_entry
 from anpd.serving.job import Delta
 from anpd.serving.planner import Planner
+from anpd.warn import warn_once
 
 _LOGPROBS = "message.output_text.logprobs"
 _PARTS = {"message": "output_text", "reasoning": "reasoning_text"}

@@ -6,8 +6,8 @@ That form is used when a call is forced, and for models that have no form of the
 import json
 from typing import Any
 
-from anpd.ignored import warn_once
 from anpd.serving.schemas import Schema, relocated
+from anpd.warn import warn_once
 
 Tool = dict[str, Any]  # {"type": "function", "function": {"name": ..., "parameters": ...}}
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}

@@ -23,7 +23,6 @@ from anpd.batching.scheduler import PARALLEL, Scheduler
 from anpd.batching.task import Task, seed_for
 from anpd.decode.stats import Stats
 from anpd.frontend.models import Loaded, as_list
-from anpd.ignored import warn_once
 from anpd.model.compat import UNLIMITED
 from anpd.model.prefill.prompt_cache import UNUSED, PromptCache, view_of
 from anpd.ngram.memory import Memory
@@ -31,6 +30,7 @@ from anpd.serving.choice import Choice, Send
 from anpd.serving.job import Job
 from anpd.serving.metrics import Metrics
 from anpd.serving.reading import Reader
+from anpd.warn import warn_once
 
 _DEFAULT_POSITIONS = 1 << 17  # the limit for a model whose config sets none
 _LOG_SECONDS = 10  # A prefill logs its progress this often.
@@ -185,9 +185,7 @@ class Worker:
         longer = (ids * 64)[: min(64, self.positions // 2)]
         for prompts in ([ids], [longer] * min(_WARM_UP_ANSWERS, scheduler.parallel)):
             options = {"do_sample": prompts[0] is longer, "eos_token_id": None, "stop_strings": None}
-            scheduler.add(Task(request_for(assistant), x, 16, options, 0, results.append) for x in prompts)
-            while scheduler.is_busy:
-                scheduler.advance()
+            scheduler.run(Task(request_for(assistant), x, 16, options, 0, results.append) for x in prompts)
         if error := next((result for result in results if isinstance(result, BaseException)), None):
             raise error
         self._say_if_apart(scheduler)

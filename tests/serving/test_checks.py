@@ -9,8 +9,8 @@ from openai.types import completion_create_params, responses
 from openai.types.chat import completion_create_params as chat_params
 from served import CHAT, COMPLETIONS, RESPONSES, TOOLS, refused, schema, send, text, turns
 
-from anpd import ignored
 from anpd.serving import checks
+from anpd.warn import warn_once
 
 LEAST = {
     CHAT: {"messages": turns("a"), "max_tokens": 2},
@@ -125,7 +125,7 @@ def test_a_reply_with_no_stated_length_is_stopped_at_the_limit(client, monkeypat
 
 
 def test_hints_and_built_in_tools_are_answered_and_logged_once(client, caplog):
-    ignored.warn_once.cache_clear()
+    warn_once.cache_clear()
     unique = {"type": "array", "items": {"const": 1}, "minItems": 1, "maxItems": 1, "uniqueItems": True}
     hints = {"reasoning_effort": "low", "tools": [{"type": "web_search"}], "modalities": ["text"]}
     for _ in range(2):
