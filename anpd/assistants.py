@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from anpd.decode.request import Request
 from anpd.decode.stats import Reports, Stats
+from anpd.defaults import DRAFT_BITS, MOST_DRAFT_TOKENS
 from anpd.draft import Drafter
 from anpd.drafters.calibration import Margins
 from anpd.drafters.ngram import NGramDrafter, PaperDrafter
@@ -19,8 +20,6 @@ from anpd.signals import uninterrupted
 
 DraftTokens = int | Literal["auto"]
 PromptCacheSetting = PromptCache | bool | None
-MOST_DRAFT_TOKENS = 1024
-BITS = ("auto", 4, 6, 8)
 
 
 class Assistant:
@@ -177,7 +176,7 @@ class QuantizedAssistant(NGramAssistant):
         return f"{type(self).__name__}(bits={self.bits!r}, draft_tokens={self.draft_tokens!r})"
 
     def _drafter_maker(self) -> Callable[[], Drafter]:
-        if not isinstance(self.bits, Integral | str) or self.bits not in BITS:
+        if not isinstance(self.bits, Integral | str) or self.bits not in DRAFT_BITS:
             raise ValueError(f'bits is {self.bits!r}. Give 4, 6 or 8, or "auto" to have it chosen.')
         ngrams: Any = super()._drafter_maker()
         if self.draft_tokens == 0 or self._chains_only:

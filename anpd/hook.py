@@ -3,6 +3,9 @@
 `generate` prepares inputs, cache, processors and criteria as ever, and chooses a decoding method. Only if
 that is `_sample`, the loop for greedy decoding and sampling, do we take over; `_beam_search` is given our passes. So
 every other method, and every call without an assistant, runs transformers' own code.
+
+This module is first imported in the middle of transformers' import of `generate`. So it must not import any part of
+transformers but the top, not even through another module of ours.
 """
 
 import contextlib
@@ -16,7 +19,6 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import GenerationMixin
 
 from anpd import ignored
 from anpd.decode.request import Request
@@ -39,20 +41,24 @@ _running: ContextVar[tuple[Any, ...]] = ContextVar("anpd_running", default=())  
 ENABLED: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
 
 
-def install(request_for: Callable[[object], Request]) -> None:
-    """Wrap the methods. Installing again replaces our wrappers and does not stack them."""
-    wraps = [
-        (GenerationMixin, "generate", _wrap_generate),
-        (GenerationMixin, "generate_batch", _wrap_batch),
-        (GenerationMixin, "_sample", _wrap_sample),
-        (GenerationMixin, "_beam_search", _wrap_beam_search),
-        (GenerationMixin, "_validate_model_kwargs", _wrap_validation),
-    ]
-    with contextlib.suppress(ImportError):
-        from transformers.models.whisper.generation_whisper import WhisperGenerationMixin
+def install(mixin: type, request_for: Callable[[object], Request]) -> None:
+    """Wrap the methods of `GenerationMixin`. Installing again replaces our wrappers and does not stack them."""
+    wraps = {
+        "generate": _wrap_generate,
+        "generate_batch": _wrap_batch,
+        "_sample": _wrap_sample,
+        "_beam_search": _wrap_beam_search,
+        "_validate_model_kwargs": _wrap_validation,
+    }
+    _wrap_methods(mixin, wraps, request_for)
 
-        wraps.append((WhisperGenerationMixin, "generate", _wrap_segments))
-    for owner, name, wrap in wraps:
+
+def install_whisper(mixin: type, request_for: Callable[[object], Request]) -> None:
+    _wrap_methods(mixin, {"generate": _wrap_segments}, request_for)
+
+
+def _wrap_methods(owner: type, wraps: dict[str, Any], request_for: Callable[[object], Request]) -> None:
+    for name, wrap in wraps.items():
         if method := getattr(owner, name, None):
             ours = getattr(method, "anpd_wrapper", None) is method  # `wraps` copies it to others' wrappers.
             wrapper = _under_deprecations(functools.partial(wrap, request_for), method.__wrapped__ if ours else method)
@@ -285,7 +291,7 @@ def check_version() -> None:
     major, minor = (int(part) for part in transformers.__version__.split(".")[:2])
     if major != 5 or minor < 17:
         raise _unsupported("that version is outside the supported range")
-    if missing := [name for name in _NEEDED if not hasattr(GenerationMixin, name)]:
+    if missing := [name for name in _NEEDED if not hasattr(transformers.GenerationMixin, name)]:
         raise _unsupported(f"it has no GenerationMixin.{missing[0]}")
     _load_sample()
 

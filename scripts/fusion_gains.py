@@ -10,7 +10,7 @@ from statistics import median
 
 import torch
 
-from anpd.cli import random_models
+from anpd.cli import model_sizes, random_models
 from anpd.model.patch import attention, fusions, modules
 
 WIDTH = 8
@@ -19,7 +19,7 @@ OPTIONAL = {"none": None, "norm": modules.rms_norm, "gated MLP": modules.gated_m
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("family", choices=random_models.MODELS)
+    parser.add_argument("family", choices=model_sizes.MODELS)
     parser.add_argument("--dtype", default="bfloat16")
     parser.add_argument("--rounds", type=int, default=16)
     args = parser.parse_args()

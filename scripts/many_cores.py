@@ -15,7 +15,7 @@ from statistics import median
 import numpy as np
 import torch
 
-from anpd.cli import random_models
+from anpd.cli import model_sizes, random_models
 from anpd.kernels import launch
 
 Piece = ctypes.PYFUNCTYPE(None, *[ctypes.c_int64] * 4)
@@ -64,7 +64,7 @@ def pass_seconds(model, ids, width, cores):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("family", choices=random_models.MODELS)
+    parser.add_argument("family", choices=model_sizes.MODELS)
     parser.add_argument("--dtype", default="bfloat16")
     parser.add_argument("--cores", type=int, nargs="+", default=[8, 32])
     parser.add_argument("--context", type=int, default=200)

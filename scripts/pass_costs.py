@@ -12,7 +12,7 @@ from statistics import median
 
 import torch
 
-from anpd.cli import random_models
+from anpd.cli import model_sizes, random_models
 from anpd.drafters.draft_runner import DraftRunner
 
 
@@ -26,7 +26,7 @@ def bytes_read(model):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("families", nargs="+", choices=random_models.MODELS)
+    parser.add_argument("families", nargs="+", choices=model_sizes.MODELS)
     parser.add_argument("--dtype", default="bfloat16")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--context", type=int, default=200)

@@ -202,7 +202,7 @@ def test_installing_twice_wraps_once_and_keeps_the_signature():
         return 1 + depth(function.__wrapped__) if hasattr(function, "__wrapped__") else 0
 
     before = depth(transformers.GenerationMixin.generate)
-    hook.install(anpd.assistants.request_for)
+    hook.install(transformers.GenerationMixin, anpd.assistants.request_for)
     assert depth(transformers.GenerationMixin.generate) == before
     assert "streamer" in inspect.signature(transformers.GenerationMixin.generate).parameters
 

@@ -15,7 +15,7 @@ import pytest
 import anpd
 from anpd import jit
 
-# The table alone, without the package's __init__, which would import torch.
+# The table alone, from a copy of the package.
 SCRIPT = """
 import sys, types
 sys.modules["anpd"] = package = types.ModuleType("anpd")

@@ -14,11 +14,11 @@ from transformers.generation.continuous_batching.requests import GenerationOutpu
 from transformers.utils.logging import tqdm
 
 from anpd import errors
-from anpd.batching.scheduler import PARALLEL, Scheduler
+from anpd.batching.scheduler import Scheduler
 from anpd.batching.task import Task, prepared, seed_for
 from anpd.decode.request import Request
-from anpd.decode.sharing import MOST
 from anpd.decode.stats import Stats, total
+from anpd.defaults import MOST_PARALLEL, PARALLEL
 from anpd.model import compat
 from anpd.model.prefill.prompt_cache import PromptCache
 from anpd.warn import warn_once
@@ -80,7 +80,7 @@ def generate_batch(request: Request, model: Any, call: Call, is_default: bool) -
     if is_default:
         call.options["eos_token_id"] = (call.generation_config or model.generation_config).eos_token_id
     batch = _Batch(request, model, call)
-    scheduler = Scheduler(model, min(MOST, batch.manager.max_requests_per_batch or PARALLEL))
+    scheduler = Scheduler(model, min(MOST_PARALLEL, batch.manager.max_requests_per_batch or PARALLEL))
     try:
         with contextlib.closing(scheduler), batch.progress:
             scheduler.run(batch.tasks())

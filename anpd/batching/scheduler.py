@@ -15,13 +15,13 @@ from anpd.batching.room import AHEAD, Room
 from anpd.batching.task import Task
 from anpd.decode.sharing import Sharing
 from anpd.decode.turn import Turn, Turns
+from anpd.defaults import PARALLEL
 from anpd.model import modes
 from anpd.model.ranks import is_distributed
 from anpd.model.replay.capturing import Uncapturable
 from anpd.model.replay.shared import SharingKey
 from anpd.model.verify.shared import sharing_key
 
-PARALLEL = 16
 _READ = 256  # About this many tokens of prompts are read between two passes of the answers.
 _DECODING_SHARE = 1 / 3  # After a chunk of a long prompt, the answers get this share of the time that it took.
 

@@ -9,9 +9,9 @@ from anpd import machine
 from anpd.batching.task import seed_for
 from anpd.cli.batch_files import Line, Results
 from anpd.cli.terminal import Progress
+from anpd.defaults import PROMPT_CACHE_MEGABYTES
 from anpd.errors import UserError, explained
 from anpd.frontend import models
-from anpd.model.prefill.prompt_cache import MEGABYTES
 from anpd.serving import endpoints, planner, responses, wire, worker
 
 _CACHE_SHARE = 1 / 8  # The prompt cache takes at most this share of the free memory.
@@ -28,7 +28,7 @@ class Run:
         if not self._is_chat and (args.system is not None or schema is not None):
             raise UserError(f"{args.model} has no chat template for --system and --schema. Choose an instruct model.")
         loaded = models.load(source, args.dtype, args.device, tokenizer)
-        megabytes = min(MEGABYTES, _CACHE_SHARE * machine.memory_room().free / 2**20)
+        megabytes = min(PROMPT_CACHE_MEGABYTES, _CACHE_SHARE * machine.memory_room().free / 2**20)
         settings = worker.Settings(args.draft_tokens, args.draft_bits, megabytes, args.parallel, logs_answers=False)
         with explained(f"Cannot run {args.model!r}", "Check that it generates text, and check --device and --dtype."):
             self._worker = worker.Worker(loaded, settings)

@@ -19,13 +19,14 @@ import transformers
 from anpd import __version__
 from anpd.atomic import write_atomically
 from anpd.cli import clients, contenders, conversation, llama_server, memories, report
-from anpd.cli.contenders import PLAIN, Answer, Contender
+from anpd.cli.contenders import Answer, Contender
 from anpd.cli.conversation import Conversation
 from anpd.cli.difference import first_difference
 from anpd.cli.files import check_writable
 from anpd.cli.prompts import BUILT_IN, Prompt, read_prompts
 from anpd.cli.report import Run
 from anpd.cli.terminal import Progress, say
+from anpd.defaults import CONTENDERS, NO_CACHE, PLAIN
 from anpd.errors import UserError, explained, shown_to_user
 from anpd.frontend import models
 from anpd.kernels import selection
@@ -55,7 +56,7 @@ def bench(args: Namespace) -> None:
         raise UserError("Greedy answers to one prompt are all the same. Give --samples a --temperature, such as 0.7.")
     if (is_batch := args.batch_size * args.samples > 1) and servers:
         raise UserError("llama.cpp is timed one answer at a time. Leave out --batch-size and --samples.")
-    names = args.only or list(contenders.IN_CONVERSATION if args.conversation else contenders.NAMES)
+    names = args.only or list(contenders.IN_CONVERSATION if args.conversation else CONTENDERS)
     if is_batch and "lookup" in names:
         say("Stock prompt lookup takes no batches, and is left out.", "dim", stderr=True)
         names = [name for name in names if name != "lookup"]
@@ -117,7 +118,7 @@ def _check_clients(args: Namespace) -> None:
 
 
 def _check_conversation(args: Namespace) -> None:
-    if not args.conversation and contenders.NO_CACHE in (args.only or ()):
+    if not args.conversation and NO_CACHE in (args.only or ()):
         raise UserError("no-cache differs from anpd only in a conversation. Add --conversation.")
     given = {"--prompts": args.prompts, "--per-category": args.per_category, "--memory": args.memory}
     for flag, value in (given | {"--batch-size": args.batch_size > 1, "--samples": args.samples > 1}).items():

@@ -11,13 +11,12 @@ from typing import Any
 import torch
 
 from anpd.assistants import Assistant, NGramAssistant, QuantizedAssistant
+from anpd.defaults import NO_CACHE, NO_DRAFT, PLAIN
 from anpd.frontend.models import Loaded
 from anpd.model.packed import is_packed
 from anpd.model_assistants import DraftModelAssistant, LayerSkipAssistant, MedusaAssistant
 from anpd.ngram.memory import Memory
 
-PLAIN, NO_DRAFT, NO_CACHE = "plain", "no-draft", "no-cache"
-NAMES = ("lookup", "paper", NO_DRAFT, "anpd")
 IN_CONVERSATION = (NO_CACHE, "anpd")  # the default contenders there
 STOCK = {"lookup": "prompt lookup", "stock-draft": "assisted decoding"}  # transformers' own methods may fail.
 

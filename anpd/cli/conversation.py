@@ -10,13 +10,13 @@ from typing import Any
 import transformers
 
 from anpd.cli import report
-from anpd.cli.contenders import NO_CACHE, PLAIN, Answer, Contender, InProcess
+from anpd.cli.contenders import Answer, Contender, InProcess
 from anpd.cli.terminal import Progress, say
+from anpd.defaults import NO_CACHE, PLAIN
 from anpd.errors import UserError
 from anpd.frontend.models import Loaded
 from anpd.model.compat import CACHE_NAME
 
-TOKENS = 4000
 # The document is Python's language reference, which every installation has. It begins with these topics.
 _FIRST_TOPICS = "try", "with", "for", "while", "function", "class"
 _QUESTIONS = (

@@ -14,7 +14,6 @@ from anpd.errors import UserError
 from anpd.frontend import models
 from anpd.ngram.memory import Memory, corpus_of
 
-TOKENS = 8000
 _ANSWER_TOKENS = 64  # Many short answers teach more than a few long ones.
 
 

@@ -20,7 +20,6 @@ from anpd.cli.contenders import Answer, Contender
 from anpd.cli.terminal import harmless
 from anpd.errors import UserError, explained
 
-NGRAM_DRAFTS = "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 10"
 _TIMEOUT = 600  # seconds allowed for loading the model, and for one answer
 _without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 

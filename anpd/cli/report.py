@@ -10,8 +10,8 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from anpd.cli.contenders import PLAIN
 from anpd.cli.terminal import console, harmless, say
+from anpd.defaults import PLAIN
 
 _TABLES = {"Speed-up": "{speed_up:.2f}x", "Tokens a pass": "{tokens_per_pass:.2f}", "Same output": "{same} of {runs}"}
 _COLUMNS = 4  # at most so many contenders in one table, so that it fits 80 characters

@@ -13,9 +13,9 @@ import transformers
 
 from anpd.cli import memories
 from anpd.cli.terminal import say
+from anpd.defaults import PROMPT_CACHE_MEGABYTES
 from anpd.errors import UserError, explained, first_line
 from anpd.frontend import models
-from anpd.model.prefill.prompt_cache import MEGABYTES
 
 _EXTRA = ("accelerate", "fastapi", "llguidance", "openai", "prometheus_client", "uvicorn")
 
@@ -41,7 +41,7 @@ def serve(args: Namespace) -> None:
 
     if args.prompt_cache_megabytes and not args.prompt_cache:
         raise UserError("--prompt-cache-megabytes sizes a cache that is off. Add --prompt-cache.")
-    megabytes = (args.prompt_cache_megabytes or MEGABYTES) if args.prompt_cache else 0
+    megabytes = (args.prompt_cache_megabytes or PROMPT_CACHE_MEGABYTES) if args.prompt_cache else 0
     settings = worker.Settings(args.draft_tokens, args.draft_bits, megabytes, args.parallel)
     key = os.environ.get("ANPD_API_KEY") if args.api_key is None else args.api_key
     if key is not None and not (key and key.isascii() and key.isprintable() and " " not in key):

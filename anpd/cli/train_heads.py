@@ -20,7 +20,6 @@ from anpd.frontend import models
 from anpd.medusa import checkpoint, training
 from anpd.model.packed import PackedTensor
 
-TOKENS, HEADS = 60_000, 3
 _ROWS, _ANSWER_TOKENS, _PASSAGE = 32, 128, 512
 
 Passage = tuple[Tensor, Tensor]  # token ids, and the hidden state that the output layer read at each position

@@ -19,7 +19,6 @@ from anpd.model.verify.shared import SharedVerifier
 from anpd.model.verify.tree import TreeVerifier
 from anpd.model.verify.verifier import Output, Passes
 
-MOST = 128  # The most calls that may share a pass.
 _SHARES = 4  # A call is asked for this many times its equal share of the spare lanes.
 _REST = 3  # After a pass that had no room for any draft, this many more go without asking for one.
 

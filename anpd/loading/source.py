@@ -6,9 +6,9 @@ from typing import Any
 import torch
 import transformers
 
+from anpd.defaults import BITS
 from anpd.errors import LoadError
 from anpd.kernels import selection
-from anpd.kernels.lowbit.formats import BITS
 from anpd.loading import quantizer
 from anpd.loading.gguf import configs, locate, tokenizers, weights
 from anpd.loading.gguf.file import File

@@ -19,9 +19,10 @@ from transformers import StoppingCriteriaList
 from anpd import errors
 from anpd.assistants import DraftTokens, assistant_for, request_for
 from anpd.batching.room import Room
-from anpd.batching.scheduler import PARALLEL, Scheduler
+from anpd.batching.scheduler import Scheduler
 from anpd.batching.task import Task, seed_for
 from anpd.decode.stats import Stats
+from anpd.defaults import PARALLEL
 from anpd.frontend.models import Loaded, as_list
 from anpd.model.compat import UNLIMITED
 from anpd.model.prefill.prompt_cache import UNUSED, PromptCache, view_of

@@ -8,8 +8,8 @@ import gguf_files
 import pytest
 from commands import PROMPTS, bench, save_model
 
-from anpd.cli import contenders
 from anpd.cli.main import main
+from anpd.defaults import CONTENDERS
 
 
 @pytest.mark.parametrize(
@@ -21,7 +21,7 @@ def test_bench(folder, prompts, tmp_path, capsys, extra):
     assert main(["bench", folder, "--prompts", prompts, "--json", str(saved), "--draft-tokens", "9", *extra]) == 0
     summary, printed = json.loads(saved.read_text())["summary"], capsys.readouterr().out
     if not extra:
-        assert list(summary) == ["plain", *contenders.NAMES, "anpd-9"]
+        assert list(summary) == ["plain", *CONTENDERS, "anpd-9"]
         assert list(summary["anpd"]["categories"]) == [record["category"] for record in PROMPTS]
         assert summary["no-draft"]["tokens_per_pass"] == summary["plain"]["tokens_per_pass"] == 1
     assert all(figures["same"] == figures["runs"] for name, figures in summary.items() if name != "lookup")

@@ -11,7 +11,7 @@ import zoo
 from commands import plain_answer
 
 from anpd import NGramAssistant
-from anpd.cli import generate
+from anpd.cli import demo
 from anpd.cli.generate import Printer
 from anpd.cli.main import main
 
@@ -75,7 +75,7 @@ def test_demo(folder, capsys):
 
 
 def test_demo_measures_a_difference(folder, capsys, monkeypatch):
-    stock, seen = generate._answer, {}
+    stock, seen = demo.answer, {}
 
     def with_a_wrong_token(loaded, call, seed, assistant):
         result, seconds = stock(loaded, call, seed, assistant)
@@ -85,7 +85,7 @@ def test_demo_measures_a_difference(folder, capsys, monkeypatch):
             result[0, at], seen["gap"] = logits.argmin(), float(logits.max() - logits.min())
         return result, seconds
 
-    monkeypatch.setattr(generate, "_answer", with_a_wrong_token)
+    monkeypatch.setattr(demo, "answer", with_a_wrong_token)
     assert main(["demo", folder, "--max-new-tokens", "8"]) == 0
     verdict = capsys.readouterr().out.splitlines()[-1]
     assert "near-tie" not in verdict

@@ -13,9 +13,7 @@ from anpd.kernels import simd
 def run_elsewhere(script, tmp_path, features, overrides):
     """With other constants in `simd`, and LLVM told that the processor has only `features`."""
     prelude = f"""
-import importlib.machinery as m, re, sys, types
-sys.modules["anpd"] = package = types.ModuleType("anpd")  # without the import of transformers
-package.__path__ = [{str(Path(simd.__file__).parents[1])!r}]
+import importlib.machinery as m, re, sys
 load = m.SourceFileLoader.get_code
 def get_code(self, name):
     if name != "anpd.kernels.simd":

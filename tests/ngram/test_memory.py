@@ -15,7 +15,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from zoo import assert_same, prompt
 
-import anpd
 from anpd import Context, DraftTree, Memory, NGramAssistant, Verified
 from anpd.drafters.ngram import NGramDrafter
 from anpd.ngram import memory_file
@@ -132,16 +131,14 @@ def test_a_row_that_ends_early_teaches_only_what_it_emitted(monkeypatch):
 
 def test_after_compile_all_nothing_is_left_to_compile(tmp_path):
     script = """
-import sys, types
-sys.modules["anpd"] = package = types.ModuleType("anpd")  # without the package's __init__, which would import torch
-package.__path__ = [sys.argv[1]]
+import sys
 from anpd import jit, ngram
 ngram.compile_all()
 jit._compile = None
 from anpd.ngram.shared_file import SharedFile
 from pathlib import Path
 import numpy as np
-files = [SharedFile(Path(sys.argv[2]), None) for _ in range(2)]
+files = [SharedFile(Path(sys.argv[1]), None) for _ in range(2)]
 for file in files:
     file.memory.add(range(5000))
     table = ngram.NgramTable(range(3000), [1], [2], file.memory)
@@ -151,7 +148,7 @@ for file in files:
     table.remember(1)
     file.save()
 """
-    subprocess.run([sys.executable, "-c", script, Path(anpd.__file__).parent, tmp_path / "m"], check=True)
+    subprocess.run([sys.executable, "-c", script, tmp_path / "m"], check=True)
 
 
 def test_a_full_memory_forgets_what_is_least_useful_and_keeps_learning():

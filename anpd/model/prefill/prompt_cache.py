@@ -7,11 +7,11 @@ from collections.abc import Hashable
 from numbers import Real
 from typing import Any
 
+from anpd.defaults import PROMPT_CACHE_MEGABYTES
 from anpd.locks import new_lock
 from anpd.model.prefill.prefix_tree import Labels, PrefixTree, Room, Run
 from anpd.signals import uninterrupted
 
-MEGABYTES = 2048
 # These go in `stats.slowed_by`.
 UNUSED = "the prompt cache is not used, as {}"
 TOO_LONG = "the prompt cache is too small to keep all of this text; give it more megabytes"
@@ -24,11 +24,11 @@ class PromptCache:
     drops the least recently used text first. A copy or a pickle of it is empty.
     """
 
-    def __init__(self, megabytes: float = MEGABYTES) -> None:
+    def __init__(self, megabytes: float = PROMPT_CACHE_MEGABYTES) -> None:
         is_number = isinstance(megabytes, Real) and not isinstance(megabytes, bool)
         if not (is_number and megabytes > 0):
             error = ValueError if is_number else TypeError
-            raise error(f"megabytes is {megabytes!r}. Give a number above 0, such as {MEGABYTES}.")
+            raise error(f"megabytes is {megabytes!r}. Give a number above 0, such as {PROMPT_CACHE_MEGABYTES}.")
         self._megabytes, self._lock = megabytes, new_lock()
         self._trees = weakref.WeakKeyDictionary[Any, PrefixTree]()  # A model's tree is freed with the model.
         self._client = b""
