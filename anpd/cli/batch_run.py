@@ -87,11 +87,8 @@ class Run:
     def _write(self, key: str, line: Line, outcome: Any) -> None:
         status, error = 200, None
         if isinstance(outcome, endpoints.Failure):
-            status, outcome = outcome.status, wire.error(outcome.status, str(outcome))
-            error, self._failed = (
-                {"code": outcome["error"]["type"], "message": outcome["error"]["message"]},
-                self._failed + 1,
-            )
+            error = {"code": outcome.code or outcome.body["error"]["type"], "message": str(outcome)}
+            status, outcome, self._failed = outcome.status, outcome.body, self._failed + 1
         response = {"status_code": status, "request_id": key, "body": outcome}
         self._results.add(wire.dumps({"id": key, "custom_id": line.custom_id, "response": response, "error": error}))
         self._progress.advance(1)

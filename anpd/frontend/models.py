@@ -20,6 +20,7 @@ from anpd.model.replay import cuda_graph
 from anpd.warn import warn_once
 
 LEAST_TEMPERATURE = 1e-5  # A lower temperature would overflow the logits, so it is treated as greedy.
+_PIECE = 1 << 15  # characters that are counted at a time
 # These override the model's generation config, which may ask for beams, extra outputs or transformers' own drafting.
 _ONE_PLAIN_ANSWER = {
     "num_beams": 1, "num_return_sequences": 1, "return_dict_in_generate": False, "output_attentions": False,
@@ -43,9 +44,7 @@ class Loaded:
 
     @property
     def positions(self) -> int | None:
-        """The most tokens that the model takes, prompt and answer together. None if its config sets no limit."""
-        text = self.model.config.get_text_config(decoder=True)
-        return getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
+        return positions_of(self.model.config)
 
     @property
     def end_tokens(self) -> list[int]:
@@ -66,8 +65,7 @@ class Loaded:
 
     def encode(self, texts: Sequence[str], templated: bool) -> dict[str, Any]:
         """Tokenise and pad `texts`. A `templated` text already holds its special tokens."""
-        # Python keeps undecodable bytes of the command line as lone surrogates, which a tokenizer refuses.
-        texts = [re.sub("[\ud800-\udfff]", "\ufffd", text) for text in texts]
+        texts = list(map(_decodable, texts))
         side = "right" if self.model.config.is_encoder_decoder else "left"
         encoded = self.tokenizer(
             texts,
@@ -100,6 +98,32 @@ class Loaded:
     def templated(self, chats: Any, **options: bool) -> Any:
         with explained("The model's chat template failed", "Fix the template, or use another model."):
             return self.tokenizer.apply_chat_template(chats, tokenize=False, **options)
+
+
+def positions_of(config: Any) -> int | None:
+    """The most tokens that the model takes, prompt and answer together. None if its config sets no limit."""
+    text = config.get_text_config(decoder=True)
+    return getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
+
+
+def tokens_beyond(tokenizer: Any, text: str, limit: int) -> int | None:
+    """If `text` is far longer than `limit` tokens, a count that it exceeds.
+
+    Tokenising a huge text could take many seconds, so its pieces are counted only until there are too many tokens.
+    """
+    count = 0
+    for start in range(_PIECE, len(text), _PIECE):
+        piece = _decodable(text[start - _PIECE : start])
+        # A cut may add a few tokens.
+        count += len(tokenizer(piece, add_special_tokens=False, verbose=False)["input_ids"]) - 8
+        if count > limit:
+            return count
+    return None
+
+
+def _decodable(text: str) -> str:
+    """Python keeps undecodable bytes of the command line as lone surrogates, which a tokenizer refuses."""
+    return re.sub("[\ud800-\udfff]", "\ufffd", text)
 
 
 def source_of(name: str, bits: int | None = None, gguf_file: str | None = None) -> Source:

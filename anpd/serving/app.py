@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import queue
 import time
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Sequence
 from threading import Event
 from typing import Any
 
@@ -14,7 +14,7 @@ from fastapi.responses import Response, StreamingResponse
 
 from anpd.serving import endpoints, responses, wire
 from anpd.serving.endpoints import Endpoint, Failure
-from anpd.serving.gate import GONE
+from anpd.serving.gate import FAIL, GONE
 from anpd.serving.job import Delta, Job
 from anpd.serving.metrics import Metrics
 from anpd.serving.planner import Planner
@@ -23,6 +23,8 @@ from anpd.serving.worker import Order
 
 Orders = queue.SimpleQueue[Order]  # those that the generating thread has not seen yet
 _Item = Delta | Failure | None  # what the generating thread sends; None ends the answer
+_QUIET_SECONDS = 5.0  # A stream that has sent nothing for this long sends a comment, so that no proxy closes it.
+_STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # The second is for nginx.
 _NOT_JSON = (
     f"The body is not a JSON object of at most {wire.MOST_NESTING} levels. "
     "Send one, in UTF-8, with the header Content-Type: application/json."
@@ -30,18 +32,27 @@ _NOT_JSON = (
 _NO_PATH = f"There is no such path. Use {', '.join(endpoints.PATHS)}, /v1/models, /metrics or /health."
 
 
-def build(name: str, planner: Planner, orders: Orders, history: responses.History, metrics: Metrics) -> FastAPI:
+def build(
+    names: Sequence[str], planner: Planner, orders: Orders, history: responses.History, metrics: Metrics
+) -> FastAPI:
+    """`names` are the model's aliases and, last, its own name. That one is listed only if there is no alias."""
     app, started = FastAPI(openapi_url=None, redirect_slashes=False), int(time.time())
+
+    def described(name: str) -> dict[str, Any]:
+        if name not in names:
+            wrong = f"This server has one model, {names[0]!r}. Name that one, or start the server with --alias."
+            raise Failure(404, wrong, "model_not_found")
+        return {"id": name, "object": "model", "created": started, "owned_by": "anpd"}
 
     async def generate(request: Request) -> Response:
         if (body := await _json_object(request)) is None:
             return refusal(400, _NOT_JSON)
-        if isinstance(body.get("model"), str) and body["model"] != name:
-            return refusal(404, f"This server has one model, {name!r}. Name that one, or none.")
+        name = described(body["model"])["id"] if isinstance(body.get("model"), str) else names[0]
         endpoint = await asyncio.to_thread(endpoints.plan, request.scope["path"], body, planner, name, history)
         deltas = _deltas(endpoint.job, orders, request.scope[GONE], streamed=bool(body.get("stream")))
         if body.get("stream"):
-            return StreamingResponse(_stream(endpoint, deltas), media_type="text/event-stream")
+            request.scope[FAIL] = lambda error: _events(endpoint.fail(error))
+            return StreamingResponse(_stream(endpoint, deltas), headers=_STREAM_HEADERS, media_type="text/event-stream")
         # A large reply takes seconds to build, and other clients must not wait for that.
         return await asyncio.to_thread(_whole, endpoint, [delta async for delta in deltas])
 
@@ -50,8 +61,11 @@ def build(name: str, planner: Planner, orders: Orders, history: responses.Histor
 
     @app.get("/v1/models")
     async def models() -> Response:
-        model = {"id": name, "object": "model", "created": started, "owned_by": "anpd"}
-        return wire.reply({"object": "list", "data": [model]})
+        return wire.reply({"object": "list", "data": list(map(described, names[:-1] or names))})
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        return wire.reply(described(name))
 
     @app.get("/health")
     async def health() -> Response:
@@ -65,7 +79,7 @@ def build(name: str, planner: Planner, orders: Orders, history: responses.Histor
     app.add_exception_handler(Exception, lambda _, error: refusal(500, str(Failure.unforeseen(error))))
     app.add_exception_handler(404, lambda *_: refusal(404, _NO_PATH))
     app.add_exception_handler(405, lambda *_: refusal(405, "This path takes another method. Ask for text with POST."))
-    app.exception_handler(Failure)(lambda _, failure: refusal(failure.status, str(failure)))
+    app.exception_handler(Failure)(lambda _, failure: refusal(failure.status, str(failure), failure.code))
     return app
 
 
@@ -82,7 +96,7 @@ async def _deltas(job: Job, orders: Orders, gone: Event, streamed: bool) -> Asyn
     """Queue `job`, and yield its deltas. Raise `Failure` if it fails.
 
     Unless the answer is `streamed`, the deltas are held until the end, so that the web thread takes no processor time
-    from the model.
+    from the model. If it is streamed, an empty delta says that nothing has come for a while.
     """
     loop, arrived, held = asyncio.get_running_loop(), asyncio.Queue[_Item](), list[Delta]()
 
@@ -94,12 +108,20 @@ async def _deltas(job: Job, orders: Orders, gone: Event, streamed: bool) -> Asyn
         send(None if error is None else Failure.of(error))
 
     orders.put(Order(job, send if streamed else held.append, finish, gone))
-    while (item := await arrived.get()) is not None:
+    while (item := await _next(arrived, _QUIET_SECONDS if streamed else None)) is not None:
         if isinstance(item, Failure):
             raise item
         yield item
     for delta in held:
         yield delta
+
+
+async def _next(arrived: asyncio.Queue[_Item], seconds: float | None) -> _Item:
+    try:
+        async with asyncio.timeout(seconds):
+            return await arrived.get()
+    except TimeoutError:
+        return Delta()
 
 
 def _whole(endpoint: Endpoint, deltas: list[Delta]) -> Response:
@@ -110,11 +132,11 @@ async def _stream(endpoint: Endpoint, deltas: AsyncIterator[Delta]) -> AsyncIter
     try:
         yield _events(endpoint.begin())
         async for delta in deltas:
-            yield _events(endpoint.add(delta))
+            yield _events(endpoint.add(delta)) if delta else b": waiting\n\n"
         yield await asyncio.to_thread(_events, endpoint.end())
     except Exception as error:
         failure = error if isinstance(error, Failure) else Failure.unforeseen(error)
-        yield b"data: %s\n\n" % refusal(failure.status, str(failure)).body
+        yield _events(endpoint.fail(failure.body))
 
 
 def _events(events: Iterable[dict[str, Any] | str]) -> bytes:

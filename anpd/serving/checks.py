@@ -1,17 +1,17 @@
 """Refuse a request that is malformed, or that asks for more than text from the one model."""
 
-import inspect
 import json
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from transformers import PreTrainedTokenizerBase
-
+from anpd.chat.template import RESERVED
 from anpd.serving import wire
 from anpd.warn import warn_once
 
 _LARGEST = 1e30  # A larger number could overflow a logit.
-_MOST_MESSAGES = 16_384
+MOST_TOOLS = 2048
+_MOST_UNKNOWN = 100  # names of unknown fields are logged
+_logged_unknown = set[str]()
 
 
 class _Rule(NamedTuple):
@@ -66,26 +66,29 @@ _SHARED = {
 }
 _MODES = "auto", "none", "required"
 _DIALOGUE = {
-    "tools": _Rule("a list of up to 2048 objects", lambda v: is_list_of(v, dict) and len(v) <= 2048),
+    "tools": _Rule(f"a list of up to {MOST_TOOLS} objects", lambda v: is_list_of(v, dict) and len(v) <= MOST_TOOLS),
     "tool_choice": _Rule('"auto", "none", "required" or an object', lambda v: v in _MODES or isinstance(v, dict)),
     **{"parallel_tool_calls": _FLAG, "chat_template_kwargs": _OBJECT, "top_logprobs": _whole(0, 20)},
 }
+_REASONING = _Rule(
+    'an object such as {"effort": "low"}', lambda v: isinstance(v, dict) and isinstance(v.get("effort") or "", str)
+)
 _CHOICES = {"n": _whole(1, 128), "max_tokens": _COUNT}
 _ANY = _Rule("anything", lambda _: True)  # for a field that is checked where it is read
 
 # The fields that each path honours. The first field of each table is required.
 CHAT = {"messages": _ANY, **_SHARED, **_DIALOGUE, **_CHOICES, "max_completion_tokens": _COUNT, "logprobs": _FLAG}
-CHAT |= {"response_format": _OBJECT, "prediction": _ANY}
+CHAT |= {"response_format": _OBJECT, "prediction": _ANY, "reasoning_effort": _STRING}
 COMPLETIONS = {"prompt": _ANY, **_SHARED, **_CHOICES, "logprobs": _whole(0, 20), "echo": _FLAG, "best_of": _COUNT}
 RESPONSES = {"input": _ANY, **_SHARED, **_DIALOGUE, "max_output_tokens": _COUNT, "text": _OBJECT, "store": _FLAG}
-RESPONSES |= {"instructions": _STRING, "previous_response_id": _STRING, "metadata": _OBJECT}
+RESPONSES |= {"instructions": _STRING, "previous_response_id": _STRING, "metadata": _OBJECT, "reasoning": _REASONING}
 RESPONSES |= {"include": _Rule("a list of strings", lambda v: is_list_of(v, str))}
 
 # These fields carry no input, and promise nothing about the answer. A prompt that is too long is refused whatever
 # `truncation` and `context_management` say, and `max_tool_calls` counts only OpenAI's built-in tools.
 _HINTS = {
-    "access_programs", "cache_prompt", "context_management", "image", "max_tool_calls", "metadata",
-    "prompt_cache_options", "prompt_cache_retention", "reasoning", "reasoning_effort", "safety_identifier",
+    "access_programs", "context_management", "image", "max_tool_calls", "metadata",
+    "prompt_cache_options", "prompt_cache_retention", "safety_identifier",
     "service_tier", "storage_routing", "store", "truncation", "user", "verbosity", "web_search_options",
 }  # fmt: skip
 # Any other field of OpenAI's is refused, unless its value asks for nothing. These have a cure beyond leaving them out.
@@ -99,6 +102,14 @@ _CURES = {
     "prompt": "Send the stored prompt's text as instructions or input",
     "suffix": "Write the model's own fill-in-the-middle tokens and the suffix into prompt",
 }
+# Other servers take these fields. They carry input or a promise, so they cannot be passed over like other unknown ones.
+_FOREIGN_CURES = {
+    **dict.fromkeys(("json_schema", "guided_json", "structured_outputs"), "Give a JSON schema as the response format"),
+    **dict.fromkeys(("grammar", "guided_choice", "guided_grammar", "guided_regex"), "Give a JSON schema instead"),
+    "chat_template": "Start the server with --chat-template",
+    "continue_final_message": "Use /v1/completions",
+    "documents": "Put the documents into a message",
+}
 _ASKS_NOTHING = {"modalities": ["text"], "function_call": "none"}
 
 # The settings in `generation_config` become arguments of `generate`. Only these are allowed, since others, such as
@@ -110,25 +121,24 @@ _SETTINGS = {
     **{"do_sample": _FLAG, "max_new_tokens": _COUNT, "eos_token_id": _IDS, "stop_strings": _STOP},
     "transformers_version": _STRING,  # `GenerationConfig.to_json_string` always writes this field.
 }
-# `chat_template_kwargs` is passed to `apply_chat_template`, so it must not set that method's own parameters. With
-# `chat_template`, for example, a client could run any template.
-_NOT_VARIABLES = {*inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters, "processor_kwargs"}
 
 
 def checked(body: dict[str, Any], honoured: dict[str, _Rule], openai_type: Any) -> dict[str, Any]:
     """Return the fields that are `honoured` and not null, or raise ValueError with the cause and the cure.
 
     `openai_type` is the request's type in the `openai` package. Of its other fields, hints are logged and the rest are
-    refused.
+    refused. A field that is in neither is logged too.
     """
-    if unknown := sorted(body.keys() - honoured.keys() - openai_type.__annotations__.keys() - {"cache_prompt"}):
-        raise ValueError(f"Unexpected fields in the request: {', '.join(unknown)[:200]}. Leave them out.")
     for name, value in body.items():
+        if name not in honoured and name not in openai_type.__annotations__ and name not in _FOREIGN_CURES:
+            _log_unknown(name)
+            continue
         wire.check(name, value)
         if name in honoured or not value or value == _ASKS_NOTHING.get(name):
             continue
         if name not in _HINTS:
-            raise ValueError(f"{name} is not supported by this server. {_CURES.get(name, 'Leave it out')}.")
+            cure = (_CURES | _FOREIGN_CURES).get(name, "Leave it out")
+            raise ValueError(f"{name} is not supported by this server. {cure}.")
         warn_once(f"the request field {name} is a hint that this server does not follow")
     body = {name: value for name, value in body.items() if name in honoured and value is not None}
     if (needed := next(iter(honoured))) not in body:
@@ -136,21 +146,9 @@ def checked(body: dict[str, Any], honoured: dict[str, _Rule], openai_type: Any) 
     _check_types(body, honoured, "")
     if "generation_config" in body:
         _check_settings(body["generation_config"])
-    if taken := sorted(_NOT_VARIABLES & set(body.get("chat_template_kwargs") or ())):
+    if taken := sorted(RESERVED & set(body.get("chat_template_kwargs") or ())):
         raise ValueError(f"chat_template_kwargs may hold the template's variables only. Leave out {taken[0]}.")
     return body
-
-
-def check_messages(messages: Any) -> None:
-    if not (messages and is_list_of(messages, dict) and all(isinstance(m.get("role"), str) for m in messages)):
-        raise ValueError('messages is not a list of messages. Give [{"role": "user", "content": "..."}].')
-    if len(messages) > _MOST_MESSAGES:
-        raise ValueError(f"There are {len(messages)} messages, and the limit is {_MOST_MESSAGES}. Join or drop some.")
-    for message in messages:
-        if message.get("audio") or not (message.get("content") is None or is_text(message["content"])):
-            raise ValueError('This server takes text only. Give content as a string, or as {"type": "text"} parts.')
-        if message.get("function_call"):
-            raise ValueError("function_call in a message is not supported. Give the call in tool_calls.")
 
 
 def is_text(content: Any, types: tuple[str, ...] = ("text", "input_text", "output_text")) -> bool:
@@ -158,6 +156,14 @@ def is_text(content: Any, types: tuple[str, ...] = ("text", "input_text", "outpu
     if is_list_of(content, dict):
         return all(part.get("type") in types and isinstance(part.get("text"), str) for part in content)
     return isinstance(content, str)
+
+
+def _log_unknown(name: str) -> None:
+    if len(_logged_unknown) < _MOST_UNKNOWN:
+        _logged_unknown.add(name[:64])
+        warn_once(f"the request field {name[:64]!a} is unknown, and has no effect")
+    elif name[:64] not in _logged_unknown:
+        warn_once(f"requests have had more than {_MOST_UNKNOWN} unknown fields, so no further ones are named")
 
 
 def _check_types(values: dict[str, Any], rules: dict[str, _Rule], place: str) -> None:

@@ -43,6 +43,10 @@ class _Choices:
             yield self._common | {"object": self.chunk_type, "choices": [], "usage": self._usage()}
         yield "[DONE]"
 
+    def fail(self, error: Json) -> Iterator[Json]:
+        """The events that end a stream that has failed. `error` is in the form of `wire.error`."""
+        yield error
+
     def whole(self) -> Json:
         choices = [self._choice(delta, None, "message") for _, delta in sorted(self._sent.items())]
         return self._common | {"object": self.whole_type, "choices": choices, "usage": self._usage()}
@@ -54,11 +58,12 @@ class _Choices:
     def _usage(self) -> Json:
         job = self.job
         usage: Json = {"prompt_tokens": job.prompt_tokens, "completion_tokens": job.completion_tokens}
-        usage |= {"total_tokens": sum(usage.values()), "prompt_tokens_details": {"cached_tokens": job.cached_tokens}}
+        usage |= {"total_tokens": sum(usage.values()), "prompt_tokens_details": job.cache_usage}
+        details = {"reasoning_tokens": job.reasoning_tokens} if job.reasoning_tokens else {}
         if job.prediction is not None:
             counts = [prediction.counts(job.prediction, answer) for answer in job.answers]
-            usage["completion_tokens_details"] = {name: sum(count[name] for count in counts) for name in counts[0]}
-        return usage
+            details |= {name: sum(count[name] for count in counts) for name in counts[0]}
+        return usage | ({"completion_tokens_details": details} if details else {})
 
 
 class Chat(_Choices):

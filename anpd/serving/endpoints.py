@@ -3,9 +3,9 @@
 from typing import Any
 
 from anpd import errors
-from anpd.serving import completions, responses
+from anpd.serving import completions, responses, wire
 from anpd.serving.job import Delta
-from anpd.serving.planner import Planner
+from anpd.serving.planner import Planner, TooLong
 from anpd.serving.worker import log
 
 Endpoint = completions.Chat | completions.Completion | responses.Response
@@ -13,11 +13,15 @@ CHAT, COMPLETIONS, RESPONSES = PATHS = "/v1/chat/completions", "/v1/completions"
 
 
 class Failure(Exception):
-    """A request has no answer. `status` is the HTTP status that says why."""
+    """A request has no answer. `status` is the HTTP status that says why, and `code` is OpenAI's name for the cause."""
 
-    def __init__(self, status: int, message: str) -> None:
+    def __init__(self, status: int, message: str, code: str | None = None) -> None:
         super().__init__(message)
-        self.status = status
+        self.status, self.code = status, code
+
+    @property
+    def body(self) -> dict[str, Any]:
+        return wire.error(self.status, str(self), self.code)
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
@@ -37,7 +41,7 @@ def plan(path: str, body: dict[str, Any], planner: Planner, name: str, history: 
             return responses.Response(body, planner, name, history)
         return (completions.Chat if path == CHAT else completions.Completion)(body, planner, name)
     except ValueError as error:
-        raise Failure(400, str(error)) from error
+        raise Failure(400, str(error), "context_length_exceeded" if isinstance(error, TooLong) else None) from error
     except ChildProcessError as error:
         raise Failure.unforeseen(error) from error
     except BaseException as error:  # A chat template may raise any error.

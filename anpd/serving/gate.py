@@ -9,13 +9,16 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from anpd.serving.hosts import Hosts
-from anpd.serving.wire import refusal
+from anpd.serving.wire import error, refusal
 
 MOST_BYTES = 4 << 20  # about a million tokens
 _MOST_OPEN_BYTES = 64 << 20  # for the bodies of all requests that are not answered yet
 _LEAST_BYTES = 32 << 10  # A smaller body counts as this much, which limits the number of open requests to 2,048.
 # A request's scope has a `threading.Event` under this key. It is set once nobody waits for the answer.
 GONE = "anpd.gone"
+# A streamed request's scope has a function under this key. It turns an error into the bytes that end the stream.
+FAIL = "anpd.fail"
+_STOPPING = 503, "The server is stopping. Ask again once it is back."
 
 
 class Gate:
@@ -28,7 +31,7 @@ class Gate:
             return await refusal(400, reason)(scope, receive, send)
         if scope["path"] != "/health" and not self._admits(Headers(scope=scope).get("authorization", "")):
             wrong = "The API key is missing or wrong. Send this server's key as Authorization: Bearer KEY."
-            return await refusal(401, wrong)(scope, receive, send)
+            return await refusal(401, wrong, "invalid_api_key")(scope, receive, send)
         # Only a POST has a body that matters. A full server still answers the others, such as /health.
         body, more, counted = bytearray(), True, 0
         try:
@@ -75,11 +78,10 @@ class Gate:
         # The server is stopping. If this error escaped, uvicorn would print a traceback for each request.
         except asyncio.CancelledError:
             work.cancel()
-            stopping = refusal(503, "The server is stopping. Ask again once it is back.")
             if not begun:
-                await stopping(scope, receive, send)
+                await refusal(*_STOPPING)(scope, receive, send)
             elif streaming:
-                await send({"type": "http.response.body", "body": b"data: %s\n\n" % stopping.body})
+                await send({"type": "http.response.body", "body": scope[FAIL](error(*_STOPPING))})
         finally:
             gone.set()
             work.cancel()

@@ -4,13 +4,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from anpd.chat.reply import Reply
+
 # The most tokens in one reply, which is held in memory. Each alternative of `top_logprobs` counts as a token.
 MOST_REPLY_TOKENS = 1 << 21
 
 
 class Call(NamedTuple):
     name: str
-    arguments: str  # valid JSON, unless the answer was cut short
+    arguments: str  # a JSON object
 
 
 class Scored(NamedTuple):
@@ -61,15 +63,15 @@ class Job:
     prediction: list[int] | None = None
     matcher: Any = None  # an unused `llguidance.LLMatcher`; each choice works on a copy
     strict_calls: Callable[[], Any] | None = None  # makes a `StrictCalls` for each choice, if there is no `matcher`
-    is_chat: bool = False
-    tools: list[dict[str, Any]] = field(default_factory=list)
-    must_call: bool = False  # whether the answer must be a tool call
+    new_reply: Callable[[], Reply] | None = None  # makes the reader of each choice of a chat
+    withheld: frozenset[str] = frozenset()  # the names of the request's tools that the model may not call
     one_call: bool = False  # whether the answer ends after its first tool call
     may_cache: bool = True  # whether the prompt cache may keep this request
 
     # The generating thread fills these in.
     answers: list[list[int]] = field(default_factory=list)
     cached_tokens: int = 0
+    cache_write_tokens: int = 0
     reasoning_tokens: int = 0
 
     @property
@@ -79,6 +81,10 @@ class Job:
     @property
     def completion_tokens(self) -> int:
         return sum(map(len, self.answers))
+
+    @property
+    def cache_usage(self) -> dict[str, int]:
+        return {"cached_tokens": self.cached_tokens, "cache_write_tokens": self.cache_write_tokens}
 
     def check_size(self, tokens: int) -> None:
         """Raise ValueError if a reply with this many tokens would be too large."""

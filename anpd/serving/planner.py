@@ -4,44 +4,56 @@ import functools
 import json
 from typing import Any
 
-from anpd.frontend.models import LEAST_TEMPERATURE, Loaded, as_list
-from anpd.serving import tools
+from anpd.chat.template import NO_THINKING, Template
+from anpd.frontend.models import LEAST_TEMPERATURE, Loaded, as_list, tokens_beyond
+from anpd.serving import messages, tools
 from anpd.serving.grammar import Grammars
 from anpd.serving.job import Job
 from anpd.serving.schemas import Schema
 from anpd.serving.strict import StrictCalls
-from anpd.serving.template import Template
 from anpd.warn import warn_once
 
-_PIECE = 1 << 15  # characters that are counted at a time
 _LIMITS = "max_completion_tokens", "max_output_tokens", "max_tokens"
 _FORMATS = 'Give {"type": "text"}, {"type": "json_object"}, or {"type": "json_schema"} with a schema.'
 
 
+class TooLong(ValueError):
+    """The prompt does not fit the model. An agent answers this by shortening its history."""
+
+
 class Planner:
-    def __init__(self, loaded: Loaded, positions: int) -> None:
+    """`variables` are the defaults for a request's `chat_template_kwargs`."""
+
+    def __init__(self, loaded: Loaded, positions: int, variables: dict[str, Any] | None = None) -> None:
         self.tokenizer, self._positions, self._defaults = loaded.tokenizer, positions, loaded.model.generation_config
         self._vocabulary = loaded.model.config.get_text_config(decoder=True).vocab_size
         self._end_tokens = loaded.end_tokens or as_list(self.tokenizer.eos_token_id)
-        self._template = Template(self.tokenizer)
+        self.template = Template(self.tokenizer, variables, self._end_tokens)
         self.grammars = Grammars(self.tokenizer, self._vocabulary, self._end_tokens)
 
-    def chat(self, body: dict[str, Any], messages: Any, answer_format: Any) -> Job:
+    def chat(self, body: dict[str, Any], given: Any, answer_format: Any) -> Job:
         # Each message takes at least one token, and rendering so many messages would take seconds.
-        if isinstance(messages, list) and len(messages) > self._positions:
-            raise self._too_long("prompt", f"at least {len(messages)}")
-        offered, must_call = tools.offered(body)
+        if isinstance(given, list) and len(given) > self._positions:
+            raise self._too_long("prompt", f"at least {len(given)}")
+        offer, template = tools.offered(body), self.template
         schema, matcher, strict_calls = _schema(answer_format), None, None
-        if must_call or schema is not None:
-            schemas = [*map(tools.call_schema, offered), *([] if must_call or schema is None else [schema])]
+        if offer.must_call or schema is not None:
+            schemas = [*map(tools.call_schema, offer.tools), *([] if offer.must_call or schema is None else [schema])]
             matcher = self.grammars.matcher(schemas)
-        elif strict := list(filter(tools.is_strict, offered)):
+        elif strict := list(filter(tools.is_strict, offer.tools)):
             unused = self.grammars.matcher(list(map(tools.call_schema, strict)))
-            strict_calls = functools.partial(StrictCalls, unused, strict, self.grammars)
-        text = self._template.render(messages, offered, body.get("chat_template_kwargs", {}))
+            strict_calls = functools.partial(StrictCalls, unused, strict, self.grammars, template.syntaxes)
+        conversation = messages.converted(given)
+        if not self.tokenizer.chat_template:
+            raise ValueError("This model has no chat template. Use /v1/completions, or serve it with --chat-template.")
+        text = template.render(conversation, offer.tools, self._variables(body))
+        text = text if matcher is None else template.before_answer(text)
         job = self.job(body, [self.encode("prompt", text)])
-        job.is_chat, job.tools, job.must_call = True, offered, must_call
+        job.new_reply = functools.partial(template.reply, text, offer.tools, is_json=matcher is not None)
         job.one_call, job.matcher, job.strict_calls = not body.get("parallel_tool_calls", True), matcher, strict_calls
+        job.withheld = offer.withheld
+        if waiting := set(template.waiting_tokens).difference(self._end_tokens):
+            job.options.setdefault("eos_token_id", [*self._end_tokens, *waiting])
         if matcher is not None:
             job.options["eos_token_id"] = self._end_tokens  # The grammar ends an answer with one of these.
             if job.options.get("min_new_tokens"):
@@ -83,19 +95,24 @@ class Planner:
         job.check_size(job.n * (answers + echo * job.prompt_tokens))
 
     def encode(self, name: str, text: str, special: bool = False) -> list[int]:
-        """Tokenise `text`, or refuse it if it is too long for the model. `name` is its field, for the error.
-
-        Tokenising a huge text could take many seconds, so its pieces are counted first, until there are too many
-        tokens.
-        """
-        count = 0
-        for start in range(_PIECE, len(text), _PIECE):
-            count += len(self._ids(text[start - _PIECE : start], False)) - 8  # A cut may add a few tokens.
-            if count > self._positions:
-                raise self._too_long(name, f"over {count}")
-        if len(ids := self._ids(text, special)) > self._positions:
+        """Tokenise `text`, or refuse it if it is too long for the model. `name` is its field, for the error."""
+        if count := tokens_beyond(self.tokenizer, text, self._positions):
+            raise self._too_long(name, f"over {count}")
+        ids = self.tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"]
+        if len(ids) > self._positions:
             raise self._too_long(name, str(len(ids)))
         return ids
+
+    def _variables(self, body: dict[str, Any]) -> dict[str, Any]:
+        """The request's variables for the chat template. An effort of "none" switches thinking off."""
+        effort, variables = body.get("reasoning_effort") or body.get("reasoning", {}).get("effort"), {}
+        if effort == "none":
+            variables = NO_THINKING
+        elif effort and self.template.names("reasoning_effort"):
+            variables = {"reasoning_effort": effort}
+        elif effort:
+            warn_once('the request field reasoning_effort is a hint that this model follows only if it is "none"')
+        return variables | body.get("chat_template_kwargs", {})
 
     def _sampling(self, body: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
         """The sampling arguments for `generate`. The body's own fields override its `generation_config`."""
@@ -112,9 +129,6 @@ class Planner:
             warn_once("top_p, top_k and min_p have no effect on a greedy answer; give a temperature too")
         return options | ({"top_k": 0} if options.get("top_k") == -1 else {})
 
-    def _ids(self, text: str, special: bool) -> list[int]:
-        return self.tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"]
-
     def _check_ids(self, name: str, ids: list[int]) -> None:
         if outside := [token for token in ids if not 0 <= token < self._vocabulary]:
             raise ValueError(
@@ -123,7 +137,7 @@ class Planner:
             )
 
     def _too_long(self, name: str, count: str) -> ValueError:
-        return ValueError(
+        return (TooLong if name == "prompt" else ValueError)(
             f"The {name} has {count} tokens, but the model takes at most {self._positions}, prompt and answer. "
             f"Shorten the {name}."
         )

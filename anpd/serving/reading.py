@@ -1,179 +1,116 @@
-"""Read an answer token by token: its text, its reasoning and its tool calls, up to a stop string."""
+"""Turn the parts of a reply into deltas: apply the stop strings, decide which calls count, and attach the scores."""
 
-import json
 from typing import Any
 
-import transformers
-
-# This function is not public. But it knows how each family of models writes reasoning and tool calls, even where the
-# tokenizer does not say.
-from transformers.cli.serving.utils import build_response_parser
-
+from anpd.chat.reply import Part, Reply
 from anpd.frontend.text_stream import TextStream
-from anpd.serving import tools, wire
+from anpd.serving import wire
 from anpd.serving.job import Call, Delta, Job, Scored
 
-if tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 25):
-    raise ImportError("serving needs 5.25 or later")
-
 _CONTEXT = 4  # the prompt's last tokens, which decide whether a completion begins with a space
-_LONGEST_OPENING = 1024  # the most characters that a call may have before its arguments
-_REASONING = "reasoning_content", "reasoning", "thinking"
 
 
 class Reader:
     """Turns one answer's tokens into deltas.
 
-    A stream cannot take text back, so any text that may be the start of a stop string is held until that is decided.
+    A stream cannot take text back. So text is held while it may be the start of a stop string, and so is a bare call
+    while other text may still follow it.
     """
 
-    def __init__(self, job: Job, prompt: list[int], tokenizer: Any, config: Any) -> None:
-        text = TextStream(tokenizer, [] if job.is_chat else prompt[-_CONTEXT:])
-        unconstrained = job.is_chat and job.matcher is None
-        parser = build_response_parser(tokenizer, config, prompt, tools=job.tools or None) if unconstrained else None
-        self._source = _JsonCalls(text, job) if parser is None else _NativeCalls(text, parser)
-        self._job, self._held, self._sent, self._called = job, "", 0, False
-        self._scores: list[tuple[int, Scored]] = []  # each with the offset at which its token's text begins
+    def __init__(self, job: Job, prompt: list[int], tokenizer: Any) -> None:
+        self._reply = job.new_reply() if job.new_reply else Reply(TextStream(tokenizer, prompt[-_CONTEXT:]))
+        self._job, self._held, self._sent = job, "", 0
+        self._bare: list[Call] = []
+        # If the latest part was a call, this many characters of `_held` are bare calls, and only white space follows.
+        self._call_end: int | None = None
+        self._called = self._after_reasoning = False
+        self._scores: list[tuple[int, int, Scored]] = []  # each with the offset and the length of its token's text
         self.stopped, self.strict = False, job.strict_calls() if job.strict_calls else None
 
     def read(self, token: int, score: Scored | None) -> Delta:
+        parts = self._reply.read(token)
+        self._job.reasoning_tokens += self._reply.is_reasoning
         if score is not None:
-            self._scores.append((self._sent + len(self._held), score))
-        delta = self._source.read(token)
+            self._scores.append((self._sent + len(self._held), len(self._reply.latest), score))
+        delta = self._take(parts)
         if self.strict:
-            self.strict.read(token, self._source.in_call)
-        return self._release(delta, last=False)
+            self.strict.read(token, self._reply.is_reasoning, may_be_bare=not self._sent)
+        return delta
 
     def end(self, cut_short: bool) -> Delta:
-        cut_short &= not self.stopped
-        delta = self._release(Delta() if self.stopped else self._source.end(), last=True)
-        delta.finish = "length" if cut_short else "tool_calls" if self._called else "stop"
+        delta = Delta() if self.stopped else self._take(self._reply.end(cut_short))
+        self._release(delta, last=True)
+        if self._bare:
+            self._pass_on(delta, self._bare)
+        delta.finish = "length" if cut_short and not self.stopped else "tool_calls" if self._called else "stop"
         return delta
 
-    def _release(self, delta: Delta, last: bool) -> Delta:
-        """Cut `delta` at a stop string, hold back a possible start of one, and attach the scores of what is sent."""
-        text, stops = self._held + delta.text, self._job.stops
-        if self.strict:
-            delta.calls = [self.strict.vouched(call, last) for call in delta.calls]
-        self._called |= bool(delta.calls)
-        self._job.reasoning_tokens += bool(delta.reasoning)
-        self.stopped |= self._called and self._job.one_call
-        if found := [place for stop in stops if (place := text.find(stop)) >= 0]:
-            text, last, self.stopped = text[: min(found)], True, True
-        starts = range(0 if last or not stops else len(text))
-        end = next((i for i in starts if any(stop.startswith(text[i:]) for stop in stops)), len(text))
-        delta.text, self._held = text[:end], text[end:]
-        self._sent += end
-        delta.scores = [score for start, score in self._scores if start < self._sent]
-        self._scores = [] if delta.reasoning or delta.calls else self._scores[len(delta.scores) :]
-        return delta
-
-
-class _JsonCalls:
-    """Reads tool calls of the form {"name": ..., "arguments": ...}.
-
-    The answer counts as calls only if it holds nothing else before any stop string. So its text is held back for as
-    long as it begins like a call.
-    """
-
-    def __init__(self, text: TextStream, job: Job) -> None:
-        self._text, self._job, self._held = text, job, ""
-        self._names = {tools.opening(name): name for name in map(tools.name_of, job.tools)}
-        self._openings = [_without_spaces(opening) for opening in self._names]
-
-    @property
-    def in_call(self) -> bool:
-        return bool(self._openings)
-
-    def read(self, token: int) -> Delta:
-        self._held += self._text.add(token)
-        start = _without_spaces(self._held[:_LONGEST_OPENING])
-        if not any(opening.startswith(start[: len(opening)]) for opening in self._openings):
-            text, self._held, self._names, self._openings = self._held, "", {}, []
-            return Delta(text)
-        for stop in self._job.stops:
-            if stop in self._held and (calls := self._calls(self._held.partition(stop)[0])):
-                return Delta(stop, calls=calls)  # `Reader` finds the stop string, and ends the answer.
-        return Delta()
-
-    def end(self) -> Delta:
-        text = self._held + self._text.held_back()
-        if calls := self._calls(text):
-            return Delta(calls=calls)
-        if not self._job.must_call:
-            return Delta(text)
-        begun = [Call(name, text.removeprefix(x)) for x, name in self._names.items() if text.startswith(x)]
-        return Delta(calls=begun)  # The forced call was cut short, so its arguments are incomplete.
-
-    def _calls(self, text: str) -> list[Call]:
-        """The calls that make up all of `text`. Empty if `text` holds anything else."""
-        calls, decoder = [], json.JSONDecoder()
-        while self._names and (text := text.lstrip()):
-            try:
-                call, length = decoder.raw_decode(text)
-            except (ValueError, RecursionError):
-                return []
-            if not (
-                isinstance(call, dict) and call.keys() == {"name", "arguments"} and call["name"] in self._names.values()
-            ):
-                return []
-            calls.append(Call(call["name"], wire.dumps(call["arguments"])))
-            text = text[length:]
-        return calls[:1] if self._job.one_call else calls
-
-
-class _NativeCalls:
-    """Reads reasoning and tool calls in the model's own form. After a malformed call, the rest is plain text."""
-
-    def __init__(self, text: TextStream, parser: Any) -> None:
-        self._text, self._parser, self._unparsed = text, parser, ""
-        self._events, self._begun = list(parser.initial_events), set[str]()
-        self._field: str | None = None  # the region that the parser is in
-        self._is_holding = False  # whether the latest token is outside the reasoning, and was not passed on as text
-
-    @property
-    def in_call(self) -> bool:
-        """Whether a call may be under way. The parser reports a call only some tokens after it has begun."""
-        return self._parser is not None and (self._field == "tool_calls" or self._is_holding)
-
-    def read(self, token: int) -> Delta:
-        self._unparsed += self._text.add(token)
-        self._is_holding = self._field not in _REASONING
-        return self._step([token])
-
-    def end(self) -> Delta:
-        return self._step(None)
-
-    def _step(self, tokens: list[int] | None) -> Delta:
-        """Feed `tokens` to the parser, or finish parsing if `tokens` is None."""
-        if self._parser is not None:
-            try:
-                events, self._events = self._events, []
-                return self._delta(events + (self._parser.feed(tokens) if tokens else self._parser.finalize()[1]))
-            except (ValueError, RuntimeError, KeyError, TypeError):
-                self._parser = None
-        text, self._unparsed = self._unparsed, ""
-        return Delta(text)
-
-    def _delta(self, events: list[dict[str, Any]]) -> Delta:
+    def _take(self, parts: list[Part]) -> Delta:
         delta = Delta()
-        for event in events:
-            field = event.get("field", "")
-            self._field = None if event["type"] == "region_close" else field
-            self._is_holding = False
-            if event["type"] == "region_close" and field == "tool_calls":
-                for call in event["value"] if isinstance(event["value"], list) else [event["value"]]:
-                    name, arguments = call["function"]["name"], call["function"]["arguments"]
-                    delta.calls.append(Call(name, arguments if isinstance(arguments, str) else wire.dumps(arguments)))
-            elif event["type"] == "region_chunk" and not event.get("dirty"):
-                text = event["text"] if field in self._begun else event["text"].lstrip()
-                if text:
-                    self._begun.add(field)
-                    delta.add(Delta(text if field == "content" else "", text if field in _REASONING else ""))
-        if delta:
-            self._unparsed = ""
+        for part in parts:
+            if self.stopped:
+                break
+            if part.is_reasoning:
+                delta.reasoning += part.text
+            elif not self._counts_as_calls(part):
+                self._add_text(delta, part.text)
+            else:
+                calls = [Call(name, wire.dumps(arguments)) for name, arguments in part.calls]
+                if part.is_bare:
+                    self._bare, self._held = self._bare + calls, self._held + part.text
+                else:
+                    self._release(delta, last=True)
+                    self._pass_on(delta, self._bare + calls)
+                self._call_end = len(self._held)
+            self._after_reasoning = part.is_reasoning
         return delta
 
+    def _counts_as_calls(self, part: Part) -> bool:
+        if not part.calls or any(call.name in self._job.withheld for call in part.calls):
+            return False
+        return not part.is_bare or not (self._sent or self._held[self._call_end or 0 :].strip())
 
-def _without_spaces(text: str) -> str:
-    return "".join(text.split())
+    def _add_text(self, delta: Delta, text: str) -> None:
+        if self._after_reasoning:
+            self._keep_scores_of(text)
+        self._held += text
+        self._release(delta, last=False)
+
+    def _pass_on(self, delta: Delta, calls: list[Call]) -> None:
+        calls = calls[:1] if self._job.one_call else calls
+        delta.calls += map(self.strict.vouched, calls) if self.strict else calls
+        self._bare, self._held, self._scores, self._called = [], "", [], True
+        self.stopped |= self._job.one_call
+
+    def _release(self, delta: Delta, last: bool) -> None:
+        """Move the held text to `delta`, with its scores, up to a stop string or a possible start of one."""
+        if self._call_end is not None:
+            end, stops = self._sendable(after := self._held[self._call_end :], last)
+            if not after[:end].strip():
+                if stops:
+                    self._held, self.stopped = self._held[: self._call_end], True
+                return
+            self._bare, self._call_end = [], None
+        end, stops = self._sendable(self._held, last)
+        delta.text += self._held[:end]
+        self._held, self._sent = "" if stops else self._held[end:], self._sent + end
+        self.stopped |= stops
+        ready = [score for start, _, score in self._scores if start < self._sent]
+        delta.scores += ready
+        del self._scores[: len(ready)]
+
+    def _sendable(self, text: str, last: bool) -> tuple[int, bool]:
+        """How many characters of `text` can be sent, and whether a stop string follows them."""
+        stops = self._job.stops
+        if found := [place for stop in stops if (place := text.find(stop)) >= 0]:
+            return min(found), True
+        starts = () if last or not stops else range(max(0, len(text) - max(map(len, stops))), len(text))
+        return next((i for i in starts if any(stop.startswith(text[i:]) for stop in stops)), len(text)), False
+
+    def _keep_scores_of(self, text: str) -> None:
+        """Drop the scores of the reasoning and its markers. `text` comes after them, from the latest tokens."""
+        first, covered = len(self._scores), 0
+        while first and (covered < len(text) or not self._scores[first - 1][1]):
+            first -= 1
+            covered += self._scores[first][1]
+        del self._scores[:first]

@@ -10,7 +10,7 @@ from typing import Any
 
 from openai.types.responses.response_create_params import ResponseCreateParamsStreaming
 
-from anpd.serving import checks
+from anpd.serving import checks, namespaces
 from anpd.serving.completions import Json, logprob_entry
 from anpd.serving.job import Delta
 from anpd.serving.planner import Planner
@@ -68,14 +68,17 @@ class Response:
         previous, text, include = body.get("previous_response_id"), body.get("text", {}), body.get("include", [])
         self._input = (history.find(body.get("prompt_cache_key"), previous) if previous else []) + _items(body["input"])
         system = [{"role": "system", "content": body["instructions"]}] if body.get("instructions") else []
-        self.job = planner.chat(body, system + _messages(self._input), text.get("format"))
-        self.job.may_cache = body.get("store", True)
+        flat, self._names = namespaces.flattened(body)
+        self.job = planner.chat(flat, system + _messages(self._input), text.get("format"))
+        # With a key, the client itself asks for caching, as Codex does while it stores nothing.
+        self.job.may_cache = body.get("store", True) or bool(self.job.cache_key)
         if _LOGPROBS in include or body.get("top_logprobs"):
             self.job.top_logprobs = body.get("top_logprobs", 0)
         planner.check_size(self.job)
-        if text.get("verbosity") or set(include) - {_LOGPROBS}:
+        if text.get("verbosity") or body.get("reasoning", {}).get("summary") or set(include) - {_LOGPROBS}:
             warn_once(
-                "text.verbosity, and anything but logprobs in include, are hints that this server does not follow"
+                "text.verbosity, reasoning.summary, and anything but logprobs in include, are hints that "
+                "this server does not follow"
             )
         self._output: list[Json] = []
         self._response: Json = {name: body.get(name, default) for name, default in _ECHOED.items()} | {
@@ -94,7 +97,8 @@ class Response:
         if delta.text or delta.scores or (delta.finish and not (self._output or delta.calls)):
             yield from self._write("message", delta.text, [logprob_entry(s, self._planner) for s in delta.scores])
         for call in delta.calls:
-            yield from self._open("function_call", call_id=_new_id("call"), name=call.name, arguments="")
+            name = self._names.get(call.name, {"name": call.name})
+            yield from self._open("function_call", call_id=_new_id("call"), **name, arguments="")
             self._output[-1]["arguments"] = call.arguments
             yield self._item_event("function_call_arguments.delta", delta=call.arguments)
         if delta.finish:
@@ -106,12 +110,20 @@ class Response:
     def end(self) -> Iterator[Json]:
         yield self._event(self._response["status"], response=self.whole())
 
+    def fail(self, error: Json) -> Iterator[Json]:
+        """Some clients wait for `response.failed`, and OpenAI's raises only at an event with the key "error"."""
+        cause = error["error"]
+        code = "invalid_prompt" if cause["type"] == "invalid_request_error" else "server_error"
+        self._response |= {"status": "failed", "error": {"code": code, "message": cause["message"]}}
+        yield self._event("failed", response=self._response)
+        yield cause | error | {"type": "error", "sequence_number": next(self._numbers)}
+
     def whole(self) -> Json:
         job = self.job
         if self._history is not None:
             self._history.keep(job.cache_key, self._response["id"], self._input + self._output)
         usage: Json = {"input_tokens": job.prompt_tokens, "output_tokens": job.completion_tokens}
-        usage |= {"total_tokens": sum(usage.values()), "input_tokens_details": {"cached_tokens": job.cached_tokens}}
+        usage |= {"total_tokens": sum(usage.values()), "input_tokens_details": job.cache_usage}
         return self._response | {"usage": usage | {"output_tokens_details": {"reasoning_tokens": job.reasoning_tokens}}}
 
     def _write(self, item_type: str, text: str, logprobs: list[Json]) -> Iterator[Json]:
@@ -169,23 +181,24 @@ def _items(given: Any) -> list[Json]:
 
 
 def _messages(items: list[Json]) -> list[Json]:
+    """A reasoning, a text and calls that follow each other in that order are one message of the assistant's."""
     messages: list[Json] = []
-    reasoning: Json = {}  # waits to be attached to the assistant's next message
     for item in items:
-        item_type = item.get("type")
+        item_type, last = item.get("type"), messages[-1] if messages else {}
         if item_type == "reasoning":
-            reasoning = {"reasoning_content": "".join(part["text"] for part in item.get("content") or ())}
-            continue
-        if "role" in item:
-            messages.append({"role": item["role"], "content": item.get("content"), **reasoning})
+            if text := "".join(part["text"] for part in item.get("content") or item.get("summary") or ()):
+                messages.append({"role": "assistant", "reasoning": text})
+        elif item.get("role") == "assistant" and last.keys() == {"role", "reasoning"}:
+            last["content"] = item.get("content")
+        elif "role" in item:
+            messages.append({"role": item["role"], "content": item.get("content")})
         elif item_type == "function_call":
-            if not messages or messages[-1]["role"] != "assistant":
-                messages.append({"role": "assistant", **reasoning})
-            function = {"name": item["name"], "arguments": item["arguments"]}
-            messages[-1].setdefault("tool_calls", []).append({"id": item["call_id"], "function": function})
+            if last.get("role") != "assistant":
+                messages.append(last := {"role": "assistant"})
+            function = {"name": namespaces.flat_name(item), "arguments": item["arguments"]}
+            last.setdefault("tool_calls", []).append({"id": item["call_id"], "function": function})
         elif item_type == "function_call_output":
             messages.append({"role": "tool", "tool_call_id": item["call_id"], "content": item["output"]})
         else:
             raise ValueError(f"An input item has the type {str(item_type)[:60]!r}. Give messages and function calls.")
-        reasoning = {}
     return messages

@@ -1,6 +1,7 @@
 """Run the server and stop it. The calling thread runs the model, and a second thread handles HTTP."""
 
 import contextlib
+import dataclasses
 import queue
 import socket
 import threading
@@ -8,6 +9,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import uvicorn
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
 
 from anpd import signals
 from anpd.frontend.models import Loaded
@@ -23,29 +26,49 @@ from anpd.serving.worker import Settings, Worker, log
 _GRACE = 3  # seconds that running answers get to finish, after the server is told to stop
 _SAVE_EVERY = 300  # seconds
 _HISTORY_BYTES = 64 << 20
+_FOR_PAGES: dict[str, Any] = {
+    "allow_methods": ["GET", "POST"],
+    "allow_headers": ["*"],
+    "expose_headers": ["Retry-After", "X-Request-Id"],
+    "allow_private_network": True,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Access:
+    """Who may use the server."""
+
+    key: str | None = None  # the API key that clients must send
+    hosts: Sequence[str] = ()  # the names that they may use besides this machine's own
+    origins: Sequence[str] = ()  # the sites whose pages a browser may let in
 
 
 class Server:
     """The constructor warms the model up, which can take a while.
 
-    `key` is the API key that clients must send. `hosts` are the names that they may use besides this machine's own.
+    `names` are the model's aliases and then its own name.
+    `variables` are the defaults for a request's `chat_template_kwargs`.
     """
 
     def __init__(
         self,
-        name: str,
+        names: Sequence[str],
         loaded: Loaded,
         settings: Settings,
         file: SharedFile | None,
-        key: str | None,
-        hosts: Sequence[str] = (),
+        access: Access,
+        variables: dict[str, Any] | None = None,
     ) -> None:
         self._file, self._orders = file, app.Orders()
         self._worker = worker = Worker(loaded, settings, None if file is None else file.memory)
         history = History(_HISTORY_BYTES if settings.prompt_cache_megabytes else 0)
-        routes = app.build(name, Planner(loaded, worker.positions), self._orders, history, worker.metrics)
+        planner = Planner(loaded, worker.positions, variables)
+        self.template = planner.template
+        routes = app.build(names, planner, self._orders, history, worker.metrics)
         # A web page does not know the key, so a server that has one answers to any name.
-        gate = Gate(routes, key, Hosts(hosts if key is None else ["*"]))
+        gate: ASGIApp = Gate(routes, access.key, Hosts(access.hosts if access.key is None else ["*"]))
+        if access.origins:  # This comes before the gate, as a browser sends no key when it asks for permission.
+            gate = CORSMiddleware(gate, access.origins, **_FOR_PAGES)
         options: dict[str, Any] = {"http": Connection, "lifespan": "off", "ws": "none", "log_level": "warning"}
         self._web = uvicorn.Server(uvicorn.Config(gate, timeout_graceful_shutdown=_GRACE, **options))
 

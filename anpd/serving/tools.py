@@ -1,30 +1,33 @@
-"""A request's tools, and a JSON form for calling them.
-
-That form is used when a call is forced, and for models that have no form of their own.
-"""
+"""A request's tools, and the JSON form of a call that is forced."""
 
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
+from anpd.chat.template import Tool
 from anpd.serving.schemas import Schema, relocated
 from anpd.warn import warn_once
 
-Tool = dict[str, Any]  # {"type": "function", "function": {"name": ..., "parameters": ...}}
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 _DEFINED_BY_CLIENT = "custom", "namespace"  # Every other type of tool but "function" is one of OpenAI's own.
 
 
-def offered(body: dict[str, Any]) -> tuple[list[Tool], bool]:
-    """The functions that the model may call, and whether it must call one."""
+class Offer(NamedTuple):
+    tools: list[Tool]  # the functions that the model may call
+    must_call: bool
+    withheld: frozenset[str]  # the names of the request's other functions
+
+
+def offered(body: dict[str, Any]) -> Offer:
     given, choice = body.get("tools", []), body.get("tool_choice", "auto")
     tools = [_nested(tool) for tool in given if _is_function(tool)]
+    every = frozenset(map(name_of, tools))
     if isinstance(choice, dict):
         allowed = choice.get("allowed_tools", choice)
         named, choice = (
             (allowed["tools"], allowed["mode"]) if choice.get("type") == "allowed_tools" else ([choice], "required")
         )
         names = {name_of(_nested(tool)) for tool in named if _is_function(tool)}
-        if missing := sorted(names - set(map(name_of, tools))):
+        if missing := sorted(names - every):
             raise ValueError(f"tool_choice names {missing[0][:64]!r}, which is not in tools. Add it there.")
         tools = [tool for tool in tools if name_of(tool) in names]
     if choice not in ("auto", "none", "required"):
@@ -34,7 +37,8 @@ def offered(body: dict[str, Any]) -> tuple[list[Tool], bool]:
             "tool_choice asks for a call, but there are no tools of the type function to choose from. "
             'Add some, or set tool_choice to "auto".'
         )
-    return [] if choice == "none" else tools, choice == "required"
+    tools = [] if choice == "none" else tools
+    return Offer(tools, choice == "required", every.difference(map(name_of, tools)))
 
 
 def name_of(tool: Tool) -> str:
@@ -59,20 +63,9 @@ def call_schema(tool: Tool) -> Schema:
     return arguments._replace(content=content)
 
 
-def written(name: str, arguments: Any) -> str:
-    return json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False)
-
-
 def opening(name: str) -> str:
     """The text of a call up to its arguments, such as `{"name": "book", "arguments": `."""
-    return written(name, None).removesuffix("null}")
-
-
-def described(tools: list[Tool]) -> str:
-    """Instructions for the system message, for a chat template that has no place for tools."""
-    listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-    form = opening("NAME") + "{...}}"
-    return f"You can call these functions:\n{listed}\nTo call one, answer with nothing but {form}"
+    return json.dumps({"name": name, "arguments": None}, ensure_ascii=False).removesuffix("null}")
 
 
 def _is_function(tool: dict[str, Any]) -> bool:

@@ -48,14 +48,14 @@ def reply(value: Any, status: int = 200) -> Response:
     return Response(dumps(value), status, media_type="application/json")
 
 
-def error(status: int, message: str) -> dict[str, Any]:
-    """An error in OpenAI's form."""
-    category, code = "invalid_request_error" if status < 500 else "server_error", "invalid_api_key" * (status == 401)
-    return {"error": {"message": message, "type": category, "param": None, "code": code or None}}
+def error(status: int, message: str, code: str | None = None) -> dict[str, Any]:
+    """An error in OpenAI's form. Programs tell some errors apart by their `code`."""
+    category = "invalid_request_error" if status < 500 else "server_error"
+    return {"error": {"message": message, "type": category, "param": None, "code": code}}
 
 
-def refusal(status: int, message: str) -> Response:
-    response = reply(error(status, message), status)
+def refusal(status: int, message: str, code: str | None = None) -> Response:
+    response = reply(error(status, message, code), status)
     if status == 429:
         response.headers["Retry-After"] = str(_RETRY_SECONDS)
     return response

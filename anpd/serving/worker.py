@@ -25,7 +25,7 @@ from anpd.decode.stats import Stats
 from anpd.defaults import PARALLEL
 from anpd.frontend.models import Loaded, as_list
 from anpd.model.compat import UNLIMITED
-from anpd.model.prefill.prompt_cache import UNUSED, PromptCache, view_of
+from anpd.model.prefill.prompt_cache import TOO_LONG, UNUSED, PromptCache, view_of
 from anpd.ngram.memory import Memory
 from anpd.serving.choice import Choice, Send
 from anpd.serving.job import Job
@@ -123,7 +123,7 @@ class Worker:
 
     def _task(self, order: Order, prompt: list[int], number: int, cache: PromptCache | None) -> Task:
         job = order.job
-        reader = Reader(job, prompt, self._tokenizer, self._model.config)
+        reader = Reader(job, prompt, self._tokenizer)
         end_tokens = as_list(job.options.get("eos_token_id", self._model.generation_config.eos_token_id))
         choice = Choice(job, reader, end_tokens, order.send, functools.partial(self._count_token, order))
         # A request with a prediction gets no memory. A memory stores the model's guesses under the drafted tokens, so
@@ -149,6 +149,9 @@ class Worker:
         self.metrics.count(stats)
         if first_of:
             first_of.cached_tokens += stats.cached_tokens
+            is_lost = any(cause.startswith((UNUSED.format(""), TOO_LONG)) for cause in stats.slowed_by)
+            if self._cache and first_of.may_cache and not is_lost:
+                first_of.cache_write_tokens += stats.prompt_tokens - stats.cached_tokens
         if stats.tokens and self._settings.logs_answers:
             log(stats)
 

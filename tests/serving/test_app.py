@@ -162,7 +162,7 @@ def test_the_model_stops_for_a_client_that_gives_up_waiting(ours, plain):
         ({"temperature": float("nan")}, 400, "temperature holds NaN"),
         ({"stop": 5}, 400, "stop is 5"),
         ({"seed": 2**70}, 400, "at most 64 bits"),
-        ({"colour\ud800": "red"}, 400, "Unexpected fields"),
+        ({"grammar": "root ::= 'a'"}, 400, "grammar is not supported"),
         ({"generation_config": '{"top_k": "a"}'}, 400, 'top_k in generation_config is "a"'),
         ({"generation_config": '{"prediction": [1]}'}, 400, "may not set 'prediction'"),
         ({"chat_template_kwargs": {"chat_template": "{{ 6 * 7 }}"}}, 400, "Leave out chat_template"),

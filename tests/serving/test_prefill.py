@@ -7,8 +7,6 @@ import threading
 import pytest
 from served import build, byte_tokenizer
 
-pytest.importorskip("anpd.serving.reading", exc_type=ImportError, reason="this transformers cannot serve")
-
 from anpd.frontend.models import Loaded
 from anpd.model.verify import reuse
 from anpd.serving import worker as workers

@@ -1,54 +1,120 @@
-"""From an answer's tokens to its text, reasoning and tool calls."""
+"""From an answer's tokens to its text, reasoning and tool calls, in every form."""
 
-import types
+import json
 
 import pytest
-import transformers
-from served import END, TOOLS, byte_tokenizer
+from chat_families import ARGUMENTS, FAMILIES, SAVE, template_of, tokenizer_of
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from replies import deltas, read, whole
 
-pytest.importorskip("anpd.serving.reading", exc_type=ImportError, reason="this transformers cannot serve")
-
-from anpd.serving.job import Delta, Job
-from anpd.serving.reading import Reader
-
-
-def read(model_type, answer, **changes):
-    tokenizer = byte_tokenizer()
-    job = Job([], 1, None, {}, None, [], {}, 0, 0, None, is_chat=True, tools=TOOLS, **changes)
-    reader = Reader(
-        job, tokenizer.encode("<|im_start|>assistant\n"), tokenizer, transformers.AutoConfig.for_model(model_type)
-    )
-    whole = Delta()
-    for token in [*answer.encode(), END]:
-        if not reader.stopped:
-            whole.add(reader.read(token, None))
-    whole.add(reader.end(cut_short=False))
-    return whole.reasoning, whole.text, whole.calls, whole.finish
+every_family = pytest.mark.parametrize("name", FAMILIES)
+SAVED = "save", json.dumps(ARGUMENTS)
+CALL = '{"name": "save", "arguments": {"count": 1}}'
+TAGGED, COUNTED = f"<tool_call>\n{CALL}\n</tool_call>", ("save", '{"count": 1}')
 
 
-def test_calls_and_reasoning_are_read_in_the_models_form_or_in_ours():
-    written, call = '{"name": "look_up", "arguments": {"town": "Oslo"}}', ("look_up", '{"town": "Oslo"}')
-    tagged = f"<tool_call>\n{written}\n</tool_call>"
-    assert read("qwen3", f"<think>\nhm</think>\n\nKöln{tagged * 2}") == ("hm", "Köln", [call] * 2, "tool_calls")
-    assert read("qwen3", tagged * 2, one_call=True) == ("", "", [call], "tool_calls")
-    assert read("qwen3", "<tool_call>{no</tool_call> so") == ("", "<tool_call>{no</tool_call> so", [], "stop")
-    assert read("llama", written + "\n") == ("", "", [call], "tool_calls")
-    for plain in ("Köln 🚂", written[:-1], written.replace("look_up", "other")):
-        assert read("llama", plain) == ("", plain, [], "stop")
+@every_family
+def test_reasoning_calls_and_text_are_told_apart(name):
+    family = FAMILIES[name]
+    reasoning = "Hm, Köln." * family.reasons
+    assert read(name, family.says(reasoning, family.call)) == (reasoning, "", [SAVED], "tool_calls")
+    assert read(name, family.says(reasoning, family.call * 2))[1:] == ("", [SAVED] * 2, "tool_calls")
+    assert read(name, family.says(reasoning, family.call * 2), one_call=True)[1:] == ("", [SAVED], "tool_calls")
+    for text in ("    indented 🚂\n", "a < b, [c] and {d}, <think> to=e"):
+        assert read(name, family.says(reasoning, family.answer.format(text))) == (reasoning, text, [], "stop")
 
 
-CALL = '{"name": "w", "arguments": {"a": 1}}'
+@every_family
+def test_a_call_that_is_cut_off_anywhere_is_whole_or_absent(name):
+    family, tokenizer = FAMILIES[name], tokenizer_of(name)
+    ids = tokenizer.encode(family.call)
+    for length in range(len(ids)):
+        part = tokenizer.decode(ids[:length])
+        _, text, calls, finish = read(name, family.says("hm", part), cut_short=True)
+        assert finish == "length" and calls in ([], [SAVED]) and "x =" not in text
+        # If the model itself ends there, what it wrote is not lost.
+        _, text, calls, _ = read(name, family.says("hm", part))
+        assert calls == [SAVED] or (not calls and ("x =" in text) == ("x =" in part))
+
+
+@every_family
+def test_without_tools_a_call_is_text(name):
+    _, text, calls, finish = read(name, FAMILIES[name].says("hm", FAMILIES[name].call), tools=())
+    assert "x =" in text and (calls, finish) == ([], "stop")
+    assert read(name, FAMILIES[name].says("hm", FAMILIES[name].call), withheld={"save"})[2:] == ([], "stop")
+
+
+_PIECES = ["</tool_call>", "<tool_call>", "[TOOL_CALLS]a[ARGS]{}", "<|tool_call_end|>", "<|other|>", "</think>", "007"]
+_TEXTS = st.lists(st.sampled_from([*_PIECES, *"\"'\\{}[]<>,: \n\té🚂"]), max_size=8).map("".join)
+
+
+@every_family
+@settings(max_examples=25)
+@given(text=_TEXTS, more=st.recursive(_TEXTS | st.integers(-9, 9) | st.booleans(), lambda x: st.lists(x, max_size=2)))
+def test_arguments_are_exact(name, text, more):
+    arguments = {"text": text, "count": 7, "more": {"file-name": more, "none": None}}
+    written = FAMILIES[name].says("hm", template_of(name).calls.write("save", arguments))
+    assert read(name, written)[1:3] == ("", [("save", json.dumps(arguments, ensure_ascii=False))])
+
+
+def test_reasoning_and_text_stream_as_they_come():
+    sent = [delta.reasoning + delta.text for delta in deltas("tagged", "<think>\nabc\n</think>\n\nde")]
+    assert list(filter(None, sent)) == list("abcde")
+
+
+def test_stop_strings_apply_to_the_answer_alone():
+    assert read("tagged", "<think>a x b</think>c x d", stops=["x"]) == ("a x b", "c ", [], "stop")
+    assert read("tagged", FAMILIES["tagged"].call + "x" + TAGGED, stops=["x"]) == ("", "", [SAVED], "tool_calls")
+
+
+def test_only_the_answers_tokens_have_scores():
+    assert bytes(score.token for score in whole("tagged", "<think>\nab\n</think>\n\nöd").scores) == "öd".encode()
+
+
+def test_text_around_calls_is_kept():
+    assert read("tagged", f"Köln\n\n{TAGGED}\n{TAGGED}\nBonn") == ("", "Köln\nBonn", [COUNTED] * 2, "tool_calls")
+    preamble = "<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant"
+    call = ' to=functions.save<|channel|>commentary json<|message|>{"count": 1}'
+    assert read("channels", FAMILIES["channels"].says("hm", preamble + call))[:3] == ("hm", "Wait.", [COUNTED])
+
+
+@pytest.mark.parametrize("bad", ["{no", "{no}", '{"name": 1}', '{"name": "save", "arguments": {"a": NaN}}', "words"])
+def test_a_malformed_call_is_text_and_a_later_one_still_counts(bad):
+    text = f"<tool_call>{bad}</tool_call> so"
+    assert read("tagged", text + TAGGED)[1:3] == (text, [COUNTED])
 
 
 @pytest.mark.parametrize(("text", "calls"), [
-    ("\n" + CALL, 1), (CALL.replace(" ", ""), 1), (CALL.replace(", ", ",\n  "), 1), (f"{CALL}\n{CALL}", 2),
-    (CALL + "\nObservation: x", 1), (CALL + " and more", 0), ("  text", 0),
+    ("\n" + CALL, 1), (CALL.replace(" ", ""), 1), (CALL.replace(", ", ",\n  "), 1), (f"{CALL}\n{CALL}\n", 2),
+    (f"[{CALL}, {CALL}]", 2), (CALL + "\nObservation: x", 1), (CALL + " and more", 0), ("Like " + CALL, 0),
+    ("  text", 0), (CALL[:-1], 0), (CALL.replace("save", "other"), 0), ('{"name": "save", "age": 3}', 0),
 ])  # fmt: skip
-def test_calls_are_read_whatever_their_white_space(text, calls):
-    letters = types.SimpleNamespace(decode=lambda ids, **_: "".join(map(chr, ids)))
-    job = Job([[1]], 1, None, {}, None, ["\nObservation"], {}, 0, 0, None, tools=[{"function": {"name": "w"}}])
-    reader, answer = Reader(job, [], letters, None), Delta()
-    for letter in text:
-        answer.add(Delta() if reader.stopped else reader.read(ord(letter), None))
-    answer.add(reader.end(cut_short=False))
-    assert (answer.calls, answer.text) == ([("w", '{"a": 1}')] * calls, "" if calls else text)
+def test_bare_json_is_a_call_only_if_it_names_a_tool_and_is_all_of_the_answer(text, calls):
+    assert read("none", text, stops=["\nObservation"])[1:3] == ("" if calls else text, [COUNTED] * calls)
+
+
+def test_json_that_only_begins_like_a_call_streams_and_survives_a_cut():
+    assert (
+        next(delta.text for delta in deltas("bare", '{"name": "Bo", "age": 3}') if delta.text) == '{"name": "Bo", "ag'
+    )
+    for text in ('{"name": "Bo', '{"name": "Bo", "parameters": {"a"'):
+        assert read("bare", text, cut_short=True)[1] == text
+
+
+@pytest.mark.parametrize(("schema", "text", "value"), [
+    ({"type": "string"}, "12", "12"), ({"type": "integer"}, "3.0", 3), ({"type": "boolean"}, "True", True),
+    ({"type": ["string", "integer"]}, "007", "007"), ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "null", None),
+    ({"$ref": "#/$defs/a"}, '{"b": 1}', {"b": 1}), ({"enum": ["1", "2"]}, "1", "1"), ({}, "[1]", [1]),
+    ({"type": "number"}, "NaN", "NaN"), ({"type": "string"}, "\n</parameter> \n", "\n</parameter> \n"),
+])  # fmt: skip
+def test_a_value_in_xml_gets_its_type_from_the_schema(schema, text, value):
+    parameters = {"properties": {"a": schema}, "$defs": {"a": {"anyOf": [{"type": "object"}, {"$ref": "#/$defs/a"}]}}}
+    tool = SAVE | {"function": {"name": "save", "parameters": parameters}}
+    written = f"</think><function=save>\n<parameter=a>\n{text}\n</parameter>\n</function>"
+    assert read("xml", written, tools=[tool])[2] == [("save", json.dumps({"a": value}))]
+
+
+def test_gemmas_keys_need_not_be_words():
+    written = '<|tool_call>call:save{file-name:<|"|>a,b:c<|"|>,more:{-n:[1,true]}}<tool_call|>'
+    assert read("gemma", written)[2] == [("save", '{"file-name": "a,b:c", "more": {"-n": [1, true]}}')]

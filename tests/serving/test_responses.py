@@ -4,8 +4,6 @@ import openai
 import pytest
 from served import PROMPT, TOOLS, Place, Trip, both_ways, respond, slowly, turns
 
-pytest.importorskip("anpd.serving.reading", exc_type=ImportError, reason="this transformers cannot serve")
-
 from anpd.serving import responses
 
 
@@ -41,9 +39,11 @@ def test_the_history_drops_its_oldest():
         history.find(None, "a")
 
 
-def test_a_response_that_is_not_stored_is_not_cached(caching):
-    answers = [
-        respond(caching, False, input="a secret", max_output_tokens=3, store=False, prompt_cache_key="own")
-        for _ in "ab"
-    ]
-    assert [answer.usage.input_tokens_details.cached_tokens for answer in answers] == [0, 0]
+@pytest.mark.parametrize("key", [None, "own"])
+def test_a_response_that_is_not_stored_is_cached_only_if_it_names_a_key(caching, key):
+    options = {"input": "a secret", "max_output_tokens": 3, "store": False, "prompt_cache_key": key}
+    first, second = (respond(caching, False, **options) for _ in "ab")
+    gained = second.usage.input_tokens_details.cached_tokens - first.usage.input_tokens_details.cached_tokens
+    assert gained == (second.usage.input_tokens - 1 if key else 0)
+    with pytest.raises(openai.BadRequestError, match="names no response"):
+        respond(caching, False, previous_response_id=first.id, **options)

@@ -17,6 +17,7 @@ import zoo
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from anpd.frontend.models import Loaded
+from anpd.serving import server, worker
 
 both_ways = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 POSITIONS, END = 2000, 256
@@ -61,12 +62,11 @@ def build(name="llama"):
 
 
 @contextlib.contextmanager
-def serving(model, megabytes=0, key=None, file=None, parallel=16, **options):
-    pytest.importorskip("anpd.serving.reading", exc_type=ImportError, reason="this transformers cannot serve")
-    from anpd.serving import server, worker
-
+def serving(model, megabytes=0, key=None, file=None, parallel=16, tokenizer=None, names=("m",), **access):
     settings = worker.Settings(8, None, megabytes, parallel)
-    service = server.Server("m", Loaded(model, byte_tokenizer()), settings, file, key, **options)
+    service = server.Server(
+        names, Loaded(model, tokenizer or byte_tokenizer()), settings, file, server.Access(key, **access)
+    )
     with socket.create_server(("127.0.0.1", 0)) as listener:
         ready, url = threading.Event(), f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
         thread = threading.Thread(target=service.run, args=(listener, ready.set), daemon=True)
