@@ -50,7 +50,7 @@ def _add(parser: argparse.ArgumentParser, *names: str, help: str = "", **options
     """Add an argument. Its help ends with its default, and shows a path as FILE and a number as N."""
     if "type" in options:
         options.setdefault("metavar", "FILE" if options["type"] is Path else "N")
-    if "default" in options:
+    if options.get("default", []) != []:
         help = f"{help}; default: %(default)s".removeprefix("; ")
     parser.add_argument(*names, help=help, **options)
 
@@ -85,6 +85,16 @@ def _model_command(commands: Any, name: str, summary: str, new_tokens: int | Non
         add("--draft-bits", type=_bits, metavar="BITS", help=f"{what} with a copy of the model: auto, 4, 6 or 8")
     if name in ("generate", "chat", "serve", "batch"):
         add("--draft-tokens", type=_DRAFT_TOKENS, default="auto", help="the most drafted tokens in one pass")
+    if name in ("generate", "chat"):
+        add("--system", metavar="TEXT", help="a system message")
+        add(
+            "--file",
+            type=Path,
+            action="append",
+            default=[],
+            help="text to put before the first message; - is standard input; may be repeated",
+        )
+        add("--no-think", action="store_true", help="have a reasoning model answer at once")
     if name in ("serve", "batch"):
         add("--parallel", type=_ANSWERS, default=defaults.PARALLEL, help="the most answers under way at once")
     if name in ("generate", "chat", "serve"):
@@ -102,7 +112,7 @@ def _parser() -> argparse.ArgumentParser:
     _model_command(commands, "demo", "answer one prompt plainly, then with anpd", 128)
 
     add = _model_command(commands, "generate", "stream an answer, with drafted tokens in colour", 128)
-    add("prompt", metavar="PROMPT")
+    add("prompt", metavar="PROMPT", nargs="?", help="- reads it from standard input; with --file it may be left out")
     add("--prediction", type=Path, help="what the answer will probably look like")
 
     _model_command(commands, "chat", "chat with a model", 512)
@@ -111,6 +121,19 @@ def _parser() -> argparse.ArgumentParser:
     add("--host", default="127.0.0.1", help="the default admits only clients on this machine")
     add("--port", type=_number(int, 0, 65535), default=8000, help="0 picks a free port")
     add("--allow-host", metavar="NAME", action="append", default=[], help="also answer to this name; may be repeated")
+    add(
+        "--allow-origin",
+        metavar="URL",
+        action="append",
+        help="let this site's pages use the server; may be repeated",
+        default=[],
+    )
+    add("--alias", metavar="NAME", action="append", default=[], help="another name for the model; may be repeated")
+    add("--chat-template", type=Path, help="a Jinja template to use in place of the model's own")
+    add(
+        "--chat-template-kwargs", metavar="JSON", default="{}",
+        help="""the template's variables, such as '{"enable_thinking": false}'""",
+    )  # fmt: skip
     add("--api-key", metavar="KEY", help="the key that clients must send; default: $ANPD_API_KEY, or none")
     add("--prompt-cache", action="store_true", help="keep conversations in RAM, so that a later turn starts sooner")
     add(

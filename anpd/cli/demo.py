@@ -1,15 +1,18 @@
 """`anpd demo`: answer one prompt plainly and with anpd, and compare the two."""
 
+import time
 from argparse import Namespace
 from typing import Any
 
 import torch
 
-from anpd.assistants import assistant_for
+from anpd.assistants import Assistant, assistant_for
+from anpd.chat.reply import Reply
 from anpd.cli.difference import first_difference
-from anpd.cli.generate import answer
+from anpd.cli.printer import Printer
 from anpd.cli.terminal import say
 from anpd.frontend import models
+from anpd.frontend.text_stream import TextStream
 
 _PROMPT = """Add a docstring to this function, and show the whole function.
 
@@ -35,10 +38,21 @@ def demo(args: Namespace) -> None:
     say(_PROMPT)
     say("\nPlain generate", "bold")
     with_logits = call | {"return_dict_in_generate": True, "output_logits": True}
-    plain, plain_seconds = answer(loaded, with_logits, args.seed, None)
+    plain, plain_seconds = _answer(loaded, with_logits, args.seed, None)
     say(f"\nWith assistant={type(drafting).__name__}(); drafted tokens are green", "bold")
-    assisted, seconds = answer(loaded, call, args.seed, drafting)
+    assisted, seconds = _answer(loaded, call, args.seed, drafting)
     say(f"\n{plain_seconds / seconds:.1f}x as fast, with {_verdict(assisted, plain, args.temperature)}.", "bold")
+
+
+def _answer(loaded: models.Loaded, call: dict[str, Any], seed: int, assistant: Assistant | None) -> tuple[Any, float]:
+    """Print the answer and its stats. Return what `generate` returned, and the seconds that it took."""
+    torch.manual_seed(seed)
+    start = time.perf_counter()
+    with Printer(Reply(TextStream(loaded.tokenizer))) as printer:
+        result = loaded.model.generate(**call, assistant=assistant, streamer=printer)
+    seconds = time.perf_counter() - start
+    say(f"{seconds:.1f} s" + (f"; {assistant.stats}" if assistant else ""), "dim", stderr=True)
+    return result, seconds
 
 
 def _verdict(assisted: torch.Tensor, plain: Any, temperature: float) -> str:

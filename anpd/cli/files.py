@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from bs4 import UnicodeDammit
 from anpd.cli.terminal import say
 from anpd.errors import UserError, explained
 
+STANDARD_INPUT = Path("-")
 # chardet often takes a short Windows-1252 text for one of these code pages, which hardly any program still writes.
 _UNLIKELY = [
     *(f"mac{script}" for script in ("cyrillic", "greek", "iceland", "latin2", "roman", "turkish")),
@@ -31,7 +33,7 @@ class NotText(UserError):
 def read_text(path: Path) -> str:
     """Read a file in the encoding that it seems to have. If that is not Unicode, tell the user, as it may be wrong."""
     with explained(f"Cannot read {path}", "Check the path.", OSError):
-        data = path.read_bytes()
+        data = sys.stdin.buffer.read() if path == STANDARD_INPUT else path.read_bytes()
     logging.getLogger("bs4.dammit").setLevel(logging.ERROR)  # Its warning names no file, and comes for each binary.
     # This call tries a byte-order mark, then UTF-8, then the guess of any version of chardet, and last Windows-1252.
     found = UnicodeDammit(data, user_encodings=["utf-8"], exclude_encodings=_UNLIKELY)

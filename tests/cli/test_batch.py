@@ -9,8 +9,6 @@ from filelock import FileLock
 from anpd.cli import batch_files
 from anpd.cli.main import main
 
-pytest.importorskip("anpd.serving.reading", exc_type=ImportError, reason="this transformers cannot serve")
-
 PROMPTS = [f"record {i}: " + "é\u2028x" * i for i in range(12)]
 
 

@@ -33,8 +33,6 @@ from anpd.frontend import models
     ],
 )
 def test_the_dtype_of_a_bfloat16_checkpoint(tmp_path, monkeypatch, command, dtype):
-    if command.startswith("serve"):
-        pytest.importorskip("anpd.serving.server", exc_type=ImportError)
     folder = save_model(tmp_path / "model")
     zoo.build(dtype=torch.bfloat16).save_pretrained(folder)
     monkeypatch.chdir(tmp_path)

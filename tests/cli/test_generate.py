@@ -11,9 +11,11 @@ import zoo
 from commands import plain_answer
 
 from anpd import NGramAssistant
+from anpd.chat.reply import Reply
 from anpd.cli import demo
-from anpd.cli.generate import Printer
 from anpd.cli.main import main
+from anpd.cli.printer import Printer
+from anpd.frontend.text_stream import TextStream
 
 
 def test_generate_prints_the_plain_answer_as_harmless_text(folder, capsys):
@@ -61,7 +63,7 @@ def test_a_character_is_held_back_until_it_is_whole(capsys):
         def decode(self, ids, **_):
             return bytes(ids).decode(errors="replace")
 
-    printer = Printer(Bytes())
+    printer = Printer(Reply(TextStream(Bytes())))
     printer.put(torch.tensor([[0]]))  # the prompt
     for byte in "é\x1b]0;€\r\n\r".encode():
         printer.put(torch.tensor([byte]))
@@ -75,7 +77,7 @@ def test_demo(folder, capsys):
 
 
 def test_demo_measures_a_difference(folder, capsys, monkeypatch):
-    stock, seen = demo.answer, {}
+    stock, seen = demo._answer, {}
 
     def with_a_wrong_token(loaded, call, seed, assistant):
         result, seconds = stock(loaded, call, seed, assistant)
@@ -85,7 +87,7 @@ def test_demo_measures_a_difference(folder, capsys, monkeypatch):
             result[0, at], seen["gap"] = logits.argmin(), float(logits.max() - logits.min())
         return result, seconds
 
-    monkeypatch.setattr(demo, "answer", with_a_wrong_token)
+    monkeypatch.setattr(demo, "_answer", with_a_wrong_token)
     assert main(["demo", folder, "--max-new-tokens", "8"]) == 0
     verdict = capsys.readouterr().out.splitlines()[-1]
     assert "near-tie" not in verdict
