@@ -181,15 +181,20 @@ def _items(given: Any) -> list[Json]:
 
 
 def _messages(items: list[Json]) -> list[Json]:
-    """A reasoning, a text and calls that follow each other in that order are one message of the assistant's."""
+    """The assistant's reasoning, text and calls are items of their own, but belong in one message."""
     messages: list[Json] = []
     for item in items:
         item_type, last = item.get("type"), messages[-1] if messages else {}
+        # A message with calls goes on until their results come, which templates expect directly after it.
+        is_open = "tool_calls" in last or last.keys() == {"role", "reasoning"}
         if item_type == "reasoning":
-            if text := "".join(part["text"] for part in item.get("content") or item.get("summary") or ()):
+            text = "".join(part["text"] for part in item.get("content") or item.get("summary") or ())
+            if text and is_open:
+                last["reasoning"] = f"{last.get('reasoning', '')}\n\n{text}".lstrip()
+            elif text:
                 messages.append({"role": "assistant", "reasoning": text})
-        elif item.get("role") == "assistant" and last.keys() == {"role", "reasoning"}:
-            last["content"] = item.get("content")
+        elif item.get("role") == "assistant" and is_open:
+            last["content"] = _parts(last.get("content")) + _parts(item.get("content"))
         elif "role" in item:
             messages.append({"role": item["role"], "content": item.get("content")})
         elif item_type == "function_call":
@@ -202,3 +207,7 @@ def _messages(items: list[Json]) -> list[Json]:
         else:
             raise ValueError(f"An input item has the type {str(item_type)[:60]!r}. Give messages and function calls.")
     return messages
+
+
+def _parts(content: Any) -> list[Any]:
+    return content if isinstance(content, list) else [{"type": "text", "text": content}] if content else []

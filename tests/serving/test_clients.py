@@ -153,6 +153,13 @@ def test_each_reasoning_item_stays_with_its_own_message():
     assert "<think>\none\n</think>\n\nb;assistant:<think>\ntwo\n</think>\n\n<tool_call>" in prompt
 
 
+def test_text_after_a_call_does_not_part_the_call_from_its_result():
+    call = {"type": "function_call", "call_id": "1", "name": "save", "arguments": "{}"}
+    result = {"type": "function_call_output", "call_id": "1", "output": "saved"}
+    prompt = prompt_for({"input": [*turns("a", "before"), call, *turns("", "after")[1:], result]}, "mistral")
+    assert "assistant:before after[TOOL_CALLS]save[ARGS]{};tool:saved;" in prompt
+
+
 def test_a_request_or_the_server_sets_how_much_the_model_reasons():
     off, on = {"enable_thinking": False}, {"chat_template_kwargs": {"enable_thinking": True}}
     assert "</think>" in prompt_for({"input": "a"}, variables=off)
