@@ -110,7 +110,7 @@ class Probe:
         keys = "content", "content_args", "transform", "transform_each"
         parsing = {key: field[key] for key in keys if key in field}
         syntax = Syntax(opening, ".*?", _pattern(field, "close") or r"\Z", begins="", parsing=parsing)
-        return CallForm("the tokenizer's response template", (syntax, calls.BARE), calls.PLAIN_JSON.write)
+        return CallForm("the tokenizer's response template", (syntax,), calls.PLAIN_JSON.write)
 
 
 def _is_in(syntax: Syntax, sample: str) -> bool:

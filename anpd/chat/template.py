@@ -39,8 +39,8 @@ class Template:
         self.calls = form or calls.PLAIN_JSON
         self._knows_tools = form is not None and probe.lists_tools()
         self._marks_results = probe.marks_results()
-        # A model whose template lists no tools may not follow our instructions, and write bare JSON instead.
-        self.syntaxes = tuple(dict.fromkeys((*self.calls.syntaxes, *([] if self._knows_tools else [calls.BARE]))))
+        # A model of any family may forget its markers, as SmolLM3 does at times after it has reasoned.
+        self.syntaxes = tuple(dict.fromkeys((*self.calls.syntaxes, calls.BARE)))
         self._history = History(self.calls, self.reasoning, probe.reasoning_key())
         # Many templates print any role that they are given. But the model was only trained on the roles that its
         # template names.

@@ -94,6 +94,11 @@ def test_bare_json_is_a_call_only_if_it_names_a_tool_and_is_all_of_the_answer(te
     assert read("none", text, stops=["\nObservation"])[1:3] == ("" if calls else text, [COUNTED] * calls)
 
 
+@pytest.mark.parametrize("name", ["tagged", "xml", "mistral"])
+def test_a_call_that_lacks_its_markers_counts_as_bare_json(name):
+    assert read(name, FAMILIES[name].says("hm", CALL)) == ("hm", "", [COUNTED], "tool_calls")
+
+
 def test_json_that_only_begins_like_a_call_streams_and_survives_a_cut():
     assert (
         next(delta.text for delta in deltas("bare", '{"name": "Bo", "age": 3}') if delta.text) == '{"name": "Bo", "ag'

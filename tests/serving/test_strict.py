@@ -81,8 +81,8 @@ def test_every_call_is_steered_in_the_models_own_form(family, script):
 
 def test_reasoning_prose_and_other_tools_are_left_alone():
     other = WRONG.replace("look_up", "book")
-    found = written("tagged", f"<think>{WRONG}</think>{WRONG} so<tool_call>{other}</tool_call>")
-    assert found == (WRONG, f"{WRONG} so", [("book", '{"town": "Bern"}')])
+    found = written("tagged", f"<think>{WRONG}</think>So {WRONG}<tool_call>{other}</tool_call>")
+    assert found == (WRONG, f"So {WRONG}", [("book", '{"town": "Bern"}')])
 
 
 def test_a_call_that_cannot_be_steered_is_passed_on_only_if_it_fits():
