@@ -70,9 +70,11 @@ def _request_for(assistant: object) -> _typing.Any:
 # wrapt calls each of these functions as soon as its module has been imported, or at once if it already has been.
 @_wrapt.when_imported("transformers.generation.utils")
 def _teach_generate(module: _typing.Any) -> None:
+    _importlib.import_module(module.__name__)  # This waits if another thread is still importing the module.
     _importlib.import_module("anpd.hook").install(module.GenerationMixin, _request_for)
 
 
 @_wrapt.when_imported("transformers.models.whisper.generation_whisper")
 def _teach_whisper(module: _typing.Any) -> None:
+    _importlib.import_module(module.__name__)
     _importlib.import_module("anpd.hook").install_whisper(module.WhisperGenerationMixin, _request_for)

@@ -29,7 +29,19 @@ def test_help_imports_nothing_slow():
     assert run(code).endswith("set()\n")
 
 
-@pytest.mark.parametrize("first", ["import anpd", "from transformers import GenerationMixin; import anpd"])
+MEANWHILE = """
+import sys, threading, time
+(other := threading.Thread(target=__import__, args=["transformers.generation.utils"])).start()
+while "transformers.generation.utils" not in sys.modules:
+    time.sleep(0.001)
+import anpd
+other.join()
+"""
+
+
+@pytest.mark.parametrize(
+    "first", ["import anpd", "from transformers import GenerationMixin; import anpd", MEANWHILE], ids=range(3)
+)
 def test_generate_is_taught_whichever_is_imported_first(first):
     run(first + TAUGHT)
 

@@ -21,6 +21,10 @@ def typed(arguments: dict[str, str], parameters: Any) -> dict[str, Any]:
     return {key: _value(text, _types(_of_key(schemas, key, parameters))) for key, text in arguments.items()}
 
 
+def keys_of(parameters: Any) -> set[str]:
+    return {key for schema in _branches(parameters, parameters) for key in _properties(schema)}
+
+
 def ordered(value: Any, schemas: list[Any], root: Any) -> Any:
     """`value`, with the keys of each object in the order of its schema. A grammar accepts only that order."""
     branches = [branch for schema in schemas for branch in _branches(schema, root)]
@@ -37,6 +41,8 @@ def _value(text: str, types: set[str]) -> Any:
         value = _PYTHON_CONSTANTS[text.strip()] if text.strip() in _PYTHON_CONSTANTS else json.loads(text)
         json.dumps(value, allow_nan=False)
     except (ValueError, RecursionError):
+        return text
+    if "string" in types and isinstance(value, float) and repr(value) != text.strip():  # such as the version 1.10
         return text
     if isinstance(value, float) and value.is_integer() and "integer" in types and "number" not in types:
         return int(value)

@@ -36,12 +36,17 @@ class Syntax:
     begins: str = r"\s*\{"  # The text after `opening` must begin like this, or it is no call of this syntax.
     # The keys of a response template's field that turn the body into a call, or into a list of calls.
     parsing: dict[str, Any] = field(default_factory=lambda: {"content": "json"} | _NAMED)
+    has_text_values: bool = False  # whether parsing gives each argument as text, whatever its type
     mending: tuple[str, str] | None = None  # a substitution that is made before the call is parsed
-    # The text up to a call's arguments, with the group `name`, if the arguments may be JSON. A schema can then steer
-    # them. `\A` is the end of the call before. `encloses` says that a brace follows the arguments, and ends the call.
+    # If the arguments may be JSON, a schema can steer them. This pattern then finds the text just before them, with the
+    # group `name`. It is searched for in the text since the last call's arguments.
     before_json: str | None = None
-    encloses: bool = False
+    encloses: bool = False  # whether a brace follows the arguments, as in {"name": ..., "arguments": ...}
     is_bare: bool = False  # With no marker, a call counts only if it names a tool and the answer holds nothing else.
+
+    def has_marker(self, spelling: str) -> bool:
+        """Whether the patterns spell out this token."""
+        return spelling in (self.opening + self.body + self.closing).replace("\\", "")
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,7 +80,9 @@ def _enclosed(opening: str, closing: str, begins: str = r"\s*\[?\s*\{", is_bare:
     )  # fmt: skip
 
 
-BARE = _enclosed(r"(?:<\|python_tag\|>)?", ";?", rf"(?:\[\s*)?{_UP_TO_ARGUMENTS}", is_bare=True)
+_BEGINS_BARE = rf"(?:\[\s*)?{_UP_TO_ARGUMENTS}"
+BARE = _enclosed(r"(?:<\|python_tag\|>)?", ";?", _BEGINS_BARE, is_bare=True)
+FENCED = _enclosed(r"```(?:json)?\s*", _or_the_end("```"), _BEGINS_BARE, is_bare=True)
 
 
 def json_between(opening: str, closing: str, key: str = "arguments", is_list: bool = False) -> CallForm:
@@ -123,14 +130,18 @@ _XML = Syntax(
     body=r"(?:\s*<parameter=[^>\n]+>.*?</parameter>)?",
     closing=r"\s*</function>(?:\s*</tool_call>|\s*\Z|(?=\s*<function=))",
     begins=r"\s*<",
+    has_text_values=True,
     # The template puts one line break on either side of a value. All other white space belongs to the value.
     parsing=_tags(r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>(?=\s*(?:<parameter=|\Z))"),
 )
+# A strict tool's arguments are steered as JSON, and the model then closes whichever tags it believes to be open.
+_JSON_IN_XML = _named(_FUNCTION, r"\s*(?:</parameter>\s*)?(?:</function>)?" + _or_the_end("</tool_call>"))
 _PAIRS = Syntax(
     r"<tool_call>(?P<name>[\w.-]+)",
     body=r"(?:\s*<arg_key>.*?</arg_value>)?",
     closing=r"\s*</tool_call>",
     begins=r"\s*<",
+    has_text_values=True,
     parsing=_tags(r"<arg_key>(?P<key>.*?)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>(?=\s*(?:<arg_key>|\Z))"),
 )
 _GEMMA_OPENING = r"<\|tool_call>call:(?P<name>[^{\s]+)(?=\{)"
@@ -161,7 +172,7 @@ _DEEPSEEK_CALLS, _DEEPSEEK_CALL, _DEEPSEEK_NAME, _DEEPSEEK_END, _DEEPSEEK_ALL_EN
     for word in ("calls begin", "call begin", "sep", "call end", "calls end")
 )
 _DEEPSEEK_OPENING = f"(?:{_DEEPSEEK_CALLS})?{_DEEPSEEK_CALL}"
-_DEEPSEEK_CLOSING = rf"\s*(?:```)?{_DEEPSEEK_END}(?:{_DEEPSEEK_ALL_END})?"
+_DEEPSEEK_CLOSING = rf"\s*(?:```)?{_DEEPSEEK_END}\s*(?:{_DEEPSEEK_ALL_END}|(?={_DEEPSEEK_CALL})|\Z)"
 
 # With one of these tokens a model waits for its tools' results. Not every generation config lists it as an end token.
 WAITING_TOKENS = "<|call|>", "<|tool_response>", "<|eom_id|>", "<|observation|>"
@@ -175,7 +186,7 @@ PLAIN_JSON = CallForm("bare JSON", (BARE, *TAGGED_JSON.syntaxes), json_between("
 FORMS = (
     CallForm(
         "Qwen's XML",
-        (_XML, _named(_FUNCTION, r".*?(?:</tool_call>|\Z)"), *TAGGED_JSON.syntaxes),
+        (_XML, _JSON_IN_XML, *TAGGED_JSON.syntaxes),
         _write_xml,
         "<parameter=",
     ),
@@ -218,5 +229,5 @@ FORMS = (
         _DEEPSEEK_CALLS,
     ),
     TAGGED_JSON,
-    CallForm("bare JSON", (BARE,), json_between("", "", "parameters").write, "<|python_tag|>"),
+    CallForm("Llama's bare JSON", (BARE,), json_between("", "", "parameters").write, "<|python_tag|>"),
 )

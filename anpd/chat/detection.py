@@ -7,8 +7,8 @@ import regex
 
 from anpd.chat import calls, reasoning
 from anpd.chat.calls import CallForm, Syntax
-from anpd.chat.reasoning import ReasoningForm
-from anpd.chat.reply import Call, parsed
+from anpd.chat.reasoning import REASONING_KEYS, ReasoningForm
+from anpd.chat.reply import ParsedCall, parsed
 
 MARK = "anpd_mark"  # A template supports a feature if this word appears in a trial prompt that uses the feature.
 QUESTION = {"role": "user", "content": "a"}
@@ -20,8 +20,7 @@ TOOL = {
         "parameters": {"type": "object", "properties": {"a": {"type": "string", "description": "a"}}, "required": []},
     },
 }
-REASONING_KEYS = "reasoning_content", "thinking", "reasoning"  # Templates and clients use each of these.
-_CALL = Call("anpd_tool", {"a": "b"})
+_CALL = ParsedCall("anpd_tool", {"a": "b"})
 _CALLING = {
     "role": "assistant",
     "content": "",
@@ -109,7 +108,9 @@ class Probe:
             return None
         keys = "content", "content_args", "transform", "transform_each"
         parsing = {key: field[key] for key in keys if key in field}
-        syntax = Syntax(opening, ".*?", _pattern(field, "close") or r"\Z", begins="", parsing=parsing)
+        # Values in tags are text, unless the field says how each is parsed.
+        are_text = field.get("content") == "xml-inline" and field.get("content_args", {}).keys() == {"tag_pattern"}
+        syntax = Syntax(opening, ".*?", _pattern(field, "close") or r"\Z", "", parsing, has_text_values=are_text)
         return CallForm("the tokenizer's response template", (syntax,), calls.PLAIN_JSON.write)
 
 

@@ -1,7 +1,9 @@
 """Rewrite a conversation, as little as possible, so that a chat template prints all of it and in order.
 
 Templates refuse or drop all sorts of things: two calls in one message, a later system message, two turns of one role.
-So each rewriting is tried on a skeleton of the conversation, in which every text is a mark that can be looked for.
+So each rewriting is tried on a skeleton of the conversation, in which every text is a mark that can be looked for. If
+a template prints only the first of two calls, the second mark is missing, and the next rewriting gives each call a
+message of its own. The first rewriting that shows every mark is then applied to the real conversation.
 
 A message has a `role` and a string as its `content`. It may have `reasoning`, `tool_calls`, `tool_call_id` and `name`.
 """
@@ -14,7 +16,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from anpd.chat.calls import CallForm
-from anpd.chat.reasoning import ReasoningForm
+from anpd.chat.reasoning import REASONING_KEYS, ReasoningForm
 
 Message = dict[str, Any]
 Rewrite = Callable[[list[Message]], list[Message]]
@@ -27,7 +29,7 @@ _AFTER_RESULTS = "Now answer the question in plain words. Call another function 
 
 
 @dataclass(frozen=True)
-class History:
+class Rewriter:
     """`reasoning_key` is the key from which the template prints reasoning, if there is one."""
 
     calls: CallForm
@@ -43,9 +45,8 @@ class History:
         rewrite, prompt = self._search(self._with_reasoning(skeleton), render, knows_tools)
         # A template may drop the reasoning of earlier turns, as its model was trained without it. But the model needs
         # the reasoning behind the calls of this turn.
-        turn = max((i for i, message in enumerate(messages) if message["role"] == "user"), default=0)
         shown = {int(number) for number, letter in _MARK.findall(prompt) if letter == "r"}
-        if lost := {i for i in range(turn, len(messages)) if "reasoning" in messages[i]} - shown:
+        if lost := {i for i in range(_turn_start(messages), len(messages)) if "reasoning" in messages[i]} - shown:
             rewrite, _ = self._search(self._with_reasoning(skeleton, lost), render, knows_tools)
         return rewrite(self._with_reasoning(messages, lost))
 
@@ -65,9 +66,9 @@ class History:
                 continue
             if (missing := _first_missing(candidate, prompt)) is None:
                 return rewrite, prompt
+            cure = "Use another template" if missing["role"] in ROLES else f"Use one of {', '.join(ROLES)}"
             failure = ValueError(
-                f"The model's chat template leaves out messages with the role {missing['role'][:60]!r}. "
-                f"Use one of {', '.join(ROLES)}, or another template."
+                f"The chat template leaves out messages with the role {missing['role'][:60]!r}. {cure}."
             )
         raise failure
 
@@ -77,7 +78,10 @@ class History:
         def without_tools(messages: list[Message]) -> list[Message]:
             return _results_as_text(self._calls_as_text(messages))
 
-        for_tools: list[Rewrite] = [list, _one_call_each, self._calls_as_text] if knows_tools else []
+        def thinking_aloud(messages: list[Message]) -> list[Message]:
+            return _one_call_each(self._text_as_reasoning(messages))
+
+        for_tools: list[Rewrite] = [list, thinking_aloud, _one_call_each, self._calls_as_text] if knows_tools else []
         for_turns: list[Rewrite] = [list, _alternating, functools.partial(_alternating, has_system=False)]
         pairs = [*itertools.product([*for_tools, without_tools], for_turns), (without_tools, _one_turn)]
         return (functools.partial(_in_turn, *pair) for pair in pairs)
@@ -96,6 +100,14 @@ class History:
             placed.append(message)
         return placed
 
+    def _text_as_reasoning(self, messages: list[Message]) -> list[Message]:
+        """Add the text beside each of this turn's calls to its reasoning. As a message, it would end the turn."""
+        rewritten = list(map(dict, messages))
+        for message in rewritten[_turn_start(messages) :]:
+            if (key := self.reasoning_key) and message["content"] and "tool_calls" in message:
+                message |= {key: _joined(message.get(key, ""), message["content"]), "content": ""}
+        return rewritten
+
     def _calls_as_text(self, messages: list[Message]) -> list[Message]:
         rewritten = list(map(dict, messages))
         for message in rewritten:
@@ -108,6 +120,11 @@ class History:
 
 def _in_turn(first: Rewrite, second: Rewrite, messages: list[Message]) -> list[Message]:
     return second(first(messages))
+
+
+def _turn_start(messages: list[Message]) -> int:
+    """The place of the user's last message."""
+    return max((i for i, message in enumerate(messages) if message["role"] == "user"), default=0)
 
 
 def _skeleton(messages: list[Message]) -> list[Message]:
@@ -128,7 +145,7 @@ def _first_missing(skeleton: list[Message], prompt: str) -> Message | None:
     """The first message that `prompt` lacks or has out of order. A template may move instructions anywhere."""
     at = 0
     for message in skeleton:
-        for mark in _MARK.finditer(f"{message['content']} {message.get('tool_calls')}"):
+        for mark in _MARK.finditer(str([message.get(key) for key in (*REASONING_KEYS, "content", "tool_calls")])):
             if mark[2] == "t":
                 at = prompt.find(mark[0], at)
             if at < 0 or (mark[2] == "s" and mark[0] not in prompt):

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import regex
 
+REASONING_KEYS = "reasoning_content", "thinking", "reasoning"  # Templates and clients use each of these.
 _LONGEST_MARKER = 200  # characters
 
 
@@ -21,6 +22,9 @@ class ReasoningForm:
 
     def write(self, reasoning: str) -> str:
         return self.opening + reasoning + self.closing + self.after
+
+    def has_marker(self, spelling: str) -> bool:
+        return spelling in self.opening + self.closing + (self.headers or "").replace("\\", "")
 
     def left_by(self, prompt: str) -> str:
         """The markers that `prompt` has already written of the reply: none, the opening, or both."""
@@ -46,10 +50,7 @@ FORMS = (
         "<|end|>",
         "<|channel|>",
         is_first=False,
-        headers=(
-            r"<\|end\|>|<\|start\|>assistant"
-            r"|(?: to=[^\s<]+)?<\|channel\|>[^<]{0,300}(?:<\|constrain\|>[^<]{0,30})?<\|message\|>"
-        ),
+        headers=r"<\|end\|>|<\|start\|>assistant|<\|channel\|>\w+(?: ?(?:<\|constrain\|>)? ?\w+)? ?<\|message\|>",
         after="<|start|>assistant",
         before_answer="<|channel|>final<|message|>",
     ),

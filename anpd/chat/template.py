@@ -14,8 +14,8 @@ from transformers import PreTrainedTokenizerBase
 
 from anpd.chat import calls, detection
 from anpd.chat.detection import MARK, QUESTION, Probe
-from anpd.chat.history import INSTRUCTING, History, Message
-from anpd.chat.reply import Reply
+from anpd.chat.history import INSTRUCTING, Message, Rewriter
+from anpd.chat.reply import Reply, Specials, Tools
 from anpd.frontend.text_stream import TextStream
 from anpd.warn import warn_once
 
@@ -23,7 +23,7 @@ Tool = dict[str, Any]  # {"type": "function", "function": {"name": ..., "paramet
 NO_THINKING = {"enable_thinking": False, "thinking": False}  # Templates know this switch by either name.
 # Variables are passed to `apply_chat_template`, so they must not set that method's own parameters. With
 # `chat_template`, for example, a server's client could run any template.
-RESERVED = {*inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters, "processor_kwargs"}
+RESERVED = {*inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters, "processor_kwargs", "messages"}
 _MOST_SECONDS = 10.0  # of processor time, for one prompt
 
 
@@ -40,18 +40,22 @@ class Template:
         self._knows_tools = form is not None and probe.lists_tools()
         self._marks_results = probe.marks_results()
         # A model of any family may forget its markers, as SmolLM3 does at times after it has reasoned.
-        self.syntaxes = tuple(dict.fromkeys((*self.calls.syntaxes, calls.BARE)))
-        self._history = History(self.calls, self.reasoning, probe.reasoning_key())
+        self.syntaxes = tuple(dict.fromkeys((*self.calls.syntaxes, calls.BARE, calls.FENCED)))
+        self._rewriter = Rewriter(self.calls, self.reasoning, probe.reasoning_key())
         # Many templates print any role that they are given. But the model was only trained on the roles that its
         # template names.
         developer = {"role": "developer", "content": MARK}
-        self._has_developer = self.names("developer") and MARK in probe.prompt(developer, QUESTION)
+        self._has_developer = self.mentions("developer") and MARK in probe.prompt(developer, QUESTION)
         added = tokenizer.added_tokens_decoder.items()
         self.waiting_tokens = [number for number, token in added if token.content in calls.WAITING_TOKENS]
         ends = {*end_tokens, *self.waiting_tokens, tokenizer.eos_token_id}
         self._specials = {number: token.content for number, token in added if token.special and number not in ends}
+        self._call_markers, self._reasoning_markers = (
+            {number for number, spelling in self._specials.items() if any(x.has_marker(spelling) for x in forms)}
+            for forms in (self.syntaxes, [self.reasoning] if self.reasoning else [])
+        )
 
-    def names(self, word: str) -> bool:
+    def mentions(self, word: str) -> bool:
         """Whether the template's source has this word, such as a variable's name."""
         return word in self._text
 
@@ -66,7 +70,7 @@ class Template:
             prompt = self._with_tools(messages, list(tools), variables)
         if self.reasoning and variables.get("enable_thinking") is False:
             # A template may have no such switch. Its model then finds that its reasoning is already over.
-            thinks = self.names(self.reasoning.opening.strip()) and not self.names("enable_thinking")
+            thinks = self.mentions(self.reasoning.opening.strip()) and not self.mentions("enable_thinking")
             return self._past_reasoning(prompt, skips=thinks)
         return prompt
 
@@ -74,13 +78,22 @@ class Template:
         """Extend `prompt` to where the answer itself begins. That is for an answer that a grammar steers throughout."""
         return self._past_reasoning(prompt, skips=False) + self.reasoning.before_answer if self.reasoning else prompt
 
-    def reply(self, prompt: str, tools: Sequence[Tool] = (), is_json: bool = False) -> Reply:
-        """A reader for one reply to `prompt`. A reply that `is_json` has no reasoning, and its calls are bare."""
+    def reply(
+        self, prompt: str, tools: Sequence[Tool] = (), withheld: Collection[str] = (), is_json: bool = False
+    ) -> Reply:
+        """A reader for one reply to `prompt`. A call to a `withheld` tool is text, with its markers.
+
+        A reply that `is_json` has no reasoning, and its calls are bare.
+        """
         reasoning, syntaxes = (None, (calls.BARE,)) if is_json else (self.reasoning, self.syntaxes)
         parameters = {tool["function"]["name"]: tool["function"].get("parameters") for tool in tools}
-        begun = reasoning.left_by(prompt) if reasoning else ""
+        markers = self._reasoning_markers | (self._call_markers if tools or withheld else set())
         return Reply(
-            TextStream(self._tokenizer), reasoning, syntaxes if tools else (), begun, self._specials, parameters
+            TextStream(self._tokenizer),
+            reasoning,
+            reasoning.left_by(prompt) if reasoning else "",
+            Tools(syntaxes if tools else (), parameters, withheld),
+            Specials(self._specials, markers),
         )
 
     def _past_reasoning(self, prompt: str, skips: bool) -> str:
@@ -99,12 +112,14 @@ class Template:
             defaults = {"description": "", "parameters": {"type": "object", "properties": {}}}
             for listed in (tools, [tool | {"function": defaults | tool["function"]} for tool in tools]):
                 with contextlib.suppress(Exception):
-                    return self._prompt(messages, listed, variables, knows_tools=True)
+                    prompt, name = self._prompt(messages, listed, variables, True), tools[0]["function"]["name"]
+                    if name in prompt or json.dumps(name) in prompt:
+                        return prompt
         at = _leading_instructions(messages)
         described = [*messages[:at], {"role": "system", "content": self._description(tools)}, *messages[at:]]
         prompt = self._prompt(described, None, variables, knows_tools=False)
         if self._knows_tools:
-            warn_once("the chat template fails on a request's tools, so they are listed in the system message instead")
+            warn_once("the chat template fails on a request's tools or drops them, so they go in the system message")
         return prompt
 
     def _prompt(
@@ -117,7 +132,7 @@ class Template:
             self._tokenizer.apply_chat_template, add_generation_prompt=True, tokenize=False, **variables
         )
         trial = functools.partial(apply, tools=tools and [detection.TOOL])
-        return apply(self._history.fitted(messages, trial, knows_tools and self._marks_results), tools=tools)
+        return apply(self._rewriter.fitted(messages, trial, knows_tools and self._marks_results), tools=tools)
 
     def _description(self, tools: list[Tool]) -> str:
         """Instructions for the system message, for a template that has no place for tools."""

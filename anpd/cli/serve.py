@@ -116,7 +116,7 @@ def _variables(text: str) -> dict[str, Any]:
 def _use_template(tokenizer: Any, template: str, path: Path, variables: dict[str, Any]) -> None:
     """Replace the tokenizer's chat template, once the new one has printed a question."""
     tokenizer.chat_template = template
-    with explained(f"{path} is not a usable chat template", "Give a Jinja template, such as a chat_template.jinja."):
+    with explained(f"{path} is not a usable chat template", "Take it from a model's chat_template.jinja."):
         Template(tokenizer, variables).render([{"role": "user", "content": "Hello."}])
 
 
@@ -124,7 +124,7 @@ def _describe(template: Template, variables: dict[str, Any]) -> None:
     reasoning = f"after {template.reasoning.opening.strip()}" if template.reasoning else "has no markers"
     say(f"Tool calls are read as {template.calls.name}, and reasoning {reasoning}.", "dim", stderr=True)
     for name in variables:
-        if not (template.names(name) or (template.reasoning and name == "enable_thinking")):
+        if not (template.mentions(name) or (template.reasoning and name == "enable_thinking")):
             say(f"The chat template has no variable {name!r}, so that has no effect.", "yellow", stderr=True)
 
 

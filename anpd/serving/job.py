@@ -64,7 +64,7 @@ class Job:
     matcher: Any = None  # an unused `llguidance.LLMatcher`; each choice works on a copy
     strict_calls: Callable[[], Any] | None = None  # makes a `StrictCalls` for each choice, if there is no `matcher`
     new_reply: Callable[[], Reply] | None = None  # makes the reader of each choice of a chat
-    withheld: frozenset[str] = frozenset()  # the names of the request's tools that the model may not call
+    must_call: bool = False  # whether the answer must be a tool call
     one_call: bool = False  # whether the answer ends after its first tool call
     may_cache: bool = True  # whether the prompt cache may keep this request
 

@@ -4,8 +4,8 @@ import contextlib
 import json
 from typing import Any
 
-from anpd.chat.detection import REASONING_KEYS
 from anpd.chat.history import Message
+from anpd.chat.reasoning import REASONING_KEYS
 from anpd.serving import wire
 from anpd.serving.checks import is_list_of, is_text
 
@@ -22,11 +22,14 @@ def converted(messages: Any) -> list[Message]:
 
 
 def _message(given: dict[str, Any]) -> Message:
-    if given.get("audio") or not (given.get("content") is None or is_text(given["content"])):
+    content: Any = given.get("content")
+    if is_list_of(content, dict):
+        content = [{"type": "text", "text": x.get("refusal")} if x.get("type") == "refusal" else x for x in content]
+    if given.get("audio") or not (content is None or is_text(content)):
         raise ValueError('This server takes text only. Give content as a string, or as {"type": "text"} parts.')
     if given.get("function_call"):
         raise ValueError("function_call in a message is not supported. Give the call in tool_calls.")
-    content = given.get("content") or str(given.get("refusal") or "")
+    content = content or str(given.get("refusal") or "")
     text = content if isinstance(content, str) else " ".join(part["text"] for part in content)
     message = {"role": given["role"], "content": text}
     message |= {name: given[name] for name in ("name", "tool_call_id") if isinstance(given.get(name), str)}

@@ -49,9 +49,11 @@ class Planner:
         text = template.render(conversation, offer.tools, self._variables(body))
         text = text if matcher is None else template.before_answer(text)
         job = self.job(body, [self.encode("prompt", text)])
-        job.new_reply = functools.partial(template.reply, text, offer.tools, is_json=matcher is not None)
+        job.new_reply = functools.partial(
+            template.reply, text, offer.tools, offer.withheld, is_json=matcher is not None
+        )
         job.one_call, job.matcher, job.strict_calls = not body.get("parallel_tool_calls", True), matcher, strict_calls
-        job.withheld = offer.withheld
+        job.must_call = offer.must_call
         if waiting := set(template.waiting_tokens).difference(self._end_tokens):
             job.options.setdefault("eos_token_id", [*self._end_tokens, *waiting])
         if matcher is not None:
@@ -108,7 +110,7 @@ class Planner:
         effort, variables = body.get("reasoning_effort") or body.get("reasoning", {}).get("effort"), {}
         if effort == "none":
             variables = NO_THINKING
-        elif effort and self.template.names("reasoning_effort"):
+        elif effort and self.template.mentions("reasoning_effort"):
             variables = {"reasoning_effort": effort}
         elif effort:
             warn_once('the request field reasoning_effort is a hint that this model follows only if it is "none"')

@@ -1,4 +1,4 @@
-"""Turn the parts of a reply into deltas: apply the stop strings, decide which calls count, and attach the scores."""
+"""Turn the parts of a reply into deltas: apply the stop strings, hold bare calls back, and attach the scores."""
 
 from typing import Any
 
@@ -21,7 +21,8 @@ class Reader:
         self._reply = job.new_reply() if job.new_reply else Reply(TextStream(tokenizer, prompt[-_CONTEXT:]))
         self._job, self._held, self._sent = job, "", 0
         self._bare: list[Call] = []
-        # If the latest part was a call, this many characters of `_held` are bare calls, and only white space follows.
+        # After a call, `_held` begins with this many characters that spell the calls in `_bare`. If more than white
+        # space follows them, they become text, and this is None again.
         self._call_end: int | None = None
         self._called = self._after_reasoning = False
         self._scores: list[tuple[int, int, Scored]] = []  # each with the offset and the length of its token's text
@@ -34,11 +35,13 @@ class Reader:
             self._scores.append((self._sent + len(self._held), len(self._reply.latest), score))
         delta = self._take(parts)
         if self.strict:
-            self.strict.read(token, self._reply.is_reasoning, may_be_bare=not self._sent)
+            self.strict.read(token, self._reply.is_reasoning, may_be_bare=not self._reply.has_text)
         return delta
 
     def end(self, cut_short: bool) -> Delta:
-        delta = Delta() if self.stopped else self._take(self._reply.end(cut_short))
+        parts = [] if self.stopped else self._reply.end(cut_short)
+        # In a forced call that is cut short, even text that is too short to name a tool is part of the call.
+        delta = self._take([part for part in parts if part.calls or not (cut_short and self._job.must_call)])
         self._release(delta, last=True)
         if self._bare:
             self._pass_on(delta, self._bare)
@@ -52,7 +55,7 @@ class Reader:
                 break
             if part.is_reasoning:
                 delta.reasoning += part.text
-            elif not self._counts_as_calls(part):
+            elif not part.calls:
                 self._add_text(delta, part.text)
             else:
                 calls = [Call(name, wire.dumps(arguments)) for name, arguments in part.calls]
@@ -64,11 +67,6 @@ class Reader:
                 self._call_end = len(self._held)
             self._after_reasoning = part.is_reasoning
         return delta
-
-    def _counts_as_calls(self, part: Part) -> bool:
-        if not part.calls or any(call.name in self._job.withheld for call in part.calls):
-            return False
-        return not part.is_bare or not (self._sent or self._held[self._call_end or 0 :].strip())
 
     def _add_text(self, delta: Delta, text: str) -> None:
         if self._after_reasoning:

@@ -200,7 +200,7 @@ def _messages(items: list[Json]) -> list[Json]:
         elif item_type == "function_call":
             if last.get("role") != "assistant":
                 messages.append(last := {"role": "assistant"})
-            function = {"name": namespaces.flat_name(item), "arguments": item["arguments"]}
+            function = {"name": namespaces.flat_name(item), "arguments": item.get("arguments")}
             last.setdefault("tool_calls", []).append({"id": item["call_id"], "function": function})
         elif item_type == "function_call_output":
             messages.append({"role": "tool", "tool_call_id": item["call_id"], "content": item["output"]})

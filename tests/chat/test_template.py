@@ -62,6 +62,12 @@ def test_an_earlier_call_with_broken_arguments_is_shown(name):
     assert in_order(render(template_of(name), messages), "cut", "result1", "result2")
 
 
+@pytest.mark.parametrize(("name", "opening"), [("gemma", "<|channel>thought\n"), ("channels", "analysis<|message|>")])
+def test_text_beside_a_call_joins_the_reasoning_where_a_message_would_end_the_turn(name, opening):
+    calling = said("assistant", "preamble", reasoning="thought", tool_calls=[call(1), call(2)])
+    assert f"{opening}thought\n\npreamble" in render(template_of(name), [*turns("a"), calling, result(1), result(2)])
+
+
 def test_a_template_that_drops_the_reasoning_of_earlier_turns_has_its_way():
     messages = [*turns("a"), said("assistant", "b", reasoning_content="thought"), *turns("c")]
     assert "thought" not in render(template_of("tagged"), messages)
@@ -104,8 +110,9 @@ def test_an_unknown_form_is_replaced_by_ours_unless_the_tokenizer_can_parse_it()
     assert parts[0][:2] == ("x", True) and parts[-1].calls == [("save", {"text": "y"})]
 
 
-def test_tools_on_which_the_template_fails_are_described(warned):
-    fails = "{% if tools and tools[0].function.name == 'save' %}{{ 1 + 'a' }}{% endif %}"
+@pytest.mark.parametrize("fault", ["{{ 1 + 'a' }}", "{% set tools = [] %}"])
+def test_tools_that_the_template_fails_on_or_drops_are_described(warned, fault):
+    fails = "{% if tools and tools[0].function.name == 'save' %}" + fault + "{% endif %}"
     assert "You can call" in render(Template(byte_tokenizer(fails + FAMILIES["tagged"].template)), turns("a"))
     assert "fails on a request's tools" in warned()[0]
 
@@ -133,8 +140,9 @@ def test_a_template_that_prints_one_message_gets_them_all_in_one():
 
 
 def test_a_refusal_in_the_history_reaches_the_model():
-    messages = [*turns("a"), {"role": "assistant", "refusal": "I cannot"}]
-    assert "assistant:I cannot;" in render(Template(byte_tokenizer()), messages, ())
+    for message in ({"refusal": "I cannot"}, {"content": [{"type": "refusal", "refusal": "I cannot"}]}):
+        messages = [*turns("a"), {"role": "assistant", **message}]
+        assert "assistant:I cannot;" in render(Template(byte_tokenizer()), messages, ())
 
 
 def test_too_many_messages_and_too_slow_a_template_are_refused(monkeypatch):

@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from served import TOOLS, Place, Trip, ask, both_ways, text, turns
 
 
@@ -30,6 +31,12 @@ def test_a_required_or_named_tool_is_called(client, stream):
     assert call("required", logit_bias={ord("l"): 50}) == "look_up"
     assert call({"type": "function", "function": {"name": "book"}}, logit_bias={ord("l"): 50}) == "book"
     assert text(client, tools=TOOLS, tool_choice="none") == text(client)
+
+
+@pytest.mark.parametrize("limit", [5, 15, 40])
+def test_a_forced_call_that_is_cut_off_is_left_out(client, limit):
+    (choice,) = ask(client, tools=TOOLS[:1], tool_choice="required", max_tokens=limit).choices
+    assert (choice.message.content, choice.message.tool_calls, choice.finish_reason) == ("", None, "length")
 
 
 def test_with_a_format_and_tools_the_model_may_give_either(client):

@@ -1,12 +1,16 @@
 """From an answer's tokens to its text, reasoning and tool calls, in every form."""
 
 import json
+import re
+import types
 
 import pytest
 from chat_families import ARGUMENTS, FAMILIES, SAVE, template_of, tokenizer_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from replies import deltas, read, whole
+from served import turns
+from transformers.utils.chat_parsing import ResponseParser
 
 every_family = pytest.mark.parametrize("name", FAMILIES)
 SAVED = "save", json.dumps(ARGUMENTS)
@@ -39,10 +43,11 @@ def test_a_call_that_is_cut_off_anywhere_is_whole_or_absent(name):
 
 
 @every_family
-def test_without_tools_a_call_is_text(name):
-    _, text, calls, finish = read(name, FAMILIES[name].says("hm", FAMILIES[name].call), tools=())
-    assert "x =" in text and (calls, finish) == ([], "stop")
-    assert read(name, FAMILIES[name].says("hm", FAMILIES[name].call), withheld={"save"})[2:] == ([], "stop")
+def test_a_call_to_a_withheld_tool_is_text_with_its_markers(name):
+    family, other = FAMILIES[name], SAVE | {"function": {"name": "other"}}
+    text = re.sub(r"<\|(call\||eom_id\||tool_response)>$", "", family.call)  # Such a token ends the reply.
+    for tools in ([], [other]):
+        assert read(name, family.says("hm", family.call), tools=tools, withheld={"save"})[1:] == (text, [], "stop")
 
 
 _PIECES = ["</tool_call>", "<tool_call>", "[TOOL_CALLS]a[ARGS]{}", "<|tool_call_end|>", "<|other|>", "</think>", "007"]
@@ -88,7 +93,8 @@ def test_a_malformed_call_is_text_and_a_later_one_still_counts(bad):
 @pytest.mark.parametrize(("text", "calls"), [
     ("\n" + CALL, 1), (CALL.replace(" ", ""), 1), (CALL.replace(", ", ",\n  "), 1), (f"{CALL}\n{CALL}\n", 2),
     (f"[{CALL}, {CALL}]", 2), (CALL + "\nObservation: x", 1), (CALL + " and more", 0), ("Like " + CALL, 0),
-    ("  text", 0), (CALL[:-1], 0), (CALL.replace("save", "other"), 0), ('{"name": "save", "age": 3}', 0),
+    ("  text", 0), (f"```json\n{CALL}\n```", 1), (f"```json\n{CALL}\n```\nSee?", 0),
+    (CALL[:-1], 0), (CALL.replace("save", "other"), 0), ('{"name": "save", "age": 3}', 0),
 ])  # fmt: skip
 def test_bare_json_is_a_call_only_if_it_names_a_tool_and_is_all_of_the_answer(text, calls):
     assert read("none", text, stops=["\nObservation"])[1:3] == ("" if calls else text, [COUNTED] * calls)
@@ -103,7 +109,7 @@ def test_json_that_only_begins_like_a_call_streams_and_survives_a_cut():
     assert (
         next(delta.text for delta in deltas("bare", '{"name": "Bo", "age": 3}') if delta.text) == '{"name": "Bo", "ag'
     )
-    for text in ('{"name": "Bo', '{"name": "Bo", "parameters": {"a"'):
+    for text in (f"Write {CALL[:-1]} and so on", '{"name": "Bo', '{"name": "Bo", "parameters": {"a"'):
         assert read("bare", text, cut_short=True)[1] == text
 
 
@@ -111,6 +117,7 @@ def test_json_that_only_begins_like_a_call_streams_and_survives_a_cut():
     ({"type": "string"}, "12", "12"), ({"type": "integer"}, "3.0", 3), ({"type": "boolean"}, "True", True),
     ({"type": ["string", "integer"]}, "007", "007"), ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "null", None),
     ({"$ref": "#/$defs/a"}, '{"b": 1}', {"b": 1}), ({"enum": ["1", "2"]}, "1", "1"), ({}, "[1]", [1]),
+    ({"type": ["string", "number"]}, "1.10", "1.10"),
     ({"type": "number"}, "NaN", "NaN"), ({"type": "string"}, "\n</parameter> \n", "\n</parameter> \n"),
 ])  # fmt: skip
 def test_a_value_in_xml_gets_its_type_from_the_schema(schema, text, value):
@@ -118,6 +125,41 @@ def test_a_value_in_xml_gets_its_type_from_the_schema(schema, text, value):
     tool = SAVE | {"function": {"name": "save", "parameters": parameters}}
     written = f"</think><function=save>\n<parameter=a>\n{text}\n</parameter>\n</function>"
     assert read("xml", written, tools=[tool])[2] == [("save", json.dumps({"a": value}))]
+
+
+@pytest.mark.parametrize("text", [
+    "<tool_call>\n<function=save>\n<parameter=text>\na\n<parameter=count>\n3\n</parameter>\n</function>\n</tool_call>",
+    'Some write <function=save>{"text": "a"}</function> instead. More text.',
+])  # fmt: skip
+def test_xml_that_lacks_a_tag_or_is_only_quoted_is_text(text):
+    assert read("xml", f"</think>{text}")[1:3] == (text, [])
+
+
+def test_calls_that_end_an_unclosed_reasoning_count():
+    call = FAMILIES["xml"].call
+    assert read("xml", f"Hm.\n{call}\n{call}\n")[1:] == ("", [SAVED] * 2, "tool_calls")
+    assert read("xml", f"Hm. {call} No.")[2] == read("xml", f"{call}</think>No.")[2] == []
+    assert read("xml", call, cut_short=True)[2] == []
+
+
+def test_a_long_call_is_not_read_again_for_every_token(monkeypatch):
+    fed, feed = [], ResponseParser.feed
+    monkeypatch.setattr(ResponseParser, "feed", lambda self, text: fed.append(text) or feed(self, text))
+    arguments = {"text": 'a "b" ' * 3000}
+    written = template_of("tagged").calls.write("save", arguments)
+    assert read("tagged", f"{written} so")[1:3] == (" so", [("save", json.dumps(arguments))]) and len(fed) < 2000
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_no_marker_leaks_however_the_text_is_split(name):
+    family, template = FAMILIES[name], template_of(name)
+    written = family.says("hm", re.sub(r"<\|(call\||eom_id\||tool_response)>$", "", family.call) * 2)
+    for size in range(2, 12):
+        pieces = [written[start : start + size] for start in range(0, len(written), size)]
+        reply = template.reply(template.render(turns("a")), [SAVE])
+        reply._stream = types.SimpleNamespace(add=lambda token, pieces=pieces: pieces[-token - 1], held_back=str)
+        parts = [part for number in range(len(pieces)) for part in reply.read(-number - 1)] + reply.end(False)
+        assert [call for part in parts for call in part.calls] == [("save", ARGUMENTS)] * 2 and not reply.has_text
 
 
 def test_gemmas_keys_need_not_be_words():

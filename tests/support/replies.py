@@ -9,9 +9,9 @@ from anpd.serving.job import Delta, Job, Scored
 from anpd.serving.reading import Reader
 
 
-def reader_for(family, tools=(SAVE,), stops=(), **changes):
+def reader_for(family, tools=(SAVE,), stops=(), withheld=(), **changes):
     template = template_of(family)
-    new_reply = functools.partial(template.reply, template.render(turns("a"), tools), tools)
+    new_reply = functools.partial(template.reply, template.render(turns("a"), tools), tools, withheld)
     job = Job([], 1, None, {}, None, list(stops), {}, 0, 0, None, new_reply=new_reply, **changes)
     return Reader(job, [], tokenizer_of(family))
 
