@@ -24,6 +24,7 @@ ROLES = "system", "developer", "user", "assistant", "tool"
 INSTRUCTING = "system", "developer"
 # A mark holds its message's number and a letter: "s" for instructions, "r" for reasoning and "t" for any other text.
 _MARK = re.compile(r"anpd(\d+)([srt])\d*x")
+_END = 8  # of the assistant's replies, at either end of a long conversation
 # Without these sentences, a small model that was not trained on tools calls the same function again and again.
 _AFTER_RESULTS = "Now answer the question in plain words. Call another function only if something is still missing."
 
@@ -54,22 +55,17 @@ class Rewriter:
         self, skeleton: list[Message], render: Callable[[list[Message]], str], knows_tools: bool
     ) -> tuple[Rewrite, str]:
         """The first rewriting under which the template prints all of `skeleton`, and the prompt for it."""
-        tried: list[list[Message]] = []
+        tried, ends = list[list[Message]](), _ends(skeleton)
         for rewrite in self._rewrites(knows_tools):
             if (candidate := rewrite(skeleton)) in tried:
                 continue
             tried.append(candidate)
             try:
-                prompt = render(candidate)
+                if ends:
+                    _whole_prompt(rewrite(ends), render)
+                return rewrite, _whole_prompt(candidate, render)
             except Exception as error:  # A template may raise any error.
                 failure = error
-                continue
-            if (missing := _first_missing(candidate, prompt)) is None:
-                return rewrite, prompt
-            cure = "Use another template" if missing["role"] in ROLES else f"Use one of {', '.join(ROLES)}"
-            failure = ValueError(
-                f"The chat template leaves out messages with the role {missing['role'][:60]!r}. {cure}."
-            )
         raise failure
 
     def _rewrites(self, knows_tools: bool) -> Iterator[Rewrite]:
@@ -141,16 +137,27 @@ def _skeleton(messages: list[Message]) -> list[Message]:
     return skeleton
 
 
-def _first_missing(skeleton: list[Message], prompt: str) -> Message | None:
-    """The first message that `prompt` lacks or has out of order. A template may move instructions anywhere."""
-    at = 0
+def _ends(messages: list[Message]) -> list[Message]:
+    """A long conversation without its middle, or nothing if it is short.
+
+    Some templates take quadratic time. Most rewritings that fail already fail on this part, and much sooner.
+    """
+    replies = [i for i in range(1, len(messages)) if messages[i]["role"] == "assistant" != messages[i - 1]["role"]]
+    return messages[: replies[_END]] + messages[replies[-_END] :] if len(replies) > 4 * _END else []
+
+
+def _whole_prompt(skeleton: list[Message], render: Callable[[list[Message]], str]) -> str:
+    """The prompt, or ValueError if it lacks a message or has one out of order. Instructions may stand anywhere."""
+    prompt, at = render(skeleton), 0
     for message in skeleton:
         for mark in _MARK.finditer(str([message.get(key) for key in (*REASONING_KEYS, "content", "tool_calls")])):
             if mark[2] == "t":
                 at = prompt.find(mark[0], at)
             if at < 0 or (mark[2] == "s" and mark[0] not in prompt):
-                return message
-    return None
+                role = message["role"]
+                cure = "Use another template" if role in ROLES else f"Use one of {', '.join(ROLES)}"
+                raise ValueError(f"The chat template leaves out messages with the role {role[:60]!r}. {cure}.")
+    return prompt
 
 
 def _exchanges(messages: list[Message]) -> Iterator[tuple[Message, list[tuple[int, Message]]]]:

@@ -134,6 +134,15 @@ def test_an_answer_under_a_grammar_does_not_begin_within_the_reasoning(name, end
     assert template_of(name).before_answer(render(template_of(name), turns("a"))).endswith(end)
 
 
+def test_a_long_conversation_is_rendered_in_full_only_twice(monkeypatch):
+    template, tokenizer, lengths = template_of("bare"), tokenizer_of("bare"), []
+    stock = tokenizer.apply_chat_template
+    monkeypatch.setattr(tokenizer, "apply_chat_template", lambda x, **more: lengths.append(len(x)) or stock(x, **more))
+    step = [said("assistant", "preamble", tool_calls=[call(1), call(2)]), result(1), result(2)]
+    assert render(template, [*turns("a"), *step * 50, said("system", "b")]).count("value_2") == 50
+    assert sum(length > 150 for length in lengths) == 2
+
+
 def test_a_template_that_prints_one_message_gets_them_all_in_one():
     template = Template(byte_tokenizer("{{ messages[-1].content }}"))
     assert render(template, turns("a", "b", "c"), ()) == "user: a\n\nassistant: b\n\nuser: c"
