@@ -25,7 +25,7 @@ INSTRUCTING = "system", "developer"
 # A mark holds its message's number and a letter: "s" for instructions, "r" for reasoning and "t" for any other text.
 _MARK = re.compile(r"anpd(\d+)([srt])\d*x")
 _END = 8  # of the assistant's replies, at either end of a long conversation
-# Without these sentences, a small model that was not trained on tools calls the same function again and again.
+# Without these sentences, a small model often calls the same function again and again.
 _AFTER_RESULTS = "Now answer the question in plain words. Call another function only if something is still missing."
 
 
