@@ -1,8 +1,11 @@
 """Use a tool's JSON schema to give a call's arguments their types and their order."""
 
 import json
+import urllib.parse
 from collections.abc import Iterator
 from typing import Any
+
+from anpd.frontend.models import as_list
 
 Schema = dict[str, Any]
 _PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}  # Some chat templates print values in this way.
@@ -36,6 +39,19 @@ def ordered(value: Any, schemas: list[Any], root: Any) -> Any:
     return {key: ordered(value[key], _of_key(branches, key, root), root) for key in dict.fromkeys([*keys, *value])}
 
 
+def referred_to(schema: Schema, root: Any) -> Any:
+    """The part of `root` to which the `$ref` of `schema` points, or None."""
+    if not (isinstance(reference := schema.get("$ref"), str) and reference[:2] in ("#", "#/")):
+        return None
+    target = root
+    for step in urllib.parse.unquote(reference).split("/")[1:]:
+        try:
+            target = target[int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")]
+        except (LookupError, TypeError, ValueError):
+            return None
+    return target
+
+
 def _value(text: str, types: set[str]) -> Any:
     try:
         value = _PYTHON_CONSTANTS[text.strip()] if text.strip() in _PYTHON_CONSTANTS else json.loads(text)
@@ -53,8 +69,8 @@ def _types(schemas: list[Schema]) -> set[str]:
     """The types that any of `schemas` names, or that its constants have."""
     types = set[str]()
     for schema in schemas:
-        types.update(name for name in _listed(schema.get("type")) if isinstance(name, str))
-        for constant in _listed(schema.get("enum")) + ([schema["const"]] if "const" in schema else []):
+        types.update(name for name in as_list(schema.get("type")) if isinstance(name, str))
+        for constant in as_list(schema.get("enum")) + ([schema["const"]] if "const" in schema else []):
             types |= _TYPES[type(constant)]
         if schema.get("nullable"):
             types.add("null")
@@ -73,21 +89,9 @@ def _branches(schema: Any, root: Any) -> Iterator[Schema]:
         if isinstance(branch, dict) and id(branch) not in seen:
             seen.add(id(branch))
             yield branch
-            waiting.append(_referred_to(branch.get("$ref"), root))
-            waiting.extend(part for keyword in ("anyOf", "oneOf", "allOf") for part in _listed(branch.get(keyword)))
-
-
-def _referred_to(reference: Any, root: Any) -> Any:
-    if not (isinstance(reference, str) and reference.startswith("#")):
-        return None
-    for key in reference.split("/")[1:]:
-        root = root.get(key.replace("~1", "/").replace("~0", "~")) if isinstance(root, dict) else None
-    return root
+            waiting.append(referred_to(branch, root))
+            waiting.extend(part for keyword in ("anyOf", "oneOf", "allOf") for part in as_list(branch.get(keyword)))
 
 
 def _properties(schema: Schema) -> dict[str, Any]:
     return schema["properties"] if isinstance(schema.get("properties"), dict) else {}
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]

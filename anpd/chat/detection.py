@@ -9,6 +9,7 @@ from anpd.chat import calls, reasoning
 from anpd.chat.calls import CallForm, Syntax
 from anpd.chat.reasoning import REASONING_KEYS, ReasoningForm
 from anpd.chat.reply import ParsedCall, parsed
+from anpd.frontend.models import as_list
 
 MARK = "anpd_mark"  # A template supports a feature if this word appears in a trial prompt that uses the feature.
 QUESTION = {"role": "user", "content": "a"}
@@ -37,6 +38,7 @@ class Probe:
         self._vocabulary: Collection[str] = tokenizer.get_added_vocab()
         # A tokenizer may say how its replies are parsed. That counts only where the chat template shows no known form.
         self._declared = (getattr(tokenizer, "response_template", None) or {}).get("fields", {})
+        self._instructions = self.prompt(QUESTION, tools=[TOOL])
 
     def prompt(self, *messages: dict[str, Any], **options: Any) -> str:
         """The prompt for `messages`, which is empty if the template refuses them."""
@@ -52,13 +54,13 @@ class Probe:
             return form
         if form := self._json_in(sample) or self._declared_calls():
             return form
-        if _CALL.name in sample and sample.count(_CALL.name) > self._instructions().count(_CALL.name):
+        if sample.count(_CALL.name) > self._instructions.count(_CALL.name):
             return None  # The template prints calls in a form that we cannot read.
-        places = self._instructions(), self._vocabulary
+        places = self._instructions, self._vocabulary
         return next((form for place in places for form in calls.FORMS if form.sign and form.sign in place), None)
 
     def lists_tools(self) -> bool:
-        return _CALL.name in self._instructions()
+        return _CALL.name in self._instructions
 
     def marks_results(self) -> bool:
         """False if a tool's result looks just like a user's message. A model then often calls the tool again."""
@@ -82,9 +84,6 @@ class Probe:
                 if MARK in self.prompt(QUESTION, message | {key: MARK}):
                     return key
         return None
-
-    def _instructions(self) -> str:
-        return self.prompt(QUESTION, tools=[TOOL])
 
     def _json_in(self, sample: str) -> CallForm | None:
         """The form of a call that is JSON between tags of any name, or between none."""
@@ -121,6 +120,5 @@ def _is_in(syntax: Syntax, sample: str) -> bool:
 
 def _pattern(field: dict[str, Any], key: str) -> str | None:
     """The pattern of a response template's delimiter, which may be given as one literal, several, or a pattern."""
-    literals = [field[key]] if isinstance(field.get(key), str) else field.get(key, [])
-    pattern = field.get(f"{key}_pattern") or "|".join(map(regex.escape, literals))
+    pattern = field.get(f"{key}_pattern") or "|".join(map(regex.escape, as_list(field.get(key))))
     return f"(?:{pattern})" if pattern else None

@@ -3,8 +3,7 @@
 from typing import Any
 
 from anpd.serving.checks import MOST_TOOLS, is_list_of
-
-Json = dict[str, Any]
+from anpd.serving.completions import Json
 
 
 def flat_name(item: Json) -> str:

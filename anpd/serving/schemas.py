@@ -1,10 +1,10 @@
 """A JSON schema that an answer must fit, and the limits on such schemas."""
 
 import json
-import urllib.parse
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from anpd.chat.arguments import referred_to
 from anpd.serving import wire
 
 _MOST_BYTES = 2 << 20  # for all schemas of one request together
@@ -95,14 +95,7 @@ def _children(part: dict[str, Any], root: dict[str, Any]) -> Iterator[Any]:
         yield from _of_type(part, keyword, dict).values()
     for keyword in part.keys() & _NESTED:
         yield from part[keyword] if isinstance(part[keyword], list) else [part[keyword]]
-    if (reference := _of_type(part, "$ref", str)).startswith("#/"):
-        target: Any = root
-        for step in urllib.parse.unquote(reference).split("/")[1:]:
-            try:
-                target = target[int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")]
-            except (LookupError, TypeError, ValueError):
-                return
-        yield target
+    yield referred_to(part, root)
 
 
 def _of_type(part: dict[str, Any], keyword: str, cls: type) -> Any:

@@ -116,7 +116,8 @@ def test_json_that_only_begins_like_a_call_streams_and_survives_a_cut():
 @pytest.mark.parametrize(("schema", "text", "value"), [
     ({"type": "string"}, "12", "12"), ({"type": "integer"}, "3.0", 3), ({"type": "boolean"}, "True", True),
     ({"type": ["string", "integer"]}, "007", "007"), ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "null", None),
-    ({"$ref": "#/$defs/a"}, '{"b": 1}', {"b": 1}), ({"enum": ["1", "2"]}, "1", "1"), ({}, "[1]", [1]),
+    ({"$ref": "#/$defs/a"}, '{"b": 1}', {"b": 1}), ({"$ref": "#/%24defs/a/anyOf/0"}, "12", "12"),
+    ({"enum": ["1", "2"]}, "1", "1"), ({}, "[1]", [1]),
     ({"type": ["string", "number"]}, "1.10", "1.10"),
     ({"type": "number"}, "NaN", "NaN"), ({"type": "string"}, "\n</parameter> \n", "\n</parameter> \n"),
 ])  # fmt: skip
